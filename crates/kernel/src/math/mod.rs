@@ -28,6 +28,8 @@ mod lanes;
 mod log;
 mod pair;
 mod power;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod trig;
 
