@@ -53,7 +53,7 @@ impl<L: Lanes> Wide<L> {
         }
     }
 
-    /// The quotient in barely more than half an ULP, if the divisor's low part is a few ULP at most.
+    /// The quotient in barely over half an ULP, if the low parts are a few ULP at most.
     #[inline(always)]
     pub fn divide(self, divisor: Self) -> L {
         let reciprocal = self.high.constant(1.0) / divisor.high;

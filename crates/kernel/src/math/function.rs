@@ -15,13 +15,13 @@ pub trait Function {
     /// The value, unless the arguments are rare.
     fn common<L: Lanes>(x: L, y: L) -> L;
 
-    /// Whether the arguments need [`Function::rare`]. Zero, negative numbers and NaN as such do not.
+    /// Whether the arguments need [`Function::rare`]. Only huge angles do.
     #[inline(always)]
     fn is_rare<L: Lanes>(x: L, _y: L) -> L::Mask {
         x.constant(0.0).less(0.0)
     }
 
-    /// The value for rare arguments, which takes about ten times as long.
+    /// The value for rare arguments, which takes many times as long.
     #[inline(always)]
     fn rare<L: Lanes>(x: L, y: L) -> L {
         Self::common(x, y)
@@ -44,7 +44,7 @@ macro_rules! one_path {
 }
 
 macro_rules! circular {
-    ($(#[$doc:meta] $name:ident($quarter_turns:literal) |$x:ident, $angle:ident| $value:expr;)*) => {$(
+    ($(#[$doc:meta] $name:ident($quarters:literal) |$x:ident, $angle:ident| $value:expr;)*) => {$(
         #[$doc]
         #[derive(Clone, Copy, Debug)]
         pub struct $name;
@@ -54,7 +54,7 @@ macro_rules! circular {
 
             #[inline(always)]
             fn common<L: Lanes>($x: L, _: L) -> L {
-                let $angle = Angle::moderate($x, $quarter_turns);
+                let $angle = Angle::moderate($x, $quarters);
                 $value
             }
 
@@ -65,7 +65,7 @@ macro_rules! circular {
 
             #[inline(always)]
             fn rare<L: Lanes>($x: L, _: L) -> L {
-                let $angle = Angle::huge($x, $quarter_turns);
+                let $angle = Angle::huge($x, $quarters);
                 $value
             }
         }
