@@ -17,6 +17,8 @@ pub fn power<L: Lanes>(x: L, y: L) -> L {
     // These hold even where the product is NaN: zero times infinity, or a NaN argument.
     let is_one = y.equal(zero) | x.equal(one) | (x.equal(-1.0) & integer);
     let size = L::select(is_one, one, size);
+    // Strength reduction turns a constant exponent of 2 into this product, and must not change bits.
+    let size = L::select(y.equal(2.0), x * x, size);
 
     let complex = x.less(zero) & x.constant(f64::NEG_INFINITY).less(x) & !integer;
     let signed = flip_sign(size, L::select(odd, x, zero).to_bits());

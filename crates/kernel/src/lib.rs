@@ -1,0 +1,53 @@
+//! manylane's kernel IR: straight-line, typed, single-assignment code over one row, then a sink.
+//!
+//! This crate knows nothing of SQL, NULL, DataFusion or drivers. Every operation is total, so a
+//! back end may compute it for any row; a row that should raise an error says so with
+//! [`Builder::fail`].
+//!
+//! ```
+//! use manylane_kernel::{Builder, Column, Morsel, Outcome, ReduceOp, Reduction, Scalar, Sink, Type};
+//! use manylane_kernel::{CompareOp, reference};
+//!
+//! let mut b = Builder::new();
+//! let x = b.column(Type::F64);
+//! let limit = b.argument(Type::F64);
+//! let below = b.compare(CompareOp::Lt, x, limit);
+//! b.filter(below);
+//! let always = b.constant(true);
+//! let sum = Reduction { op: ReduceOp::Sum, value: x, mask: always };
+//! let kernel = b.finish(Sink::Reduce(vec![sum]))?.optimize();
+//!
+//! let morsel = Morsel::single(3, vec![Column::of(&[1.0, 2.0, 9.0])]);
+//! let outcome = reference::run(&kernel, &[Scalar::from(5.0)], &morsel);
+//! assert_eq!(outcome, Outcome::Reduced(vec![Scalar::from(3.0)]));
+//! # Ok::<(), manylane_kernel::VerifyError>(())
+//! ```
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`Builder`], [`Kernel`] | Write a kernel, verify it, print it, [optimise](Kernel::optimize) it |
+//! | [`reference`](mod@reference) | What each operation and each kernel means, one row at a time |
+//! | [`math`] | `exp`, `sin` and the rest, written once for every device |
+//! | [`Device`] | What a back end implements |
+//! | [`suite`] | The checks that every device must pass |
+
+mod builder;
+mod data;
+mod device;
+mod kernel;
+pub mod math;
+mod op;
+mod passes;
+mod print;
+pub mod reference;
+mod scalar;
+pub mod suite;
+mod verify;
+
+pub use builder::Builder;
+pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome};
+pub use device::{Device, DeviceError, Program, RunStats, Runner};
+pub use kernel::{Instruction, Kernel, ReduceOp, Reduction, Sink, Value};
+pub use op::{BinaryOp, CompareOp, MathFunction, Op, UnaryOp};
+pub use scalar::{Scalar, Type};
+pub use verify::VerifyError;

@@ -1,0 +1,72 @@
+//! The IR as text, for `EXPLAIN VERBOSE`, error messages and snapshots.
+
+use std::fmt::{Display, Formatter, Result};
+
+use crate::{Kernel, Op, ReduceOp, Reduction, Sink, Value};
+
+impl Display for Value {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write!(f, "v{}", self.0)
+    }
+}
+
+impl Display for Op {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let name = match *self {
+            Op::Column(index) => return write!(f, "column {index}"),
+            Op::Argument(index) => return write!(f, "argument {index}"),
+            Op::Constant(value) => return write!(f, "{value}"),
+            Op::Math(function, a, _) if function.arity() == 1 => {
+                return write!(f, "{} {a}", function.name());
+            }
+            Op::RowIndex => "row_index",
+            Op::Unary(op, _) => op.name(),
+            Op::Binary(op, ..) => op.name(),
+            Op::Compare(op, ..) => op.name(),
+            Op::Fma(..) => "fma",
+            Op::Select(..) => "select",
+            Op::Convert(_) => "convert",
+            Op::Bitcast(_) => "bitcast",
+            Op::Math(function, ..) => function.name(),
+            Op::Filter(_) => "filter",
+            Op::Fail(_) => "fail",
+        };
+        write_call(f, name, self.operands())
+    }
+}
+
+impl Display for Reduction {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self.op {
+            ReduceOp::Count => write!(f, "count where {}", self.mask),
+            op => write!(f, "{} {} where {}", op.name(), self.value, self.mask),
+        }
+    }
+}
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        for (value, instruction) in self.code() {
+            if !instruction.op.is_effect() {
+                write!(f, "{value}: {} = ", instruction.ty)?;
+            }
+            writeln!(f, "{}", instruction.op)?;
+        }
+        match &self.sink {
+            Sink::Emit(values) => write_call(f, "emit", values),
+            Sink::Reduce(reductions) => write_call(f, "reduce", reductions),
+        }
+    }
+}
+
+fn write_call(
+    f: &mut Formatter<'_>,
+    name: &str,
+    operands: impl IntoIterator<Item: Display>,
+) -> Result {
+    f.write_str(name)?;
+    for (index, operand) in operands.into_iter().enumerate() {
+        write!(f, "{} {operand}", if index == 0 { "" } else { "," })?;
+    }
+    Ok(())
+}
