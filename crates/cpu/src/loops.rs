@@ -1,0 +1,209 @@
+//! The shapes of loop over a tile. Each turns a scalar closure into a vectorised [`Loop`].
+//!
+//! A tile is a whole number of blocks of [`BLOCK_ROWS`] rows. A block of numbers is an array, and a
+//! block of booleans is one word. Rows past the end of the data hold stale values, which is
+//! harmless because every operation is total.
+
+use manylane_kernel::math::{Function, Pair};
+
+use crate::number::Number;
+use crate::{BLOCK_ROWS, Isa};
+
+/// The rows of one block.
+pub(crate) type Block<T> = [T; BLOCK_ROWS];
+
+/// Where a value's blocks are.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    /// The first block.
+    pub start: *const u8,
+    /// All ones, or zero for a constant, whose one block serves for every row.
+    pub index_mask: usize,
+}
+
+impl Source {
+    /// # Safety
+    /// The source holds at least `index + 1` initialised, aligned `B`s, or one if it is a constant,
+    /// and nothing writes to them while the result is in use.
+    #[inline(always)]
+    pub unsafe fn block<'a, B>(self, index: usize) -> &'a B {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.start.cast::<B>().add(index & self.index_mask) }
+    }
+}
+
+/// What one call of a [`Loop`] works on.
+pub(crate) struct Operands {
+    output: *mut u8,
+    inputs: [Source; 3],
+    blocks: usize,
+}
+
+impl Operands {
+    /// # Safety
+    /// `output` and the inputs hold `blocks` blocks of the types that the loop was made for,
+    /// initialised and aligned, and `output` overlaps no input.
+    #[inline(always)]
+    pub unsafe fn new(output: *mut u8, inputs: [Source; 3], blocks: usize) -> Self {
+        Self {
+            output,
+            inputs,
+            blocks,
+        }
+    }
+}
+
+/// One operation, compiled for its types.
+pub(crate) type Loop = Box<dyn Fn(&Operands) + Send>;
+
+/// The loop that calls `body` on each block. An operation with fewer inputs takes `()` for the rest.
+#[inline(always)]
+fn for_blocks<R, A, B, C>(
+    isa: Isa,
+    body: impl Fn(&mut R, &A, &B, &C) + Copy + Send + 'static,
+) -> Loop {
+    Box::new(move |operands: &Operands| {
+        isa.run(
+            #[inline(always)]
+            move || {
+                let &Operands {
+                    output,
+                    inputs: [a, b, c],
+                    blocks,
+                } = operands;
+                for index in 0..blocks {
+                    // SAFETY: `Operands::new`'s caller vouches for the types, sizes and overlap.
+                    unsafe {
+                        let output = &mut *output.cast::<R>().add(index);
+                        disjoint(body, output, a.block(index), b.block(index), c.block(index));
+                    }
+                }
+            },
+        );
+    })
+}
+
+/// As a function's parameters, the references tell the compiler that the output aliases no input.
+#[inline]
+fn disjoint<R, A, B, C>(body: impl Fn(&mut R, &A, &B, &C), output: &mut R, a: &A, b: &B, c: &C) {
+    body(output, a, b, c);
+}
+
+/// `f` of one number.
+pub(crate) fn map1<A: Number, R: Number>(
+    isa: Isa,
+    f: impl Fn(A) -> R + Copy + Send + 'static,
+) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        move |output: &mut Block<R>, a: &Block<A>, (): &(), (): &()| {
+            for row in 0..BLOCK_ROWS {
+                output[row] = f(a[row]);
+            }
+        },
+    )
+}
+
+/// `f` of two numbers.
+pub(crate) fn map2<T: Number>(isa: Isa, f: impl Fn(T, T) -> T + Copy + Send + 'static) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        move |output: &mut Block<T>, a: &Block<T>, b: &Block<T>, (): &()| {
+            for row in 0..BLOCK_ROWS {
+                output[row] = f(a[row], b[row]);
+            }
+        },
+    )
+}
+
+/// `f` of three numbers.
+pub(crate) fn map3<T: Number>(isa: Isa, f: impl Fn(T, T, T) -> T + Copy + Send + 'static) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        move |output: &mut Block<T>, a: &Block<T>, b: &Block<T>, c: &Block<T>| {
+            for row in 0..BLOCK_ROWS {
+                output[row] = f(a[row], b[row], c[row]);
+            }
+        },
+    )
+}
+
+/// `f` of up to three booleans, a word at a time.
+pub(crate) fn logic(isa: Isa, f: impl Fn(u64, u64, u64) -> u64 + Copy + Send + 'static) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        move |output: &mut u64, &a: &u64, &b: &u64, &c: &u64| *output = f(a, b, c),
+    )
+}
+
+/// A test of two numbers.
+pub(crate) fn test<T: Number>(isa: Isa, f: impl Fn(T, T) -> bool + Copy + Send + 'static) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        move |output: &mut u64, a: &Block<T>, b: &Block<T>, (): &()| {
+            let mut word = 0;
+            for row in 0..BLOCK_ROWS {
+                word |= u64::from(f(a[row], b[row])) << row;
+            }
+            *output = word;
+        },
+    )
+}
+
+/// Bit `row` of `word`, tested in a lane as wide as `T` so that the test vectorises beside `T`s.
+#[inline(always)]
+pub(crate) fn bit_for<T>(word: u64, row: usize) -> bool {
+    match size_of::<T>() {
+        8 => word & 1 << row != 0,
+        _ => (word >> (row & 32)) as u32 & 1 << (row & 31) != 0,
+    }
+}
+
+/// One of two numbers, by a boolean.
+pub(crate) fn select<T: Number>(isa: Isa) -> Loop {
+    for_blocks(
+        isa,
+        #[inline(always)]
+        |output: &mut Block<T>, &word: &u64, a: &Block<T>, b: &Block<T>| {
+            for row in 0..BLOCK_ROWS {
+                let (a, b) = (a[row], b[row]);
+                output[row] = if bit_for::<T>(word, row) { a } else { b };
+            }
+        },
+    )
+}
+
+/// A math function. The halves of a block go through it side by side, which keeps the units busy
+/// while each waits on its polynomial.
+pub(crate) fn math<F: Function + 'static>(isa: Isa) -> Loop {
+    const HALF: usize = BLOCK_ROWS / 2;
+    for_blocks(
+        isa,
+        #[inline(always)]
+        |output: &mut Block<f64>, x: &Block<f64>, y: &Block<f64>, (): &()| {
+            for row in 0..HALF {
+                let pair = |values: &Block<f64>| Pair(values[row], values[row + HALF]);
+                Pair(output[row], output[row + HALF]) = F::common(pair(x), pair(y));
+            }
+            let mut any_rare = false;
+            for row in 0..if F::HAS_RARE { BLOCK_ROWS } else { 0 } {
+                any_rare |= F::is_rare(x[row], y[row]);
+            }
+            if any_rare {
+                for row in 0..BLOCK_ROWS {
+                    let (rare, common) = (F::rare(x[row], y[row]), output[row]);
+                    output[row] = if F::is_rare(x[row], y[row]) {
+                        rare
+                    } else {
+                        common
+                    };
+                }
+            }
+        },
+    )
+}

@@ -1,0 +1,276 @@
+//! Turns a kernel into steps over registers.
+//!
+//! A register holds one value for a tile of rows. Computed values share as few registers as their
+//! lifetimes allow, to stay in the L1 cache; a step's output is never one of its inputs. Each
+//! column and each constant has a register of its own.
+
+use manylane_kernel::{Instruction, Kernel, Op, ReduceOp, Scalar, Sink, Type, Value};
+
+use crate::loops::Loop;
+use crate::reduce::Reducer;
+use crate::{Isa, ops};
+
+/// The index of a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Register(pub usize);
+
+/// What a register is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    /// The input column with this index.
+    Column(usize),
+    Constant(Scalar),
+    Computed,
+}
+
+/// The registers whose values are still needed at some point, which compacting a tile must move.
+pub(crate) type Live = Vec<(Register, Type)>;
+
+pub(crate) enum Step {
+    /// Inputs that the operation lacks repeat its first.
+    Compute {
+        run: Loop,
+        output: Register,
+        inputs: [Register; 3],
+    },
+    RowIndex {
+        output: Register,
+    },
+    /// Compacting pays if the share of rows left is below `compact_below`.
+    Filter {
+        keep: Register,
+        live: Live,
+        compact_below: f32,
+    },
+    Fail {
+        condition: Register,
+    },
+}
+
+pub(crate) struct Fold {
+    pub reducer: Reducer,
+    pub identity: Scalar,
+    pub value: Register,
+    pub mask: Register,
+}
+
+pub(crate) enum Finish {
+    Emit {
+        outputs: Vec<(Register, Type)>,
+        live: Live,
+    },
+    Reduce(Vec<Fold>),
+}
+
+pub(crate) struct Plan {
+    pub columns: Vec<Type>,
+    pub roles: Vec<Role>,
+    pub steps: Vec<Step>,
+    pub finish: Finish,
+}
+
+impl Plan {
+    /// Plans a kernel that reads no arguments.
+    pub fn new(kernel: &Kernel, isa: Isa) -> Self {
+        let mut planner = Planner::new(kernel);
+        let mut steps = Vec::new();
+        let mut cost_ahead: f32 = kernel.code().map(|(value, _)| planner.cost(value)).sum();
+        cost_ahead += planner.sink_cost();
+        for (value, instruction) in kernel.code() {
+            cost_ahead -= planner.cost(value);
+            steps.extend(planner.step(isa, value, instruction, cost_ahead));
+            planner.release_operands(value);
+        }
+        let finish = planner.finish(isa);
+        Self {
+            columns: kernel.columns().to_vec(),
+            roles: planner.roles,
+            steps,
+            finish,
+        }
+    }
+}
+
+struct Planner<'a> {
+    kernel: &'a Kernel,
+    /// For each value, the earlier one with the same bits, or itself.
+    original: Vec<Value>,
+    /// For each original value, the position of its last reader. The sink comes after all code.
+    last_use: Vec<usize>,
+    registers: Vec<Option<Register>>,
+    roles: Vec<Role>,
+    free: Vec<Register>,
+}
+
+impl<'a> Planner<'a> {
+    fn new(kernel: &'a Kernel) -> Self {
+        let len = kernel.code().len();
+        let mut original: Vec<Value> = Vec::with_capacity(len);
+        let mut last_use = vec![0; len];
+        for (value, Instruction { op, ty }) in kernel.code() {
+            let relabels =
+                |from: Type| from.is_integer() && ty.is_integer() && from.bits() == ty.bits();
+            original.push(match op {
+                Op::Bitcast(a) => original[a.index()],
+                Op::Convert(a) if relabels(kernel.ty(a)) => original[a.index()],
+                _ => value,
+            });
+            op.operands()
+                .for_each(|a| last_use[original[a.index()].index()] = value.index());
+        }
+        for operand in kernel.sink().operands() {
+            last_use[original[operand.index()].index()] = len;
+        }
+        let mut planner = Self {
+            kernel,
+            original,
+            last_use,
+            registers: vec![None; len],
+            roles: Vec::new(),
+            free: Vec::new(),
+        };
+        // Columns are all loaded before the first step, so a filter must move even those read later.
+        for (value, Instruction { op, .. }) in kernel.code() {
+            planner.registers[value.index()] = match op {
+                Op::Column(index) => Some(planner.add(Role::Column(index))),
+                Op::Constant(constant) => Some(planner.add(Role::Constant(constant))),
+                _ => None,
+            };
+        }
+        planner
+    }
+
+    fn add(&mut self, role: Role) -> Register {
+        self.roles.push(role);
+        Register(self.roles.len() - 1)
+    }
+
+    fn register(&self, value: Value) -> Register {
+        self.registers[self.original[value.index()].index()].expect("operands are live")
+    }
+
+    /// Takes the register freed last, which is the likeliest to be in cache.
+    fn define(&mut self, value: Value) -> Register {
+        let register = self.free.pop().unwrap_or_else(|| self.add(Role::Computed));
+        self.registers[value.index()] = Some(register);
+        register
+    }
+
+    fn release_operands(&mut self, user: Value) {
+        for operand in self.kernel.op(user).operands() {
+            let index = self.original[operand.index()].index();
+            if self.last_use[index] == user.index()
+                && let Some(register) = self.registers[index].take()
+                && matches!(self.roles[register.0], Role::Computed)
+            {
+                self.free.push(register);
+            }
+        }
+    }
+
+    fn live_after(&self, position: usize) -> Live {
+        let live = self
+            .kernel
+            .code()
+            .filter_map(|(value, Instruction { ty, .. })| {
+                let register = self.registers[value.index()]?;
+                let moves = !matches!(self.roles[register.0], Role::Constant(_));
+                (moves && self.last_use[value.index()] > position).then_some((register, ty))
+            });
+        live.collect()
+    }
+
+    fn is_computed(&self, value: Value) -> bool {
+        let is_input = matches!(self.kernel.op(value), Op::Column(_) | Op::Constant(_));
+        !is_input && self.original[value.index()] == value
+    }
+
+    fn cost(&self, value: Value) -> f32 {
+        match self.is_computed(value) {
+            true => ops::cost(self.kernel.op(value), self.kernel.ty(value)),
+            false => 0.0,
+        }
+    }
+
+    fn sink_cost(&self) -> f32 {
+        match self.kernel.sink() {
+            Sink::Emit(_) => 0.0,
+            Sink::Reduce(all) => {
+                0.5 * all.iter().filter(|r| r.op != ReduceOp::Count).count() as f32
+            }
+        }
+    }
+
+    fn step(
+        &mut self,
+        isa: Isa,
+        value: Value,
+        instruction: Instruction,
+        cost_ahead: f32,
+    ) -> Option<Step> {
+        let Instruction { op, ty } = instruction;
+        if !self.is_computed(value) {
+            return None;
+        }
+        Some(match op {
+            Op::RowIndex => Step::RowIndex {
+                output: self.define(value),
+            },
+            Op::Fail(condition) => Step::Fail {
+                condition: self.register(condition),
+            },
+            Op::Filter(keep) => {
+                let live = self.live_after(value.index());
+                // Listing the rows costs about half a cycle each, kept or not, and moving a kept
+                // one about a cycle for each register. The saving is the work ahead on the others.
+                let compact_below = (cost_ahead - 0.5) / (cost_ahead + 1.0 + live.len() as f32);
+                Step::Filter {
+                    keep: self.register(keep),
+                    live,
+                    compact_below,
+                }
+            }
+            Op::Convert(a) if self.kernel.ty(a) == Type::Bool => {
+                let [one, zero] = [1, 0].map(|n| self.add(Role::Constant(Scalar::int(ty, n))));
+                let run = ops::compile(isa, self.kernel, Op::Select(a, value, value), ty);
+                Step::Compute {
+                    run,
+                    inputs: [self.register(a), one, zero],
+                    output: self.define(value),
+                }
+            }
+            _ => {
+                let registers: Vec<_> = op.operands().map(|a| self.register(a)).collect();
+                let inputs = [0, 1, 2].map(|n| *registers.get(n).unwrap_or(&registers[0]));
+                let run = ops::compile(isa, self.kernel, op, ty);
+                Step::Compute {
+                    run,
+                    inputs,
+                    output: self.define(value),
+                }
+            }
+        })
+    }
+
+    fn finish(&self, isa: Isa) -> Finish {
+        let ty = |value| self.kernel.ty(value);
+        match self.kernel.sink() {
+            Sink::Emit(values) => Finish::Emit {
+                outputs: values
+                    .iter()
+                    .map(|&value| (self.register(value), ty(value)))
+                    .collect(),
+                live: self.live_after(self.last_use.len().saturating_sub(1)),
+            },
+            Sink::Reduce(reductions) => {
+                let folds = reductions.iter().map(|reduction| Fold {
+                    reducer: Reducer::new(isa, reduction.op, ty(reduction.value)),
+                    identity: reduction.op.identity(ty(reduction.value)),
+                    value: self.register(reduction.value),
+                    mask: self.register(reduction.mask),
+                });
+                Finish::Reduce(folds.collect())
+            }
+        }
+    }
+}

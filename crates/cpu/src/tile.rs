@@ -1,0 +1,235 @@
+//! The state of one tile: its registers, and which of its rows are still there.
+//!
+//! A filter only clears bits in `alive`. If few rows are left and much work lies ahead, the tile is
+//! compacted: the surviving rows move to the front, and `origins` remembers where they came from.
+
+use manylane_kernel::{Column, Type};
+
+use crate::loops::{Loop, Operands, Source};
+use crate::number::{Number, with_type};
+use crate::plan::{Live, Register, Role};
+use crate::{BLOCK_ROWS, Isa, MAX_TILE_ROWS, bits};
+
+/// One bit for each row of a tile.
+pub(crate) type Mask = [u64; MAX_TILE_ROWS / 64];
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct CacheLine(#[allow(dead_code)] [u64; 8]);
+
+pub(crate) struct Tile {
+    isa: Isa,
+    /// The memory behind `homes`, which is reached only through them.
+    _memory: Vec<CacheLine>,
+    /// Each register's own memory: a tile of its widest type, or one block for a constant.
+    homes: Vec<*mut u8>,
+    /// Where each register's value is: at home, or for a column in the caller's chunk.
+    sources: Vec<Source>,
+    rows: usize,
+    alive: Mask,
+    is_compacted: bool,
+    origins: [u16; MAX_TILE_ROWS],
+}
+
+// SAFETY: `homes` point into `_memory`, which the tile owns. The `sources` that point elsewhere
+// are set by `load` and used only while its chunk is borrowed, on that thread.
+unsafe impl Send for Tile {}
+
+impl Tile {
+    pub fn new(isa: Isa, roles: &[Role]) -> Self {
+        // The odd line keeps the same row of different registers out of the same cache set.
+        let lines = |role: &Role| match role {
+            Role::Constant(_) => BLOCK_ROWS / 8 + 1,
+            _ => MAX_TILE_ROWS / 8 + 1,
+        };
+        let mut memory = vec![CacheLine([0; 8]); roles.iter().map(lines).sum()];
+        let mut next = memory.as_mut_ptr();
+        let (mut homes, mut sources) = (Vec::new(), Vec::new());
+        for role in roles {
+            let home = next.cast::<u8>();
+            next = next.wrapping_add(lines(role));
+            let mut index_mask = usize::MAX;
+            if let Role::Constant(constant) = role {
+                index_mask = 0;
+                let lane = u64::MAX >> (64 - constant.ty().bits());
+                let repeated = constant.bits() * (u64::MAX / lane);
+                // SAFETY: a constant's home is aligned and holds more than a block of words.
+                unsafe {
+                    home.cast::<[u64; BLOCK_ROWS]>()
+                        .write([repeated; BLOCK_ROWS])
+                };
+            }
+            homes.push(home);
+            sources.push(Source {
+                start: home,
+                index_mask,
+            });
+        }
+        Self {
+            isa,
+            _memory: memory,
+            homes,
+            sources,
+            rows: 0,
+            alive: Mask::default(),
+            is_compacted: false,
+            origins: [0; MAX_TILE_ROWS],
+        }
+    }
+
+    /// Starts on `rows` new rows, at most [`MAX_TILE_ROWS`]. Each column must then be loaded.
+    pub fn reset(&mut self, rows: usize) {
+        assert!(rows <= MAX_TILE_ROWS);
+        self.rows = rows;
+        self.is_compacted = false;
+        bits::fill(&mut self.alive, rows);
+    }
+
+    /// The rows that steps work on, dropped ones among them.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.rows.div_ceil(BLOCK_ROWS)
+    }
+
+    pub fn source(&self, register: Register) -> Source {
+        self.sources[register.0]
+    }
+
+    /// Points a column's register at the tile's rows, which begin at row `start` of `column`.
+    ///
+    /// # Safety
+    /// `register` is a column's, `column` is aligned for `ty`, and it outlives the work on this tile.
+    pub unsafe fn load(&mut self, register: Register, ty: Type, column: Column<'_>, start: usize) {
+        let home = self.homes[register.0];
+        self.sources[register.0].start = home;
+        // SAFETY: a column's home is aligned and holds a whole tile of any type.
+        let words = unsafe { &mut *home.cast::<Mask>() };
+        match column {
+            Column::AllTrue => words.fill(u64::MAX),
+            Column::Bits { bytes, offset } => bits::load(words, bytes, offset + start),
+            Column::Values(bytes) => {
+                let bytes = &bytes[ty.len_bytes(start)..ty.len_bytes(start + self.rows)];
+                if self.rows.is_multiple_of(BLOCK_ROWS) {
+                    self.sources[register.0].start = bytes.as_ptr();
+                } else {
+                    // SAFETY: as above. Loops read whole blocks, which the column may not have.
+                    unsafe { home.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The inputs hold values of the types that `run` takes, and `output` is a computed register
+    /// that is not among them.
+    #[inline(always)]
+    pub unsafe fn compute(&mut self, run: &Loop, output: Register, inputs: [Register; 3]) {
+        let inputs = inputs.map(|register| self.source(register));
+        // SAFETY: the caller's promise, and every source covers the tile's blocks.
+        run(&unsafe { Operands::new(self.homes[output.0], inputs, self.blocks()) });
+    }
+
+    /// Numbers the rows, counting from `first` by their places before any compaction.
+    ///
+    /// # Safety
+    /// `output` is a computed register.
+    pub unsafe fn number_rows(&mut self, output: Register, first: u64) {
+        // SAFETY: a computed register's home is aligned and holds a whole tile of any type.
+        let indices = unsafe { &mut *self.homes[output.0].cast::<[u64; MAX_TILE_ROWS]>() };
+        self.isa.run(
+            #[inline(always)]
+            || {
+                for (row, index) in indices[..self.rows].iter_mut().enumerate() {
+                    *index = first.wrapping_add(self.origin(row) as u64);
+                }
+            },
+        );
+    }
+
+    /// Where `row` was before any compaction.
+    #[inline(always)]
+    pub fn origin(&self, row: usize) -> usize {
+        if self.is_compacted {
+            usize::from(self.origins[row])
+        } else {
+            row
+        }
+    }
+
+    /// The rows that are alive and for which `condition` is true.
+    ///
+    /// # Safety
+    /// `condition` holds booleans.
+    #[inline(always)]
+    pub unsafe fn rows_where(&self, condition: Register) -> Mask {
+        let source = self.source(condition);
+        // SAFETY: booleans are always at home, which holds at least a whole mask.
+        let words: &Mask = unsafe { source.block(0) };
+        std::array::from_fn(|index| self.alive[index] & words[index])
+    }
+
+    /// Drops all rows but those in `mask`.
+    pub fn keep(&mut self, mask: Mask) {
+        self.alive = mask;
+    }
+
+    pub fn alive(&self) -> &Mask {
+        &self.alive
+    }
+
+    /// The rows that are alive, at their places before any compaction.
+    pub fn survivors(&self) -> Mask {
+        if !self.is_compacted {
+            return self.alive;
+        }
+        let mut mask = Mask::default();
+        for (row, &origin) in self.origins[..self.rows].iter().enumerate() {
+            let is_alive = self.alive[row / 64] >> (row % 64) & 1;
+            mask[usize::from(origin / 64)] |= is_alive << (origin % 64);
+        }
+        mask
+    }
+
+    /// Moves the rows that are alive to the front of the `live` registers, and forgets the others.
+    ///
+    /// # Safety
+    /// Each of `live` holds values of the type given with it, and none is a constant.
+    pub unsafe fn compact(&mut self, live: &Live) {
+        let mut positions = [0; MAX_TILE_ROWS];
+        let rows = bits::list(self.isa, &self.alive, &mut positions);
+        let kept = &positions[..rows];
+        for &(register, ty) in live {
+            let (from, home) = (self.sources[register.0].start, self.homes[register.0]);
+            // SAFETY: the caller vouches for the type; the positions are rows of this tile.
+            unsafe {
+                match ty {
+                    Type::Bool => bits::gather(&mut *home.cast::<Mask>(), kept),
+                    _ => with_type!(ty, T: Width, gather::<T>(from.cast(), home.cast(), kept)),
+                }
+            }
+            self.sources[register.0].start = home;
+        }
+        if self.is_compacted {
+            for (row, &position) in kept.iter().enumerate() {
+                self.origins[row] = self.origins[usize::from(position)];
+            }
+        } else {
+            self.origins = positions;
+        }
+        self.reset(rows);
+        self.is_compacted = true;
+    }
+}
+
+/// # Safety
+/// `from` holds every position, and `to` as many values. They may be one and the same, since the
+/// positions ascend.
+unsafe fn gather<T: Number>(from: *const T, to: *mut T, positions: &[u16]) {
+    for (row, &position) in positions.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { to.add(row).write(from.add(usize::from(position)).read()) };
+    }
+}
