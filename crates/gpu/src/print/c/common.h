@@ -1,0 +1,19 @@
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef float f32;
+#define BUFFERS GLOBAL u64* control, const GLOBAL u8* restrict in, GLOBAL u8* restrict out
+// A column's place is the width of those before it: in bits for `in`, in bytes for `out`.
+#define LOAD(type, place) ((const GLOBAL type*)(in + stride / 8 * place))[row]
+#define LOAD_BIT(place) ((in[stride / 8 * place + row / 8] >> (row % 8)) & 1)
+#define OUTPUT(type, place) ((GLOBAL type*)(out + stride * place))[row]
+#define FAIL() atomic_min_u32((GLOBAL u32*)control, row)
+// Each work-group takes consecutive rows, and neighbouring lanes take neighbouring rows.
+#define READ_HEADER() \
+    const u32 start = GROUP * (u32)control[2]; \
+    const u32 end = min(start + (u32)control[2], (u32)control[1]); \
+    const u64 stride = control[3], first_row = control[4]
+#define FOR_EACH_ROW for (u32 row = start + LANE; row < end; row += LANES)

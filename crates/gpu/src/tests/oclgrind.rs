@@ -1,0 +1,95 @@
+//! Kernels under Oclgrind, which simulates a device and logs races and stray accesses. PoCL runs
+//! the lanes of a work-group one after another, so it hides a missing barrier.
+
+use std::fs;
+use std::process::Command;
+
+use super::child::{Child, Folder};
+use super::{case, check};
+use crate::driver::{Driver, opencl::OpenCl};
+use crate::testing::present;
+use crate::{Api, list, open};
+
+/// Runs `body` on Oclgrind's device, and gives the parent its log.
+fn log_of(options: &[&str], body: impl FnOnce()) -> Option<String> {
+    let version = Command::new("oclgrind").arg("--version").output();
+    present(
+        "oclgrind",
+        version.map_err(|error| format!("it does not start: {error}")),
+    )?;
+
+    let folder = Folder::new();
+    let log = folder.path().join("log");
+    let mut oclgrind = Command::new("oclgrind");
+    oclgrind.args(["--data-races", "--uniform-writes", "--check-api"]);
+    oclgrind.args(options).arg("--log").arg(&log);
+    // Oclgrind preloads this library, which alone would not divert calls looked up at run time.
+    let child = Child::under(oclgrind).env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
+    let stderr = child.without("MANYLANE_GPU_WITHOUT").run(|| {
+        let device = &list(Api::OpenCl).unwrap()[0];
+        assert!(
+            device.model.contains("Oclgrind") && device.is_software,
+            "{device:?}"
+        );
+        body();
+    })?;
+    // Faults in calls to the API go to standard error.
+    Some(fs::read_to_string(log).unwrap() + &stderr)
+}
+
+fn assert_clean(options: &[&str], names: &[&str]) {
+    let log = log_of(options, || {
+        let device = open(Api::OpenCl, 0).unwrap();
+        names.iter().for_each(|name| check(case(name), &*device));
+    });
+    assert_eq!(log.unwrap_or_default(), "");
+}
+
+#[test]
+fn filtering_and_failing_are_clean() {
+    assert_clean(
+        &[],
+        &["filters", "failing rows", "a kernel without outputs"],
+    );
+}
+
+#[test]
+fn reductions_are_clean() {
+    assert_clean(&[], &["reductions of f64", "a kernel without columns"]);
+}
+
+#[test]
+fn math_with_its_rare_path_is_clean() {
+    assert_clean(&[], &["sin, cos, tan, asin, acos of f64"]);
+}
+
+#[test]
+fn small_work_groups_are_clean() {
+    assert_clean(
+        &["--max-wgsize", "48"],
+        &["filters", "a kernel without columns"],
+    );
+}
+
+/// An empty log means something only if a faulty kernel fills it.
+#[test]
+fn a_race_and_a_stray_write_are_logged() {
+    let log = log_of(&[], || {
+        let source = "__kernel void run(__global int* out) {
+            out[0] = get_global_id(0);
+            out[2 + get_global_id(0)] = 0;
+        }";
+        let driver = OpenCl::open(0).unwrap();
+        let (function, _) = driver.compile(source).unwrap();
+        let (queue, out) = (driver.queue().unwrap(), driver.allocate(8).unwrap());
+        // SAFETY: the device is Oclgrind's, which logs a write outside a buffer and drops it.
+        unsafe { driver.launch(&queue, &function, 1, 2, &[&out]) }.unwrap();
+        driver.wait(&queue).unwrap();
+    });
+    if let Some(log) = log {
+        assert!(
+            log.contains("data race") && log.contains("Invalid write"),
+            "{log}"
+        );
+    }
+}
