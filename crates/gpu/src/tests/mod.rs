@@ -12,7 +12,6 @@ mod oclgrind;
 mod programs;
 mod source;
 mod suite;
-mod tmp;
 
 use std::sync::LazyLock;
 
