@@ -154,12 +154,14 @@ impl TileRunner {
         for (index, step) in plan.steps.iter().enumerate() {
             prefetch_rows(chunk, loads, start + rows + index * share, share);
             match *step {
-                // SAFETY: see the module's comment; the plan never makes an input the output.
                 Step::Compute {
                     ref run,
                     output,
                     inputs,
-                } => unsafe { tile.compute(run, output, inputs) },
+                } => {
+                    // SAFETY: see the module's comment; the plan never makes an input the output.
+                    unsafe { tile.compute(run, output, inputs) }
+                }
                 // SAFETY: the plan gives a row index a computed register.
                 Step::RowIndex { output } => unsafe { tile.number_rows(output, first_row) },
                 Step::Filter {
