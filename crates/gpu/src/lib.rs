@@ -14,6 +14,10 @@
 //! }
 //! ```
 //!
+//! A process must not exit while another thread is in a call to this crate: exiting destroys the
+//! static data of a driver's compiler, which then crashes. If a device opens or compiles in the
+//! background, join that thread first, or flush the output and end with `_exit`.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | `layout` | Where a kernel's arguments, columns and results lie in its three buffers |
