@@ -1,2 +1,83 @@
-//! x
-fn main(){}
+//! The `manylane` program.
+
+mod arguments;
+mod failure;
+mod hardware;
+mod output;
+mod script;
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+use arguments::{Arguments, Command};
+use failure::Failure;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+unsafe extern "C" {
+    /// Ends the process without running exit handlers.
+    safe fn _exit(status: c_int) -> !;
+}
+
+fn main() {
+    let arguments = Arguments::parse();
+    // The main thread's stack is too small for a deeply nested statement.
+    let thread = std::thread::Builder::new().stack_size(manylane::STACK_BYTES);
+    match thread.spawn(move || finish(run(&arguments))) {
+        // The thread ends the process, unless it panics, which has printed its own message.
+        Ok(thread) => drop(thread.join()),
+        Err(error) => finish(Err(cannot_start(error))),
+    }
+    _exit(1);
+}
+
+fn run(arguments: &Arguments) -> Result<(), Failure> {
+    match (
+        arguments.command,
+        arguments.sql.is_some() || arguments.file.is_some(),
+    ) {
+        (Some(_), true) => Err(Failure::WrongCall(
+            "give either SQL or a command".to_owned(),
+        )),
+        (Some(Command::Devices), _) => hardware::devices(),
+        (Some(Command::Selftest), _) => hardware::selftest(&arguments.device),
+        (None, _) => {
+            let script = script::read(arguments)?;
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder
+                .enable_all()
+                .thread_stack_size(manylane::STACK_BYTES);
+            if let Some(threads) = arguments.threads {
+                builder.worker_threads(threads.get());
+            }
+            let runtime = builder.build().map_err(cannot_start)?;
+            let result = runtime.block_on(script::run(&script, arguments));
+            runtime.shutdown_background();
+            result
+        }
+    }
+}
+
+fn cannot_start(error: io::Error) -> Failure {
+    Failure::Failed(format!("cannot start a thread: {error}"))
+}
+
+fn finish(result: Result<(), Failure>) {
+    let (status, message) = match result.and_then(|()| Ok(io::stdout().flush()?)) {
+        Ok(()) | Err(Failure::ClosedPipe) => (0, None),
+        // What a shell reports for a program that SIGPIPE has ended.
+        Err(Failure::CutShort) => (141, None),
+        Err(Failure::Failed(message)) => (1, Some(message)),
+        Err(Failure::WrongCall(message)) => (2, Some(message)),
+    };
+    if let Some(message) = message {
+        // If these streams are closed too, the status is all that can be given.
+        let _ = io::stdout().flush();
+        let _ = writeln!(io::stderr(), "error: {message}");
+    }
+    // A cancelled query may still be compiling in a GPU's driver, which exit handlers would crash.
+    _exit(status);
+}

@@ -1,1 +1,60 @@
-//! x
+//! Fuses each pipeline of a DataFusion query into one kernel, and runs it on the CPU's vector units
+//! or on a GPU.
+//!
+//! [`accelerate`] adds that to a context of your own:
+//!
+//! ```
+//! use datafusion::prelude::SessionContext;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> datafusion::error::Result<()> {
+//! let ctx = manylane::accelerate(SessionContext::new(), manylane::Options::default())?;
+//! let sql = "SELECT count(*) FROM generate_series(1, 1000000) WHERE sin(value) > 0.5";
+//! ctx.sql(sql).await?.show().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`Session`] is what the `manylane` program runs statements in. It adds manylane's dialect,
+//! queries on files by name, short error messages and [verification](Session::verify).
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `fuse` | The optimiser rule that forms pipelines |
+//! | `lower` | Turns a pipeline into a kernel, in which NULLs and errors are values |
+//! | `exec` | [`FusedExec`], which feeds morsels to devices |
+//! | `placement` | Which devices run a pipeline |
+//! | `explain` | The `not fused:` lines, and the kernels in `EXPLAIN VERBOSE` |
+//! | `session` | The statement layer |
+//! | `verify` | Compares an answer with plain DataFusion's |
+//! | [`hardware`] | What this machine has, and whether it computes correctly |
+
+mod accelerate;
+mod exec;
+mod explain;
+mod fuse;
+pub mod hardware;
+mod lower;
+mod options;
+mod placement;
+mod session;
+mod settings;
+mod verify;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+pub use accelerate::accelerate;
+/// The version of DataFusion that manylane is built on.
+pub use datafusion;
+pub use exec::{FusedExec, Usage};
+pub use options::{DeviceName, Devices, Options};
+pub use session::{Execution, MAX_NESTING, STACK_BYTES, Session, Statement, message, statements};
+pub use verify::Agreement;
+
+type Plan = Arc<dyn datafusion::physical_plan::ExecutionPlan>;
+
+fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(separator)
+}

@@ -1,0 +1,94 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use manylane::Devices;
+
+/// The most threads. Each costs a stack and a partition in every plan.
+const MAX_THREADS: usize = 1024;
+
+/// Runs SQL on Parquet, CSV and JSON files, through fused kernels on the CPU or a GPU.
+#[derive(Debug, Parser)]
+#[command(name = "manylane", version, after_help = EXAMPLES, disable_help_subcommand = true)]
+pub struct Arguments {
+    /// Statements, with semicolons between. Without them or --file, standard input is read
+    #[arg(allow_hyphen_values = true, value_parser = sql)]
+    pub sql: Option<String>,
+
+    /// Read the statements from a file
+    #[arg(short, long, conflicts_with = "sql")]
+    pub file: Option<PathBuf>,
+
+    /// Where kernels run: auto, off (plain DataFusion), or a list of cpu, cuda[:N] and opencl[:N]
+    #[arg(long, global = true, env = "MANYLANE_DEVICE", default_value = "auto", value_parser = devices)]
+    pub device: Devices,
+
+    /// How results are printed
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+
+    /// After each statement, print its time and the devices used on standard error
+    #[arg(long)]
+    pub timing: bool,
+
+    /// The number of threads [default: one for each core]
+    #[arg(long, env = "MANYLANE_THREADS", value_name = "N", value_parser = threads)]
+    pub threads: Option<NonZeroUsize>,
+
+    /// Run each query on plain DataFusion too, and fail if the answers differ
+    #[arg(long)]
+    pub verify: bool,
+
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Clone, Copy, Debug, Subcommand)]
+pub enum Command {
+    /// List the devices found, what each can do, and what to install for the rest
+    Devices,
+    /// Check every operation on each chosen device against the reference
+    Selftest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Aligned columns
+    Table,
+    /// A header, then rows; NULL is an empty field
+    Csv,
+    /// One array of objects
+    Json,
+    /// One object on each line
+    Ndjson,
+}
+
+const EXAMPLES: &str = "Examples:
+  manylane \"SELECT count(*) FROM 'points.parquet' WHERE sqrt(x^2 + y^2) < 15\"
+  manylane --device cuda --timing -f job.sql
+  manylane \"EXPLAIN ANALYZE SELECT sum(sin(value)) FROM generate_series(1, 1000000)\"";
+
+/// SQL may open with a `--` comment, but one word that starts with a hyphen is a mistyped option.
+fn sql(text: &str) -> Result<String, String> {
+    match text.starts_with('-') && !text.contains('\n') {
+        true => Err("there is no such option".to_owned()),
+        false => Ok(text.to_owned()),
+    }
+}
+
+fn devices(text: &str) -> Result<Devices, String> {
+    match text {
+        "" => Ok(Devices::Auto),
+        text => text.parse().map_err(|error| manylane::message(&error)),
+    }
+}
+
+fn threads(text: &str) -> Result<NonZeroUsize, String> {
+    let threads = text
+        .parse()
+        .ok()
+        .filter(|threads: &NonZeroUsize| threads.get() <= MAX_THREADS);
+    threads.ok_or_else(|| format!("give a number from 1 to {MAX_THREADS}"))
+}

@@ -1,0 +1,52 @@
+//! Puts the fusion rule, the settings and `EXPLAIN`'s notes into a DataFusion context.
+
+use std::sync::Arc;
+
+use datafusion::common::{Result, plan_datafusion_err};
+use datafusion::execution::SessionStateBuilder;
+use datafusion::prelude::SessionContext;
+
+use crate::Options;
+use crate::explain::ExplainPlanner;
+use crate::fuse::Fusion;
+use crate::settings::Settings;
+
+/// The rule that fusion comes just before. After it, repartitions split the pipelines.
+const NEXT_RULE: &str = "EnsureRequirements";
+
+/// Makes `context`, and every clone of it, run its filters, projections and whole-table aggregates
+/// as fused kernels.
+///
+/// Tables, functions, rules, settings and the SQL dialect stay as they are. Call this before any
+/// `PREPARE`, since DataFusion cannot carry prepared statements over. Calling it again only
+/// replaces the options.
+///
+/// # Errors
+/// If a named device is absent, or the context's physical optimiser lacks `EnsureRequirements`.
+pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionContext> {
+    let settings = Settings::new(&options)?;
+    let shared = context.state_ref();
+    let mut state = shared.write();
+    let mut rules = state.physical_optimizers().to_vec();
+    if !rules.iter().any(|rule| rule.name() == Fusion::NAME) {
+        let place = rules
+            .iter()
+            .position(|rule| rule.name() == NEXT_RULE)
+            .ok_or_else(|| {
+                plan_datafusion_err!("manylane needs DataFusion's optimiser rule {NEXT_RULE}")
+            })?;
+        rules.insert(place, Arc::new(Fusion));
+        *state = SessionStateBuilder::new_from_existing(state.clone())
+            .with_session_id(state.session_id().to_owned())
+            .with_physical_optimizer_rules(rules)
+            .with_query_planner(Arc::new(ExplainPlanner(state.query_planner().clone())))
+            .build();
+    }
+    let config = state.config_mut().options_mut();
+    config.extensions.insert(settings);
+    if let Some(threads) = options.threads {
+        config.execution.target_partitions = threads.get();
+    }
+    drop(state);
+    Ok(context)
+}

@@ -1,0 +1,86 @@
+//! A [`FusedExec`]'s line in `EXPLAIN` and `EXPLAIN ANALYZE`.
+
+use std::fmt;
+
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::projection::ProjectionExpr;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
+
+use super::FusedExec;
+use crate::{Plan, join};
+
+impl FusedExec {
+    /// The steps, in the order in which they run.
+    pub(crate) fn describe_steps(&self) -> String {
+        join(self.steps.iter().map(describe), " -> ")
+    }
+}
+
+fn describe(step: &Plan) -> String {
+    if let Some(filter) = step.downcast_ref::<FilterExec>() {
+        format!("filter({})", filter.predicate())
+    } else if let Some(projection) = step.downcast_ref::<ProjectionExec>() {
+        let item = |ProjectionExpr { expr, alias }: &ProjectionExpr| match expr.downcast_ref() {
+            Some(column) if Column::name(column) == alias => expr.to_string(),
+            _ => format!("{expr} as {alias}"),
+        };
+        format!(
+            "project({})",
+            join(projection.expr().iter().map(item), ", ")
+        )
+    } else if let Some(aggregate) = step.downcast_ref::<AggregateExec>() {
+        let calls = aggregate.aggr_expr().iter().zip(aggregate.filter_expr());
+        let calls = calls.map(|(call, filter)| {
+            let filter = filter.iter().map(|filter| format!(" where {filter}"));
+            format!(
+                "{}({}){}",
+                call.fun().name(),
+                join(call.expressions(), ", "),
+                join(filter, "")
+            )
+        });
+        format!("aggregate({})", join(calls, ", "))
+    } else {
+        step.name().to_owned()
+    }
+}
+
+impl DisplayAs for FusedExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let devices = join(&self.placement.devices, ",");
+        let steps = self.describe_steps();
+        if format == DisplayFormatType::TreeRender {
+            return writeln!(f, "device={devices}\nsteps={steps}");
+        }
+        write!(f, "FusedExec: device={devices}, steps=[{steps}]")?;
+        if let Some(fetch) = self.fetch {
+            write!(f, ", fetch={fetch}")?;
+        }
+        if !self.ledger.has_started() {
+            return Ok(());
+        }
+        let usage = self.usage();
+        for device in &self.placement.devices {
+            let rows = usage.rows.get(device).unwrap_or(&0);
+            write!(f, ", rows_{}={rows}", device.to_string().replace(':', ""))?;
+        }
+        write!(f, ", bytes_uploaded={}", usage.bytes_uploaded)?;
+        write!(f, ", bytes_downloaded={}", usage.bytes_downloaded)?;
+        let times = [
+            ("compile", usage.compile_time),
+            ("copy", usage.copy_time),
+            ("kernel", usage.kernel_time),
+        ];
+        for (name, time) in times {
+            write!(f, ", {name}_time={:.3}ms", time.as_secs_f64() * 1e3)?;
+        }
+        write!(f, ", placement=[{}", self.placement.reason)?;
+        for failure in usage.failures.values() {
+            write!(f, "; {failure}")?;
+        }
+        f.write_str("]")
+    }
+}

@@ -1,0 +1,105 @@
+//! Counts what each device did.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use manylane_kernel::{Kernel, RunStats};
+
+use crate::DeviceName;
+
+/// What the devices did for a pipeline, or for all those of a statement.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The input rows that each device took. A device that ran no kernel is not listed.
+    pub rows: BTreeMap<DeviceName, u64>,
+    /// Bytes copied to GPUs.
+    pub bytes_uploaded: u64,
+    /// Bytes copied from GPUs.
+    pub bytes_downloaded: u64,
+    /// The longest that any thread waited for devices to open and compile.
+    pub compile_time: Duration,
+    /// Time spent packing and copying, summed over threads.
+    pub copy_time: Duration,
+    /// Time spent in kernels, summed over threads.
+    pub kernel_time: Duration,
+    /// The GPUs whose work moved to the CPU, with the warning that said why.
+    pub failures: BTreeMap<DeviceName, String>,
+}
+
+impl Usage {
+    pub(super) fn record(&mut self, device: DeviceName, rows: usize, stats: &RunStats) {
+        *self.rows.entry(device).or_default() += rows as u64;
+        self.bytes_uploaded += stats.bytes_uploaded;
+        self.bytes_downloaded += stats.bytes_downloaded;
+        self.copy_time += stats.copy_time;
+        self.kernel_time += stats.kernel_time;
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        for (&device, rows) in &other.rows {
+            *self.rows.entry(device).or_default() += rows;
+        }
+        self.bytes_uploaded += other.bytes_uploaded;
+        self.bytes_downloaded += other.bytes_downloaded;
+        self.compile_time = self.compile_time.max(other.compile_time);
+        self.copy_time += other.copy_time;
+        self.kernel_time += other.kernel_time;
+        self.failures.extend(other.failures.clone());
+    }
+}
+
+/// What the workers of one operator have done. Each counts under a lock of its own.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    accounts: Mutex<Vec<Arc<Mutex<Usage>>>>,
+    failures: Mutex<BTreeMap<DeviceName, String>>,
+    kernels: Mutex<Vec<Kernel>>,
+}
+
+impl Ledger {
+    pub(super) fn open_account(&self) -> Arc<Mutex<Usage>> {
+        let account = Arc::<Mutex<Usage>>::default();
+        lock(&self.accounts).push(account.clone());
+        account
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        !lock(&self.accounts).is_empty()
+    }
+
+    pub(super) fn total(&self) -> Usage {
+        let mut total = Usage {
+            failures: lock(&self.failures).clone(),
+            ..Usage::default()
+        };
+        lock(&self.accounts)
+            .iter()
+            .for_each(|account| total.add(&lock(account)));
+        total
+    }
+
+    /// Notes that `device` failed. Returns whether that is news.
+    pub(super) fn note_failure(&self, device: DeviceName, warning: &str) -> bool {
+        lock(&self.failures)
+            .insert(device, warning.to_owned())
+            .is_none()
+    }
+
+    pub(super) fn note_kernel(&self, kernel: &Kernel) {
+        let mut kernels = lock(&self.kernels);
+        if !kernels.contains(kernel) {
+            kernels.push(kernel.clone());
+        }
+    }
+
+    pub(super) fn kernels(&self) -> Vec<Kernel> {
+        lock(&self.kernels).clone()
+    }
+}
+
+/// A count that a panic left behind is still worth reading.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

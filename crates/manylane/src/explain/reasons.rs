@@ -1,0 +1,97 @@
+//! Says why each operator of a finished plan was left to DataFusion.
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::physical_expr::split_conjunction;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+
+use crate::fuse::{fuse, obstacle};
+use crate::lower::{Expr, is_leaf};
+use crate::placement::Placement;
+use crate::{FusedExec, Plan};
+
+/// Operators that move rows without computing on them, so that there is nothing to fuse.
+const PLUMBING: [&str; 14] = [
+    "AnalyzeExec",
+    "BufferExec",
+    "CoalesceBatchesExec",
+    "CoalescePartitionsExec",
+    "CooperativeExec",
+    "DataSinkExec",
+    "ExplainNotesExec",
+    "GlobalLimitExec",
+    "InOrderExec",
+    "InterleaveExec",
+    "LocalLimitExec",
+    "RepartitionExec",
+    "ScalarSubqueryExec",
+    "UnionExec",
+];
+
+/// The most characters of an expression that a reason quotes.
+const MAX_QUOTED_CHARS: usize = 80;
+
+/// Whether `node` is an operator that DataFusion spends its own time in, reading included.
+pub(crate) fn is_unfused(node: &Plan) -> bool {
+    !node.is::<FusedExec>() && !PLUMBING.contains(&node.name())
+}
+
+/// The `not fused:` lines for `node`.
+pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
+    if !is_unfused(node) {
+        return Vec::new();
+    }
+    let name = node.name();
+    let whole = || match fuse(node, placement, 1) {
+        Err(why) => why.0,
+        Ok(_) => "DataFusion placed it after the pipelines were formed".to_owned(),
+    };
+    let Some((exprs, schema)) = computed(node) else {
+        let aggregate = node.downcast_ref::<AggregateExec>();
+        let why = match aggregate.map(|a| (a.mode(), a.group_expr().is_true_no_grouping())) {
+            Some((AggregateMode::Final, true)) => {
+                "it merges one row from each partition".to_owned()
+            }
+            _ if node.children().is_empty() => return Vec::new(),
+            _ => whole(),
+        };
+        return vec![format!("{name}: not fused: {why}")];
+    };
+    let lines = exprs.iter().map(|expr| {
+        let why = obstacle(expr, &schema).map_or_else(whole, |why| why.0);
+        format!("{name}: {}: not fused: {why}", quote(expr))
+    });
+    lines.collect()
+}
+
+/// The expressions of a filter, a projection or a scan that took one over, with what they read.
+fn computed(node: &Plan) -> Option<(Vec<Expr>, SchemaRef)> {
+    if let Some(filter) = node.downcast_ref::<FilterExec>() {
+        let conjuncts = split_conjunction(filter.predicate()).into_iter().cloned();
+        return Some((conjuncts.collect(), filter.input().schema()));
+    }
+    let (items, schema) = match node.downcast_ref::<ProjectionExec>() {
+        Some(projection) => (projection.expr(), projection.input().schema()),
+        None => {
+            let source = node.downcast_ref::<DataSourceExec>()?.data_source();
+            let files = source.downcast_ref::<FileScanConfig>()?.file_source();
+            (
+                files.projection()?.as_ref(),
+                files.table_schema().table_schema().clone(),
+            )
+        }
+    };
+    let exprs = items.iter().map(|item| item.expr.clone());
+    Some((exprs.filter(|expr| !is_leaf(expr)).collect(), schema))
+}
+
+fn quote(expr: &Expr) -> String {
+    let text = expr.to_string();
+    match text.char_indices().nth(MAX_QUOTED_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}

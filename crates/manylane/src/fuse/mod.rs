@@ -1,0 +1,135 @@
+//! The fusion rule: replaces filters, projections and whole-table aggregates with [`FusedExec`].
+//!
+//! It works upwards. Each operator is [split](split::split) into the parts that have a kernel form
+//! and those that do not, and a part that has one joins the pipeline below it, or starts one.
+
+mod isolate;
+mod split;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::config::ConfigOptions;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+
+use crate::exec::SeriesExec;
+use crate::lower::{Lowered, NotFused, is_leaf};
+use crate::placement::Placement;
+use crate::settings::Settings;
+use crate::{FusedExec, Plan};
+pub(crate) use isolate::obstacle;
+use split::{Part, split};
+
+#[derive(Debug)]
+pub(crate) struct Fusion;
+
+impl Fusion {
+    pub(crate) const NAME: &str = "manylane_fusion";
+}
+
+impl PhysicalOptimizerRule for Fusion {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let Some(settings) = Settings::active(config) else {
+            return Ok(plan);
+        };
+        let placement = Placement::new(settings);
+        // For each node on the way down, whether a LIMIT wants only the start of its input.
+        let limited = RefCell::new(Vec::new());
+        let down = |node: Plan| {
+            let mut limited = limited.borrow_mut();
+            let streams = node.is::<FilterExec>() || node.is::<ProjectionExec>();
+            let limits = node.fetch().is_some() && !node.is::<SortExec>();
+            let inherited = streams && limited.last() == Some(&true);
+            limited.push(limits || inherited);
+            Ok(Transformed::no(node))
+        };
+        let up = |node: Plan| {
+            let partitions = match limited.borrow_mut().pop() {
+                Some(true) => 1,
+                _ => config.execution.target_partitions,
+            };
+            Ok(fuse(&node, &placement, partitions).map_or(Transformed::no(node), Transformed::yes))
+        };
+        plan.transform_down_up(down, up).data()
+    }
+
+    fn name(&self) -> &str {
+        Self::NAME
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// `node`, whose input has been through the rule, with as much fused as can be. A series below it
+/// is split into at most `partitions`.
+pub(crate) fn fuse(node: &Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
+    let parts = split(node)?;
+    let mut plan = node.children()[0].clone();
+    if is_one_row(&plan) {
+        return Err(NotFused("its input is a single row".to_owned()));
+    }
+    for part in parts {
+        plan = match part {
+            Part::Host(node) => replace_children_if_necessary(node, vec![plan])?,
+            Part::Kernel(step) => add_step(plan, step, placement, partitions)?,
+        };
+    }
+    match plan.schema() == node.schema() {
+        true => Ok(plan),
+        false => Err(NotFused(
+            "splitting it would change the types of its columns".to_owned(),
+        )),
+    }
+}
+
+fn add_step(input: Plan, step: Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
+    if let Some(Ok(longer)) = input
+        .downcast_ref::<FusedExec>()
+        .map(|f| f.then(step.clone()))
+    {
+        return Ok(Arc::new(longer));
+    }
+    if only_renames(&step) {
+        return Ok(replace_children_if_necessary(step, vec![input])?);
+    }
+    // A kernel takes in the renamings below it, so that it meets a series directly.
+    let mut steps = vec![step];
+    let mut input = input;
+    while only_renames(&input) {
+        let below = input.children()[0].clone();
+        steps.insert(0, std::mem::replace(&mut input, below));
+    }
+    if let Some(series) = SeriesExec::of(&input, partitions) {
+        input = Arc::new(series);
+    }
+    let steps = crate::exec::rebuild(&steps, input)?;
+    Ok(Arc::new(FusedExec::try_new(steps, placement.clone())?))
+}
+
+/// Whether `node` is a projection that computes nothing.
+pub(crate) fn only_renames(node: &Plan) -> bool {
+    let projection = node.downcast_ref::<ProjectionExec>();
+    projection.is_some_and(|projection| projection.expr().iter().all(|item| is_leaf(&item.expr)))
+}
+
+fn is_one_row(mut plan: &Plan) -> bool {
+    while plan.is::<ProjectionExec>() || plan.is::<FilterExec>() {
+        plan = plan.children()[0];
+    }
+    let aggregate = plan.downcast_ref::<AggregateExec>();
+    plan.is::<PlaceholderRowExec>()
+        || aggregate.is_some_and(|aggregate| {
+            *aggregate.mode() != AggregateMode::Partial
+                && aggregate.group_expr().is_true_no_grouping()
+        })
+}

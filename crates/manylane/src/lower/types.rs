@@ -1,0 +1,51 @@
+//! Which Arrow types a kernel computes on, and as what.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use manylane_kernel::{Scalar, Type};
+
+use super::{Lowered, NotFused};
+
+/// The kernel type with the layout of `ty`. Dates and timestamps are their integers.
+pub(crate) fn kernel_type(ty: &DataType) -> Lowered<Type> {
+    Ok(match ty {
+        DataType::Boolean => Type::Bool,
+        DataType::Int8 => Type::I8,
+        DataType::Int16 => Type::I16,
+        DataType::Int32 | DataType::Date32 => Type::I32,
+        DataType::Int64 | DataType::Date64 | DataType::Timestamp(..) => Type::I64,
+        DataType::UInt8 => Type::U8,
+        DataType::UInt16 => Type::U16,
+        DataType::UInt32 => Type::U32,
+        DataType::UInt64 => Type::U64,
+        DataType::Float32 => Type::F32,
+        DataType::Float64 => Type::F64,
+        _ => return Err(NotFused::no_form(format_args!("the type {ty}"))),
+    })
+}
+
+/// `value` as a kernel sees it. NULL gives zero.
+pub(crate) fn kernel_scalar(value: &ScalarValue) -> Lowered<Scalar> {
+    use ScalarValue as S;
+    let ty = kernel_type(&value.data_type())?;
+    Ok(match *value {
+        S::Boolean(Some(v)) => v.into(),
+        S::Int8(Some(v)) => v.into(),
+        S::Int16(Some(v)) => v.into(),
+        S::Int32(Some(v)) | S::Date32(Some(v)) => v.into(),
+        S::Int64(Some(v))
+        | S::Date64(Some(v))
+        | S::TimestampSecond(Some(v), _)
+        | S::TimestampMillisecond(Some(v), _)
+        | S::TimestampMicrosecond(Some(v), _)
+        | S::TimestampNanosecond(Some(v), _) => v.into(),
+        S::UInt8(Some(v)) => v.into(),
+        S::UInt16(Some(v)) => v.into(),
+        S::UInt32(Some(v)) => v.into(),
+        S::UInt64(Some(v)) => v.into(),
+        S::Float32(Some(v)) => v.into(),
+        S::Float64(Some(v)) => v.into(),
+        _ if value.is_null() => Scalar::from_bits(ty, 0),
+        _ => return Err(NotFused::no_form(format_args!("the value {value}"))),
+    })
+}

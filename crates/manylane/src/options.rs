@@ -1,0 +1,160 @@
+//! What a caller chooses: the devices, and where warnings go.
+
+use std::fmt;
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use datafusion::common::{DataFusionError, Result, config_datafusion_err};
+use manylane_gpu::Api;
+
+/// How manylane runs a context's queries.
+///
+/// ```
+/// let options = manylane::Options::default()
+///     .with_devices("cuda,cpu".parse()?)
+///     .with_warning_handler(|warning| println!("{warning}"));
+/// # Ok::<(), datafusion::error::DataFusionError>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    devices: Option<Devices>,
+    pub(crate) threads: Option<NonZeroUsize>,
+    pub(crate) warnings: Warnings,
+}
+
+impl Options {
+    /// Chooses the devices. Otherwise `MANYLANE_DEVICE` does, or else [`Devices::Auto`].
+    pub fn with_devices(mut self, devices: Devices) -> Self {
+        self.devices = Some(devices);
+        self
+    }
+
+    /// Splits each query's work this many ways. Otherwise the context's `target_partitions` does.
+    pub fn with_threads(mut self, threads: NonZeroUsize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Sends warnings, such as that a GPU's work moved to the CPU, to `handler`. Otherwise they go
+    /// to standard error.
+    pub fn with_warning_handler(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.warnings = Warnings(Arc::new(handler));
+        self
+    }
+
+    pub(crate) fn devices(&self) -> Result<Devices> {
+        match (&self.devices, std::env::var("MANYLANE_DEVICE")) {
+            (Some(devices), _) => Ok(devices.clone()),
+            (None, Ok(text)) if !text.is_empty() => text.parse(),
+            (None, _) => Ok(Devices::Auto),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Warnings(Arc<dyn Fn(&str) + Send + Sync>);
+
+impl Warnings {
+    pub(crate) fn send(&self, warning: &str) {
+        (self.0)(warning);
+    }
+}
+
+impl Default for Warnings {
+    fn default() -> Self {
+        // A closed standard error is no reason to fail a query.
+        Self(Arc::new(|warning| {
+            drop(writeln!(std::io::stderr(), "warning: {warning}"))
+        }))
+    }
+}
+
+impl fmt::Debug for Warnings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Warnings")
+    }
+}
+
+/// Where fused pipelines run. It parses from the text that `--device` takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Devices {
+    /// manylane chooses. For now it always chooses the CPU.
+    #[default]
+    Auto,
+    /// Nothing is fused: plain DataFusion.
+    Off,
+    /// These devices take morsels in turn. If the CPU is one, it takes over from a GPU that fails.
+    Named(Vec<DeviceName>),
+}
+
+/// One device: `cpu`, `cuda:0`, `opencl:1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceName(pub(crate) Option<(Api, usize)>);
+
+impl DeviceName {
+    /// The CPU.
+    pub const CPU: Self = Self(None);
+}
+
+impl FromStr for DeviceName {
+    type Err = DataFusionError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim().to_lowercase();
+        let (api, index) = text.split_once(':').unwrap_or((&text, "0"));
+        match (
+            Api::ALL.into_iter().find(|known| known.name() == api),
+            index.parse(),
+        ) {
+            (Some(api), Ok(index)) => Ok(Self(Some((api, index)))),
+            _ if text == "cpu" => Ok(Self::CPU),
+            _ => Err(config_datafusion_err!(
+                "`{text}` is not a device; choose auto, off, or a list of cpu, cuda[:N] and \
+                 opencl[:N] with commas between"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => f.write_str("cpu"),
+            Some((api, index)) => write!(f, "{}:{index}", api.name()),
+        }
+    }
+}
+
+impl FromStr for Devices {
+    type Err = DataFusionError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            list => {
+                let mut names = Vec::new();
+                for name in list.split(',') {
+                    let name = name.parse()?;
+                    if !names.contains(&name) {
+                        names.push(name);
+                    }
+                }
+                Ok(Self::Named(names))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Off => f.write_str("off"),
+            Self::Named(names) => f.write_str(&crate::join(names, ",")),
+        }
+    }
+}

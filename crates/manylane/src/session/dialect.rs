@@ -1,0 +1,66 @@
+//! manylane's SQL dialect: PostgreSQL's, so that `x^2` is a power, with `* EXCLUDE`, `* EXCEPT`,
+//! `* REPLACE` and `FROM` first.
+
+use std::any::TypeId;
+
+use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+
+#[derive(Debug)]
+pub(super) struct Manylane;
+
+const POSTGRES: PostgreSqlDialect = PostgreSqlDialect {};
+
+/// Answers each question as PostgreSQL's dialect does.
+macro_rules! as_postgres {
+    ($($name:ident($($argument:ident: $ty:ty)?) -> $result:ty;)* [$($flag:ident)*]) => {
+        $(fn $name(&self, $($argument: $ty)?) -> $result { POSTGRES.$name($($argument)?) })*
+        $(fn $flag(&self) -> bool { POSTGRES.$flag() })*
+    };
+}
+
+impl Dialect for Manylane {
+    /// The parser asks for PostgreSQL by its type in many places.
+    fn dialect(&self) -> TypeId {
+        POSTGRES.dialect()
+    }
+
+    fn supports_select_wildcard_exclude(&self) -> bool {
+        true
+    }
+
+    fn supports_select_wildcard_except(&self) -> bool {
+        true
+    }
+
+    fn supports_select_wildcard_replace(&self) -> bool {
+        true
+    }
+
+    fn supports_from_first_select(&self) -> bool {
+        true
+    }
+
+    as_postgres! {
+        identifier_quote_style(identifier: &str) -> Option<char>;
+        is_delimited_identifier_start(ch: char) -> bool;
+        is_identifier_start(ch: char) -> bool;
+        is_identifier_part(ch: char) -> bool;
+        is_reserved_for_identifier(keyword: Keyword) -> bool;
+        is_custom_operator_part(ch: char) -> bool;
+        get_next_precedence(parser: &Parser) -> Option<Result<u8, ParserError>>;
+        prec_value(precedence: Precedence) -> u8;
+        [allow_extract_custom allow_extract_single_quotes supports_unicode_string_literal
+        supports_filter_during_aggregation supports_group_by_expr supports_create_index_with_clause
+        supports_explain_with_utility_options supports_listen_notify supports_factorial_operator
+        supports_bitwise_shift_operators supports_comment_on supports_load_extension
+        supports_named_fn_args_with_colon_operator supports_named_fn_args_with_expr_name
+        supports_empty_projections supports_nested_comments supports_string_escape_constant
+        supports_numeric_literal_underscores supports_array_typedef_with_brackets
+        supports_geometric_types supports_set_names supports_alter_column_type_using
+        supports_notnull_operator supports_interval_options supports_insert_table_alias
+        supports_create_table_like_parenthesized supports_select_wildcard_with_alias
+        supports_comma_separated_trim supports_xml_expressions supports_comment_optimizer_hint]
+    }
+}

@@ -1,0 +1,114 @@
+//! A statement that has started: its rows, and what it cost.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::physical_plan::ExecutionPlan;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+
+use super::files;
+use crate::explain::is_unfused;
+use crate::{Agreement, FusedExec, Plan, Usage};
+
+/// A stream of a statement's rows. Dropping it cancels the statement.
+pub struct Execution {
+    pub(super) schema: Option<SchemaRef>,
+    pub(super) rows: BoxStream<'static, Result<RecordBatch>>,
+    pub(super) plan: Option<Plan>,
+    pub(super) agreement: Option<Agreement>,
+}
+
+impl Execution {
+    /// A statement that has ended and has no result.
+    pub(super) fn finished(plan: Option<Plan>, agreement: Option<Agreement>) -> Self {
+        Self {
+            schema: None,
+            rows: futures::stream::empty().boxed(),
+            plan,
+            agreement,
+        }
+    }
+
+    /// The columns of the result. A statement such as `COPY` or `SET` has none, and has already ended.
+    pub fn schema(&self) -> Option<&SchemaRef> {
+        self.schema.as_ref()
+    }
+
+    /// The plan that runs, if the statement needs one.
+    pub fn plan(&self) -> Option<&Arc<dyn ExecutionPlan>> {
+        self.plan.as_ref()
+    }
+
+    /// What [`Session::verify`](crate::Session::verify) found, if the statement has a query.
+    pub fn agreement(&self) -> Option<Agreement> {
+        self.agreement
+    }
+
+    /// The fused pipelines of the plan.
+    pub fn pipelines(&self) -> impl Iterator<Item = &FusedExec> {
+        self.nodes().filter_map(|node| node.downcast_ref())
+    }
+
+    /// What the devices have done so far, over all pipelines.
+    pub fn usage(&self) -> Usage {
+        let mut total = Usage::default();
+        self.pipelines()
+            .for_each(|pipeline| total.add(&pipeline.usage()));
+        total
+    }
+
+    /// The name of the operator that has taken longest outside kernels, with its time summed over
+    /// threads. A scan of files counts, for its decoding.
+    pub fn costliest_unfused(&self) -> Option<(&str, Duration)> {
+        let costs = self
+            .nodes()
+            .filter(|node| is_unfused(node))
+            .filter_map(|node| {
+                let metrics = node.metrics()?;
+                let decoding = metrics
+                    .sum_by_name("time_elapsed_processing")
+                    .map(|time| time.as_usize());
+                let nanos = metrics.elapsed_compute().max(decoding)?;
+                Some((node.name(), Duration::from_nanos(nanos as u64)))
+            });
+        costs
+            .filter(|(_, time)| *time >= Duration::from_micros(1))
+            .max_by_key(|&(_, time)| time)
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &Plan> {
+        let mut pending: Vec<&Plan> = self.plan.iter().collect();
+        std::iter::from_fn(move || {
+            pending
+                .pop()
+                .inspect(|node| pending.extend(node.children()))
+        })
+    }
+}
+
+impl Stream for Execution {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.rows
+            .poll_next_unpin(context)
+            .map_err(|error| match &self.plan {
+                Some(plan) => files::blame(error, plan),
+                None => error,
+            })
+    }
+}
+
+impl std::fmt::Debug for Execution {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Execution")
+            .field("schema", &self.schema)
+            .finish_non_exhaustive()
+    }
+}

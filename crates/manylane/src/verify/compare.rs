@@ -1,0 +1,180 @@
+//! Finds the first row in which two answers differ.
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_comparator};
+use datafusion::arrow::compute::{
+    SortColumn, SortOptions, cast, concat_batches, lexsort_to_indices, take_record_batch,
+};
+use datafusion::arrow::datatypes::{DataType, Float64Type};
+use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
+use datafusion::common::Result;
+
+use super::exceptions::one_nan;
+
+const RELATIVE_TOLERANCE: f64 = 1e-9;
+const RELATIVE_TOLERANCE_F32: f64 = 1e-5;
+const ABSOLUTE_TOLERANCE: f64 = 1e-12;
+
+/// When two floats count as the same. Any NaN is the same as any other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Floats {
+    Exact,
+    Close,
+}
+
+/// How `ours` differs from `theirs`. The order of rows matters only in the columns `keys`.
+pub(super) fn difference(
+    ours: &[RecordBatch],
+    theirs: &[RecordBatch],
+    keys: &[usize],
+    floats: Floats,
+) -> Result<Option<String>> {
+    let Some(schema) = ours.iter().chain(theirs).next().map(RecordBatch::schema) else {
+        return Ok(None);
+    };
+    let (ours, theirs) = (
+        concat_batches(&schema, ours)?,
+        concat_batches(&schema, theirs)?,
+    );
+    let all: Vec<usize> = (0..schema.fields().len()).collect();
+    let Some(in_order) = first_difference(&ours, &theirs, &all, floats)? else {
+        return Ok(None);
+    };
+    if !keys.is_empty() && first_difference(&ours, &theirs, keys, floats)?.is_some() {
+        return describe(&ours, &theirs, in_order, "").map(Some);
+    }
+    let (ours, theirs) = (sorted(&ours)?, sorted(&theirs)?);
+    let row = first_difference(&ours, &theirs, &all, floats)?;
+    row.map(|row| describe(&ours, &theirs, row, " of the sorted answers"))
+        .transpose()
+}
+
+fn first_difference(
+    ours: &RecordBatch,
+    theirs: &RecordBatch,
+    columns: &[usize],
+    floats: Floats,
+) -> Result<Option<usize>> {
+    let mut same_rows = ours.num_rows().min(theirs.num_rows());
+    for &index in columns {
+        let same = sameness(ours.column(index), theirs.column(index), floats)?;
+        same_rows = (0..same_rows).take_while(|&row| same(row)).count();
+    }
+    Ok((same_rows < ours.num_rows().max(theirs.num_rows())).then_some(same_rows))
+}
+
+fn sameness(a: &ArrayRef, b: &ArrayRef, floats: Floats) -> Result<Box<dyn Fn(usize) -> bool>> {
+    let order = make_comparator(&one_nan(a), &one_nan(b), SortOptions::default())?;
+    let identical = move |row| order(row, row).is_eq();
+    if floats == Floats::Exact || !a.data_type().is_floating() {
+        return Ok(Box::new(identical));
+    }
+    let relative = match a.data_type() {
+        DataType::Float64 => RELATIVE_TOLERANCE,
+        _ => RELATIVE_TOLERANCE_F32,
+    };
+    let widen = |array| {
+        Result::<_>::Ok(
+            cast(array, &DataType::Float64)?
+                .as_primitive::<Float64Type>()
+                .clone(),
+        )
+    };
+    let (a, b) = (widen(a)?, widen(b)?);
+    Ok(Box::new(move |row| {
+        let (x, y) = (a.value(row), b.value(row));
+        let allowed = (relative * x.abs().min(y.abs())).max(ABSOLUTE_TOLERANCE);
+        let finite = a.is_valid(row) && b.is_valid(row) && x.is_finite() && y.is_finite();
+        identical(row) || finite && (x - y).abs() <= allowed
+    }))
+}
+
+/// Floats are the last keys, so that their last bits move few rows.
+fn sorted(batch: &RecordBatch) -> Result<RecordBatch> {
+    let keys = batch.columns().iter().map(|column| SortColumn {
+        values: one_nan(column),
+        options: None,
+    });
+    let mut keys: Vec<SortColumn> = keys.collect();
+    keys.sort_by_key(|key| key.values.data_type().is_floating());
+    if keys.is_empty() {
+        return Ok(batch.clone());
+    }
+    Ok(take_record_batch(batch, &lexsort_to_indices(&keys, None)?)?)
+}
+
+fn describe(ours: &RecordBatch, theirs: &RecordBatch, row: usize, of: &str) -> Result<String> {
+    let options = FormatOptions::new().with_null("NULL");
+    let show = |batch: &RecordBatch| -> Result<String> {
+        if row >= batch.num_rows() {
+            return Ok(format!("no such row; it has {}", batch.num_rows()));
+        }
+        let cells =
+            batch
+                .schema_ref()
+                .fields()
+                .iter()
+                .zip(batch.columns())
+                .map(|(field, column)| {
+                    Ok(format!(
+                        "{} = {}",
+                        field.name(),
+                        ArrayFormatter::try_new(column, &options)?.value(row)
+                    ))
+                });
+        Ok(cells.collect::<Result<Vec<_>>>()?.join(", "))
+    };
+    Ok(format!(
+        "row {}{of} differs\n  manylane:   {}\n  DataFusion: {}",
+        row + 1,
+        show(ours)?,
+        show(theirs)?
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use datafusion::arrow::array::Float64Array;
+
+    use super::*;
+
+    fn differ(a: &[f64], b: &[f64], keys: &[usize], floats: Floats) -> Option<String> {
+        let batch = |values: &[f64]| {
+            let column: ArrayRef = Arc::new(Float64Array::from(values.to_vec()));
+            [RecordBatch::try_from_iter([("x", column)]).unwrap()]
+        };
+        difference(&batch(a), &batch(b), keys, floats).unwrap()
+    }
+
+    #[test]
+    fn order_matters_only_in_sort_keys() {
+        assert_eq!(differ(&[1.0, 2.0], &[2.0, 1.0], &[], Floats::Exact), None);
+        let shown = differ(&[1.0, 2.0], &[2.0, 1.0], &[0], Floats::Close).unwrap();
+        assert_eq!(
+            shown,
+            "row 1 differs\n  manylane:   x = 1.0\n  DataFusion: x = 2.0"
+        );
+    }
+
+    #[test]
+    fn a_missing_row_is_a_difference() {
+        let shown = differ(&[1.0], &[1.0, 1.0], &[], Floats::Close).unwrap();
+        assert!(
+            shown.starts_with("row 2") && shown.contains("no such row; it has 1"),
+            "{shown}"
+        );
+    }
+
+    #[test]
+    fn tolerance_covers_last_bits_and_no_more() {
+        let same = |a, b, floats| differ(&[a], &[b], &[], floats).is_none();
+        assert!(same(f64::NAN, -f64::NAN, Floats::Exact));
+        assert!(!same(0.0, -0.0, Floats::Exact));
+        assert!(same(1.0, 1.0 + 1e-12, Floats::Close));
+        assert!(!same(1.0, 1.0 + 1e-8, Floats::Close));
+        assert!(!same(f64::MAX, f64::INFINITY, Floats::Close));
+        assert!(!same(f64::NEG_INFINITY, f64::INFINITY, Floats::Close));
+        assert!(!same(f64::NAN, 1.0, Floats::Close));
+    }
+}

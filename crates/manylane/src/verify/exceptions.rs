@@ -1,0 +1,225 @@
+//! Rewrites a query so that plain DataFusion follows manylane's documented exceptions.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::expr::Case;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction_owned};
+use datafusion::logical_expr::{
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs,
+    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, binary_expr, lit,
+};
+use manylane_kernel::{MathFunction, Scalar, math};
+
+use crate::lower::{Builtin, kernel_type};
+
+/// manylane's function and the system's are each within 1 ULP of the true value.
+const MAX_ULPS_APART: u64 = 2;
+
+/// `plan` has been optimised, and the result must not be optimised again.
+pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
+    let rewrite_node = |node: LogicalPlan| {
+        let (LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::Aggregate(_)) =
+            node
+        else {
+            return Ok(Transformed::no(node));
+        };
+        let schema = node.inputs()[0].schema().clone();
+        let (names, filters) = (
+            NamePreserver::new(&node),
+            matches!(node, LogicalPlan::Filter(_)),
+        );
+        node.map_expressions(|expr| {
+            let name = names.save(&expr);
+            let expr = match filters {
+                true => {
+                    let drops = |conjunct| Ok(rewrite(conjunct, &schema)?.is_not_true());
+                    let drops = split_conjunction_owned(expr).into_iter().map(drops);
+                    first_that_holds(drops.collect::<Result<_>>()?, false, lit(true))
+                }
+                false => rewrite(expr, &schema)?,
+            };
+            Ok(Transformed::yes(name.restore(expr)))
+        })
+    };
+    plan.clone()
+        .transform_up_with_subqueries(rewrite_node)
+        .data()
+}
+
+fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    if let Expr::BinaryExpr(BinaryExpr {
+        op: op @ (Operator::And | Operator::Or),
+        ..
+    }) = expr
+    {
+        let terms = split_binary_owned(expr, op)
+            .into_iter()
+            .map(|term| rewrite(term, schema));
+        let terms = terms.collect::<Result<Vec<_>>>()?;
+        let decides = if op == Operator::Or {
+            Expr::is_true
+        } else {
+            Expr::is_false
+        };
+        let deciding = terms.iter().cloned().map(decides).collect();
+        let plain = terms
+            .into_iter()
+            .reduce(|left, right| binary_expr(left, op, right));
+        return Ok(first_that_holds(
+            deciding,
+            op == Operator::Or,
+            plain.unwrap_or_default(),
+        ));
+    }
+    let shim = match expr {
+        Expr::Alias(_) | Expr::GroupingSet(_) => None,
+        Expr::InList(_) => Some(Kind::OneNanAndZero),
+        _ => Some(Kind::OneNan),
+    };
+    let operand = |child: Expr| {
+        let is_float = child.get_type(schema).is_ok_and(|ty| ty.is_floating());
+        let child = rewrite(child, schema)?;
+        Ok(Transformed::yes(match shim.clone().filter(|_| is_float) {
+            Some(kind) => Shim::udf(kind).call(vec![child]),
+            None => child,
+        }))
+    };
+    let mut expr = expr.map_children(operand)?.data;
+    if let Expr::ScalarFunction(call) = &mut expr
+        && let Some(Builtin::Math(function)) = Builtin::of(&call.func)
+    {
+        call.func = Arc::new(Shim::udf(Kind::Math(call.func.clone(), function)));
+    }
+    Ok(expr)
+}
+
+/// `then` once one of `conditions` holds, without evaluating those after it.
+fn first_that_holds(conditions: Vec<Expr>, then: bool, otherwise: Expr) -> Expr {
+    let arms = conditions
+        .into_iter()
+        .map(|when| (Box::new(when), Box::new(lit(then))));
+    Expr::Case(Case::new(None, arms.collect(), Some(Box::new(otherwise))))
+}
+
+/// `array` with the positive quiet NaN for every NaN.
+pub(super) fn one_nan(array: &ArrayRef) -> ArrayRef {
+    normalize(array, -0.0)
+}
+
+/// Adding `-0.0` changes nothing, and adding `0.0` changes only `-0.0`.
+fn normalize(array: &ArrayRef, zero: f32) -> ArrayRef {
+    if let Some(floats) = array.as_primitive_opt::<Float64Type>() {
+        let one = |x: f64| {
+            if x.is_nan() {
+                f64::NAN
+            } else {
+                x + f64::from(zero)
+            }
+        };
+        Arc::new(floats.unary::<_, Float64Type>(one))
+    } else if let Some(floats) = array.as_primitive_opt::<Float32Type>() {
+        Arc::new(floats.unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + zero }))
+    } else {
+        array.clone()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    OneNan,
+    OneNanAndZero,
+    /// DataFusion's function, giving manylane's value wherever the two are close.
+    Math(Arc<ScalarUDF>, MathFunction),
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Shim {
+    kind: Kind,
+    signature: Signature,
+}
+
+impl Shim {
+    fn udf(kind: Kind) -> ScalarUDF {
+        ScalarUDF::new_from_impl(Self {
+            kind,
+            signature: Signature::variadic_any(Volatility::Immutable),
+        })
+    }
+}
+
+impl ScalarUDFImpl for Shim {
+    fn name(&self) -> &str {
+        match &self.kind {
+            Kind::OneNan => "one_nan",
+            Kind::OneNanAndZero => "one_nan_and_zero",
+            Kind::Math(function, _) => function.name(),
+        }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        Ok(arguments[0].clone())
+    }
+
+    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
+        match &self.kind {
+            Kind::Math(function, _) => function.return_field_from_args(arguments),
+            _ => Ok(arguments.arg_fields[0].clone()),
+        }
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let rows = call.number_rows;
+        let arguments = call.args.iter().map(|argument| argument.to_array(rows));
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        Ok(ColumnarValue::Array(match &self.kind {
+            Kind::OneNan => one_nan(&arguments[0]),
+            Kind::OneNanAndZero => normalize(&arguments[0], 0.0),
+            Kind::Math(theirs, ours) => prefer_ours(
+                *ours,
+                &arguments,
+                theirs.invoke_with_args(call)?.into_array(rows)?,
+            )?,
+        }))
+    }
+}
+
+fn prefer_ours(
+    function: MathFunction,
+    arguments: &[ArrayRef],
+    theirs: ArrayRef,
+) -> Result<ArrayRef> {
+    let same_type = arguments
+        .iter()
+        .all(|argument| argument.data_type() == theirs.data_type());
+    let ty = kernel_type(theirs.data_type())
+        .ok()
+        .filter(|ty| ty.is_float() && same_type);
+    let Some(ty) = ty else {
+        return Ok(theirs);
+    };
+    let widen = |array: &ArrayRef| -> Result<Float64Array> {
+        Ok(cast(array, &DataType::Float64)?.as_primitive().clone())
+    };
+    let (a, b) = (
+        widen(&arguments[0])?,
+        widen(&arguments[arguments.len() - 1])?,
+    );
+    let choose = |(row, theirs): (usize, Option<f64>)| {
+        let ours = math::evaluate(function, a.value(row), b.value(row));
+        let [ours, theirs] = [ours, theirs?].map(|x| Scalar::float(ty, x));
+        let close = ours.bits().abs_diff(theirs.bits()) <= MAX_ULPS_APART;
+        Some(if close { ours } else { theirs }.as_float())
+    };
+    let chosen: Float64Array = widen(&theirs)?.iter().enumerate().map(choose).collect();
+    Ok(cast(&chosen, theirs.data_type())?)
+}

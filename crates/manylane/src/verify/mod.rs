@@ -1,0 +1,181 @@
+//! Checks a query's answer against plain DataFusion's.
+//!
+//! Where the two differ, DataFusion is asked again with the documented [exceptions] written into
+//! the query, so that an exception excuses exactly the rows that it explains.
+
+mod compare;
+mod exceptions;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{DataFusionError, Result, exec_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::physical_plan::collect;
+use manylane_kernel::DeviceError;
+
+use crate::session::physical_plan;
+use crate::settings::Settings;
+use crate::{Devices, Plan, message};
+use compare::{Floats, difference};
+
+/// How closely an answer matched plain DataFusion's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Agreement {
+    /// Every value is the same.
+    Exact,
+    /// Every value is the same once DataFusion is given manylane's math functions (where they are
+    /// within 2 ULP of its own), its single NaN, and its masking of errors by `AND` and `OR`.
+    WithExceptions,
+    /// Floats differ by less than one part in 10⁹ (10⁵ for 32 bits), or by less than 10⁻¹², as sums
+    /// do when added in another order.
+    WithinTolerance,
+    /// Nothing was compared: the query calls a function such as `random()`.
+    NotComparable,
+}
+
+pub(crate) struct Verified {
+    pub plan: Plan,
+    pub batches: Vec<RecordBatch>,
+    pub agreement: Agreement,
+}
+
+/// Runs `query`, and fails if plain DataFusion's answer is another.
+pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
+    let optimized = state.optimize(query)?;
+    let plan = physical_plan(state, &optimized).await?;
+    let answer = collect(plan.clone(), state.task_ctx()).await;
+    let is_volatile = |node: &LogicalPlan| node.expressions().iter().any(Expr::is_volatile);
+    if has(&optimized, is_volatile)? {
+        if let Some(settings) = Settings::active(state.config_options()) {
+            settings
+                .warnings
+                .send("the query was not verified, since its answer is random");
+        }
+        return Ok(Verified {
+            plan,
+            batches: answer?,
+            agreement: Agreement::NotComparable,
+        });
+    }
+    let batches = match answer {
+        Ok(batches) => batches,
+        Err(error) => return Err(confirm_failure(state, &optimized, error).await),
+    };
+    let keys = sort_keys(query);
+    let mut verdict = judge(state, &optimized, &batches, &keys).await?;
+    // Which rows a LIMIT takes, and how ties fall, is settled only on one thread.
+    if verdict.is_err() && has(query, depends_on_arrival)? {
+        let mut alone = state.clone();
+        alone.config_mut().options_mut().execution.target_partitions = 1;
+        let batches = answer_of(&alone, &optimized).await?;
+        verdict = judge(&alone, &optimized, &batches, &keys).await?;
+    }
+    match verdict {
+        Ok(agreement) => Ok(Verified {
+            plan,
+            batches,
+            agreement,
+        }),
+        Err(difference) => exec_err!("verification failed: {difference}"),
+    }
+}
+
+/// How `ours` agrees with DataFusion's answer, or how it differs.
+async fn judge(
+    state: &SessionState,
+    query: &LogicalPlan,
+    ours: &[RecordBatch],
+    keys: &[usize],
+) -> Result<Result<Agreement, String>> {
+    let differs = |theirs: &Result<Vec<RecordBatch>>, floats| match theirs {
+        Ok(theirs) => difference(ours, theirs, keys, floats),
+        Err(error) => Ok(Some(format!("DataFusion fails: {}", message(error)))),
+    };
+    let state = without_fusion(state);
+    let plain = answer_of(&state, query).await;
+    if differs(&plain, Floats::Exact)?.is_none() {
+        return Ok(Ok(Agreement::Exact));
+    }
+    let excepted = answer_of(&state, &exceptions::apply(query)?).await;
+    if differs(&excepted, Floats::Exact)?.is_none() {
+        return Ok(Ok(Agreement::WithExceptions));
+    }
+    Ok(match differs(&plain, Floats::Close)? {
+        Some(difference) if differs(&excepted, Floats::Close)?.is_some() => Err(difference),
+        _ => Ok(Agreement::WithinTolerance),
+    })
+}
+
+/// `error`, if DataFusion fails as well.
+async fn confirm_failure(
+    state: &SessionState,
+    query: &LogicalPlan,
+    error: DataFusionError,
+) -> DataFusionError {
+    let of_device =
+        matches!(error.find_root(), DataFusionError::External(e) if e.is::<DeviceError>());
+    let state = without_fusion(state);
+    let both_answer = async {
+        answer_of(&state, query).await?;
+        answer_of(&state, &exceptions::apply(query)?).await
+    };
+    match of_device || both_answer.await.is_err() {
+        true => error,
+        false => error.context("verification failed: DataFusion has an answer, but manylane fails"),
+    }
+}
+
+async fn answer_of(state: &SessionState, query: &LogicalPlan) -> Result<Vec<RecordBatch>> {
+    collect(physical_plan(state, query).await?, state.task_ctx()).await
+}
+
+fn without_fusion(state: &SessionState) -> SessionState {
+    let mut state = state.clone();
+    if let Some(settings) = state
+        .config_mut()
+        .options_mut()
+        .extensions
+        .get_mut::<Settings>()
+    {
+        settings.devices = Devices::Off;
+    }
+    state
+}
+
+fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> Result<bool> {
+    let search = |node: &LogicalPlan| {
+        Ok(if test(node) {
+            TreeNodeRecursion::Stop
+        } else {
+            TreeNodeRecursion::Continue
+        })
+    };
+    Ok(plan.apply_with_subqueries(search)? == TreeNodeRecursion::Stop)
+}
+
+/// Whether the order in which rows reach `node` can change its answer.
+fn depends_on_arrival(node: &LogicalPlan) -> bool {
+    use LogicalPlan as L;
+    matches!(
+        node,
+        L::Limit(_) | L::Window(_) | L::Distinct(_) | L::Aggregate(_)
+    )
+}
+
+/// The output columns that lead the query's `ORDER BY`.
+fn sort_keys(query: &LogicalPlan) -> Vec<usize> {
+    let mut keys = Vec::new();
+    let _ = query.apply(|node| {
+        if let LogicalPlan::Sort(sort) = node {
+            let columns = sort.expr.iter().map_while(|key| key.expr.try_as_col());
+            keys.extend(columns.map_while(|column| query.schema().maybe_index_of_column(column)));
+        }
+        Ok(match node {
+            LogicalPlan::Limit(_) | LogicalPlan::Projection(_) => TreeNodeRecursion::Continue,
+            _ => TreeNodeRecursion::Stop,
+        })
+    });
+    keys
+}
