@@ -30,6 +30,7 @@ mod info;
 mod launch;
 mod layout;
 mod print;
+#[doc(hidden)]
 pub mod testing;
 #[cfg(test)]
 mod tests;

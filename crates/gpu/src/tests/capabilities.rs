@@ -2,9 +2,9 @@
 
 use manylane_kernel::{Device, DeviceError, Kernel, Type};
 
-use super::child::Child;
 use super::{CASES, case, check, identity, lesser_device};
 use crate::driver::opencl::compiles_c_1_2;
+use crate::testing::Child;
 use crate::testing::test_devices;
 use crate::{Api, Capabilities, print, source};
 

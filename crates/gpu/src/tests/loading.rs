@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use manylane_kernel::{DeviceError, Type};
 use opencl3::error_codes::DLOPEN_RUNTIME_LOAD_FAILED;
 
-use super::child::{Child, Folder};
 use super::identity;
 use crate::driver::cuda::library::CudaLibrary;
 use crate::driver::cuda::{Nvrtc, locate};
 use crate::driver::opencl;
+use crate::testing::{Child, Folder};
 use crate::testing::{present, test_devices, test_nvrtc};
 use crate::{Api, compile_for_cuda, list, nvrtc_status, open};
 

@@ -2,7 +2,6 @@
 //! on a machine without drivers, and how to insist on it.
 
 mod capabilities;
-mod child;
 mod cuda_driver;
 mod fake_cuda;
 mod loading;

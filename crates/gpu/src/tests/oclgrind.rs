@@ -1,44 +1,13 @@
 //! Kernels under Oclgrind, which simulates a device and logs races and stray accesses. PoCL runs
 //! the lanes of a work-group one after another, so it hides a missing barrier.
 
-use std::fs;
-use std::process::Command;
-
-use super::child::{Child, Folder};
 use super::{case, check};
 use crate::driver::{Driver, opencl::OpenCl};
-use crate::testing::present;
-use crate::{Api, list, open};
-
-/// Runs `body` on Oclgrind's device, and gives the parent its log.
-fn log_of(options: &[&str], body: impl FnOnce()) -> Option<String> {
-    let version = Command::new("oclgrind").arg("--version").output();
-    present(
-        "oclgrind",
-        version.map_err(|error| format!("it does not start: {error}")),
-    )?;
-
-    let folder = Folder::new();
-    let log = folder.path().join("log");
-    let mut oclgrind = Command::new("oclgrind");
-    oclgrind.args(["--data-races", "--uniform-writes", "--check-api"]);
-    oclgrind.args(options).arg("--log").arg(&log);
-    // Oclgrind preloads this library, which alone would not divert calls looked up at run time.
-    let child = Child::under(oclgrind).env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
-    let stderr = child.without("MANYLANE_GPU_WITHOUT").run(|| {
-        let device = &list(Api::OpenCl).unwrap()[0];
-        assert!(
-            device.model.contains("Oclgrind") && device.is_software,
-            "{device:?}"
-        );
-        body();
-    })?;
-    // Faults in calls to the API go to standard error.
-    Some(fs::read_to_string(log).unwrap() + &stderr)
-}
+use crate::testing::oclgrind_log;
+use crate::{Api, open};
 
 fn assert_clean(options: &[&str], names: &[&str]) {
-    let log = log_of(options, || {
+    let log = oclgrind_log(options, || {
         let device = open(Api::OpenCl, 0).unwrap();
         names.iter().for_each(|name| check(case(name), &*device));
     });
@@ -74,7 +43,7 @@ fn small_work_groups_are_clean() {
 /// An empty log means something only if a faulty kernel fills it.
 #[test]
 fn a_race_and_a_stray_write_are_logged() {
-    let log = log_of(&[], || {
+    let log = oclgrind_log(&[], || {
         let source = "__kernel void run(__global int* out) {
             out[0] = get_global_id(0);
             out[2 + get_global_id(0)] = 0;

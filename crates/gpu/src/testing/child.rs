@@ -12,6 +12,12 @@ const MARKER: &str = "MANYLANE_TEST_CHILD";
 /// The calling test, about to be run again. A test may have only one.
 pub struct Child(Command);
 
+impl Default for Child {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Child {
     pub fn new() -> Self {
         Self(Command::new(env::current_exe().unwrap()))
@@ -68,6 +74,12 @@ impl Child {
 
 /// A new folder, which is removed when this is dropped.
 pub struct Folder(PathBuf);
+
+impl Default for Folder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 impl Folder {
     pub fn new() -> Self {

@@ -1,8 +1,12 @@
-//! What every crate's tests use to find devices.
+//! What every crate's tests use to find devices. It is no part of the stable interface.
 //!
 //! Whatever is absent is left out, and one line on standard error says so. To make its absence a
 //! failure instead, name it in the environment variable `MANYLANE_TEST_REQUIRE`, with commas
 //! between: `opencl`, `cuda`, `nvrtc`, `oclgrind`.
+
+#[allow(missing_docs)]
+mod child;
+mod oclgrind;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -12,6 +16,9 @@ use std::sync::{Arc, Mutex};
 use manylane_kernel::Device;
 
 use crate::{Api, lock, nvrtc_status, open};
+
+pub use child::{Child, Folder};
+pub use oclgrind::oclgrind_log;
 
 const REQUIREMENTS: [&str; 4] = ["opencl", "cuda", "nvrtc", "oclgrind"];
 
