@@ -39,6 +39,8 @@ mod options;
 mod placement;
 mod session;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod verify;
 
 use std::fmt::Display;

@@ -1,0 +1,100 @@
+//! Runs the sqllogictest files in `sql/` on every device.
+//!
+//! Every `SELECT` must run a kernel on the device under test, unless it ends in `-- not fused`. Its
+//! answer, or the fact that it fails, must also agree with plain DataFusion.
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use datafusion::arrow::array::RecordBatch;
+use futures::TryStreamExt;
+use manylane_gpu::testing::oclgrind_log;
+use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
+
+use super::{assert_ran, block_on, cells, compile_for_cuda, devices, session, verify};
+use crate::{DeviceName, Session, message};
+
+struct Database(Session, DeviceName);
+
+#[async_trait]
+impl AsyncDB for Database {
+    type Error = std::io::Error;
+    type ColumnType = DefaultColumnType;
+
+    async fn run(&mut self, sql: &str) -> Result<DBOutput<DefaultColumnType>, Self::Error> {
+        let Self(session, device) = self;
+        let failed = |error| std::io::Error::other(message(&error));
+        let mut execution = session.sql(sql).await.map_err(failed)?;
+        let batches = (&mut execution).try_collect::<Vec<RecordBatch>>().await;
+        if sql.ends_with("-- not fused") {
+            assert_eq!(execution.pipelines().count(), 0, "{sql}");
+        } else if sql.starts_with("SELECT") {
+            assert_ran(&execution, *device, sql);
+            compile_for_cuda(&execution);
+            if let Err(error) = verify(session, sql).await {
+                let error = message(&error);
+                assert!(
+                    batches.is_err() && !error.contains("verification"),
+                    "{sql}: {error}"
+                );
+            }
+        }
+        let rows = cells(&batches.map_err(failed)?);
+        Ok(match execution.schema() {
+            Some(schema) => DBOutput::Rows {
+                types: vec![DefaultColumnType::Any; schema.fields().len()],
+                rows,
+            },
+            None => DBOutput::StatementComplete(0),
+        })
+    }
+
+    async fn shutdown(&mut self) {}
+}
+
+fn run_file(topic: &str, device: DeviceName) {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("src/tests/sql/{topic}.slt"));
+    block_on(async || {
+        let mut runner = Runner::new(|| async { Ok(Database(session(device), device)) });
+        let records = sqllogictest::parse_file(file).unwrap();
+        let mut failures = Vec::new();
+        for record in records {
+            failures.extend(
+                runner
+                    .run_async(record)
+                    .await
+                    .err()
+                    .map(|e| e.display(false).to_string()),
+            );
+        }
+        assert!(failures.is_empty(), "on {device}:\n{}", failures.join("\n"));
+    });
+}
+
+macro_rules! topics {
+    ($($topic:ident)*) => {
+        $(#[test]
+        fn $topic() {
+            devices().into_iter().for_each(|device| run_file(stringify!($topic), device));
+        })*
+
+        #[test]
+        fn every_file_is_run() {
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/tests/sql");
+            assert_eq!(folder.read_dir().unwrap().count(), [$(stringify!($topic)),*].len());
+        }
+    };
+}
+
+topics!(aggregates arithmetic casts errors floats logic mixed series statements);
+
+#[test]
+fn a_sample_is_clean_under_oclgrind() {
+    let opencl = "opencl".parse().unwrap();
+    let log = oclgrind_log(&[], || {
+        ["aggregates", "logic", "errors"]
+            .iter()
+            .for_each(|t| run_file(t, opencl))
+    });
+    assert_eq!(log.unwrap_or_default(), "");
+}
