@@ -232,7 +232,8 @@ fn an_absent_device_or_driver_names_the_remedy() {
             "",
         )
     };
-    broken(&["--device", "opencl", "SELECT 1"]).assert_fails(1, &["OpenCL", "manylane devices"]);
+    broken(&["--device", "opencl", "SELECT 1"])
+        .assert_fails(1, &["OpenCL", "correct it, or unset it"]);
     assert_eq!(broken(&["selftest", "--device", "opencl"]).status, 1);
     let listed = broken(&["devices"]);
     for part in [

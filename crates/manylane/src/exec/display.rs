@@ -15,7 +15,11 @@ use crate::{Plan, join};
 impl FusedExec {
     /// The steps, in the order in which they run.
     pub(crate) fn describe_steps(&self) -> String {
-        join(self.steps.iter().map(describe), " -> ")
+        // Below `count(*)` stands a projection of no columns, which says nothing.
+        let says_nothing =
+            |step: &Plan| step.is::<ProjectionExec>() && step.schema().fields().is_empty();
+        let steps = self.steps.iter().filter(|step| !says_nothing(step));
+        join(steps.map(describe), " -> ")
     }
 }
 

@@ -1,5 +1,7 @@
 //! Says why each operator of a finished plan was left to DataFusion.
 
+use std::cell::LazyCell;
+
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
@@ -45,10 +47,10 @@ pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
         return Vec::new();
     }
     let name = node.name();
-    let whole = || match fuse(node, placement, 1) {
+    let whole = LazyCell::new(|| match fuse(node, placement, 1) {
         Err(why) => why.0,
         Ok(_) => "DataFusion placed it after the pipelines were formed".to_owned(),
-    };
+    });
     let Some((exprs, schema)) = computed(node) else {
         let aggregate = node.downcast_ref::<AggregateExec>();
         let why = match aggregate.map(|a| (a.mode(), a.group_expr().is_true_no_grouping())) {
@@ -56,12 +58,12 @@ pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
                 "it merges one row from each partition".to_owned()
             }
             _ if node.children().is_empty() => return Vec::new(),
-            _ => whole(),
+            _ => whole.clone(),
         };
         return vec![format!("{name}: not fused: {why}")];
     };
     let lines = exprs.iter().map(|expr| {
-        let why = obstacle(expr, &schema).map_or_else(whole, |why| why.0);
+        let why = obstacle(expr, &schema).map_or_else(|| whole.clone(), |why| why.0);
         format!("{name}: {}: not fused: {why}", quote(expr))
     });
     lines.collect()

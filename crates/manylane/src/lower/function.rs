@@ -175,7 +175,6 @@ impl Lowerer {
         };
         let op = match builtin {
             Builtin::Round => UnaryOp::Round,
-            _ if digits == 0 => return self.float_function(builtin, a, self.never),
             _ => UnaryOp::Trunc,
         };
         let factor = self.b.constant(factor);
@@ -194,7 +193,7 @@ impl Lowerer {
             Builtin::Ceil => self.b.unary(UnaryOp::Ceil, x),
             Builtin::Round => self.b.unary(UnaryOp::Round, x),
             Builtin::Trunc => {
-                // DataFusion's trunc(-0.0) is 0.0, though its trunc(-0.5) is -0.0.
+                // DataFusion's trunc(-0.0) is 0.0, though trunc(-0.5) and trunc(-0.0, 0) are -0.0.
                 let unsigned_zero = self.b.binary(BinaryOp::Add, x, zero);
                 self.b.unary(UnaryOp::Trunc, unsigned_zero)
             }

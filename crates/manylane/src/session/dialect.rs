@@ -2,7 +2,10 @@
 //! `* REPLACE` and `FROM` first.
 
 use std::any::TypeId;
+use std::ops::ControlFlow;
 
+use datafusion::sql::parser::{CopyToSource, Statement};
+use datafusion::sql::sqlparser::ast::{Select, SelectFlavor, SelectItem, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -18,6 +21,31 @@ macro_rules! as_postgres {
         $(fn $name(&self, $($argument: $ty)?) -> $result { POSTGRES.$name($($argument)?) })*
         $(fn $flag(&self) -> bool { POSTGRES.$flag() })*
     };
+}
+
+/// Spells out what DataFusion would misread. It takes `FROM t` alone to select no columns.
+pub(super) fn spell_out(statement: &mut Statement) {
+    let ControlFlow::Continue(()) = match statement {
+        Statement::Statement(statement) => statement.visit(&mut Manylane),
+        Statement::Explain(explain) => return spell_out(&mut explain.statement),
+        Statement::CopyTo(copy) => match &mut copy.source {
+            CopyToSource::Query(query) => query.visit(&mut Manylane),
+            CopyToSource::Relation(_) => return,
+        },
+        Statement::CreateExternalTable(_) | Statement::Reset(_) => return,
+    };
+}
+
+impl VisitorMut for Manylane {
+    type Break = std::convert::Infallible;
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
+        if select.flavor == SelectFlavor::FromFirstNoSelect {
+            select.flavor = SelectFlavor::Standard;
+            select.projection = vec![SelectItem::Wildcard(Default::default())];
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 impl Dialect for Manylane {

@@ -37,11 +37,10 @@ fn describe(error: &DataFusionError) -> String {
             ArrowError::ExternalError(cause) => cause
                 .downcast_ref()
                 .map_or_else(|| cause.to_string(), describe),
+            ArrowError::ParquetError(cause) => damaged(cause),
             other => other.to_string(),
         },
-        E::ParquetError(cause) => {
-            format!("{cause}; the file may be cut short or damaged, so copy or write it again")
-        }
+        E::ParquetError(cause) => damaged(cause),
         E::Plan(text) if text.starts_with("table '") && text.ends_with("' not found") => format!(
             "{}; SHOW TABLES lists the tables, and a file's name goes in single quotes",
             text.replace("datafusion.public.", "")
@@ -51,6 +50,10 @@ fn describe(error: &DataFusionError) -> String {
         E::IoError(cause) => cause.to_string(),
         other => other.strip_backtrace(),
     }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> String {
+    format!("{cause}; the file may be cut short or damaged, so copy or write it again")
 }
 
 /// Whether `context` only names the analyser's or optimiser's rule that met the error.

@@ -2,14 +2,14 @@
 
 use std::ops::ControlFlow;
 
-use datafusion::common::{DataFusionError, Result, plan_datafusion_err};
+use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
 use datafusion::sql::parser::{self, CopyToSource, DFParserBuilder};
 use datafusion::sql::sqlparser::ast::{Expr, Query, SetExpr, Visit, Visitor};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-use super::dialect::Manylane;
+use super::dialect::{Manylane, spell_out};
 
 /// The deepest that a statement may nest. Each operator in a chain such as `a + b + c` is a level.
 pub const MAX_NESTING: usize = 1000;
@@ -83,12 +83,14 @@ fn parse_here(tokens: Vec<TokenWithSpan>) -> Result<Statement> {
             _ => return Err(error),
         },
     };
-    statement.filter(|statement| !is_too_deep(statement)).map(Statement).ok_or_else(|| {
-        plan_datafusion_err!(
+    let Some(mut statement) = statement.filter(|statement| !is_too_deep(statement)) else {
+        return plan_err!(
             "the statement nests more than {MAX_NESTING} levels deep; use IN (...) for a long chain \
              of OR, or compute part of it in a table first"
-        )
-    })
+        );
+    };
+    spell_out(&mut statement);
+    Ok(Statement(statement))
 }
 
 /// A bound on the depth of the tree that `tokens` make: a comma ends a chain of operators, but not

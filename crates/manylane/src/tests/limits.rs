@@ -87,7 +87,9 @@ fn the_deepest_fused_expression_lowers_on_a_small_stack() {
 
 #[test]
 fn a_kernel_too_large_is_left_with_a_reason() {
-    let items: Vec<String> = (0..5000).map(|n| format!("value * {n}")).collect();
+    let items: Vec<String> = (0..50)
+        .map(|n| format!("{n}{}", " * value".repeat(100)))
+        .collect();
     let sql = format!("EXPLAIN SELECT {} FROM range(3)", items.join(", "));
     let plan = block_on(async || text(&session(DeviceName::CPU), &sql).await);
     assert!(plan.contains("not fused: it needs more than 4096 instructions"));

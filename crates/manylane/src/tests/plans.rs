@@ -19,7 +19,14 @@ fn explain(sql: &str) -> String {
 
 #[test]
 fn the_disc_query_is_one_pipeline() {
-    assert_snapshot!(explain(DISC), @"");
+    assert_snapshot!(explain(DISC), @r"
+    physical_plan ProjectionExec: expr=[count(Int64(1))@0 as count(*)]
+      AggregateExec: mode=Final, gby=[], aggr=[count(Int64(1))]
+        FusedExec: device=cpu, steps=[filter(sqrt(power(x@0 - 25.6, 2) + power(y@1 - 12.8, 2)) < 15) -> aggregate(count(1))]
+          DataSourceExec: partitions=1, partition_sizes=[1]
+
+    fusion AggregateExec: not fused: it merges one row from each partition
+    ");
 }
 
 #[test]
@@ -31,7 +38,24 @@ fn verbose_adds_the_ir_and_the_source() {
         .1
         .split_once("kernel_cuda ")
         .unwrap();
-    assert_snapshot!(ir, @"");
+    assert_snapshot!(ir, @r"
+    ; filter(sqrt(power(x@0 - 25.6, 2) + power(y@1 - 12.8, 2)) < 15) -> aggregate(count(1))
+    v0: bool = true
+    v1: f64 = column 0
+    v2: f64 = argument 0
+    v3: f64 = sub v1, v2
+    v4: f64 = mul v3, v3
+    v5: f64 = column 1
+    v6: f64 = argument 1
+    v7: f64 = sub v5, v6
+    v8: f64 = mul v7, v7
+    v9: f64 = add v4, v8
+    v10: f64 = sqrt v9
+    v11: f64 = argument 2
+    v12: bool = lt v10, v11
+    filter v12
+    reduce count where v0
+    ");
     assert!(
         source.contains("__global__") && source.contains("sqrt"),
         "{source}"
@@ -41,7 +65,13 @@ fn verbose_adds_the_ir_and_the_source() {
 #[test]
 fn what_is_left_has_a_reason() {
     let sql = "SELECT upper(name), stddev(x) FROM points WHERE x > 1 AND name ~ 'a+' GROUP BY 1 ORDER BY 2";
-    assert_snapshot!(explain(sql).split_once("fusion ").unwrap().1, @"");
+    assert_snapshot!(explain(sql).split_once("fusion ").unwrap().1, @r"
+    SortPreservingMergeExec: not fused: this operator has no kernel form
+    SortExec: not fused: this operator has no kernel form
+    AggregateExec: not fused: grouping has no kernel form
+    AggregateExec: not fused: grouping has no kernel form
+    FilterExec: name@1 ~ a+: not fused: the type Utf8View has no kernel form
+    ");
 }
 
 #[test]

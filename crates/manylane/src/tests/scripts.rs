@@ -91,7 +91,8 @@ topics!(aggregates arithmetic casts errors floats logic mixed series statements)
 #[test]
 fn a_sample_is_clean_under_oclgrind() {
     let opencl = "opencl".parse().unwrap();
-    let log = oclgrind_log(&[], || {
+    // Oclgrind cannot run some intrinsics that its own optimiser makes, such as `llvm.abs`.
+    let log = oclgrind_log(&["--build-options", "-cl-opt-disable"], || {
         ["aggregates", "logic", "errors"]
             .iter()
             .for_each(|t| run_file(t, opencl))

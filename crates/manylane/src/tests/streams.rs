@@ -21,7 +21,8 @@ fn a_limit_stops_the_kernel_early() {
                 lines(&mut execution).await.unwrap(),
                 ["2000", "4000", "6000"]
             );
-            assert_eq!(execution.usage().rows[&device], 8192);
+            // One batch in the filter, and three rows in the projection above the limit.
+            assert_eq!(execution.usage().rows[&device], 8192 + 3);
         }
     });
 }
