@@ -10,7 +10,7 @@ use datafusion::common::Result;
 
 use super::exceptions::one_nan;
 
-const RELATIVE_TOLERANCE: f64 = 1e-9;
+pub(super) const RELATIVE_TOLERANCE: f64 = 1e-9;
 const RELATIVE_TOLERANCE_F32: f64 = 1e-5;
 const ABSOLUTE_TOLERANCE: f64 = 1e-12;
 
@@ -46,6 +46,37 @@ pub(super) fn difference(
     let row = first_difference(&ours, &theirs, &all, floats)?;
     row.map(|row| describe(&ours, &theirs, row, " of the sorted answers"))
         .transpose()
+}
+
+/// Whether each value of `ours` is close to that of `theirs`, or is a float no further from it than
+/// the one in `nudged`.
+pub(super) fn within_swing(
+    ours: &[RecordBatch],
+    theirs: &[RecordBatch],
+    nudged: &[RecordBatch],
+) -> Result<bool> {
+    let Some(schema) = ours.first().map(RecordBatch::schema) else {
+        return Ok(false);
+    };
+    let [ours, theirs, nudged] =
+        [ours, theirs, nudged].map(|all| sorted(&concat_batches(&schema, all)?));
+    let (ours, theirs, nudged) = (ours?, theirs?, nudged?);
+    let mut within = ours.num_rows() == theirs.num_rows() && ours.num_rows() == nudged.num_rows();
+    for index in 0..ours.num_columns() {
+        let close = sameness(ours.column(index), theirs.column(index), Floats::Close)?;
+        let swings = |row| {
+            let [ours, theirs, nudged] = [&ours, &theirs, &nudged].map(|batch| {
+                let floats = batch.column(index).as_primitive_opt::<Float64Type>()?;
+                floats
+                    .is_valid(row)
+                    .then(|| floats.value(row))
+                    .filter(|x| x.is_finite())
+            });
+            Some((ours? - theirs?).abs() <= (nudged? - theirs?).abs())
+        };
+        within = within && (0..ours.num_rows()).all(|row| close(row) || swings(row) == Some(true));
+    }
+    Ok(within)
 }
 
 fn first_difference(
@@ -139,11 +170,12 @@ mod tests {
 
     use super::*;
 
+    fn batch(values: &[f64]) -> [RecordBatch; 1] {
+        let column: ArrayRef = Arc::new(Float64Array::from(values.to_vec()));
+        [RecordBatch::try_from_iter([("x", column)]).unwrap()]
+    }
+
     fn differ(a: &[f64], b: &[f64], keys: &[usize], floats: Floats) -> Option<String> {
-        let batch = |values: &[f64]| {
-            let column: ArrayRef = Arc::new(Float64Array::from(values.to_vec()));
-            [RecordBatch::try_from_iter([("x", column)]).unwrap()]
-        };
         difference(&batch(a), &batch(b), keys, floats).unwrap()
     }
 
@@ -155,6 +187,16 @@ mod tests {
             shown,
             "row 1 differs\n  manylane:   x = 1.0\n  DataFusion: x = 2.0"
         );
+    }
+
+    #[test]
+    fn a_sum_may_differ_by_its_swing_and_no_more() {
+        let within =
+            |ours, nudged| within_swing(&batch(ours), &batch(&[0.0]), &batch(nudged)).unwrap();
+        assert!(within(&[-0.01], &[0.02]));
+        assert!(!within(&[0.03], &[0.02]));
+        assert!(!within(&[0.01], &[f64::INFINITY]));
+        assert!(!within(&[0.0, 0.0], &[0.02]));
     }
 
     #[test]

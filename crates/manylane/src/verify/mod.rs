@@ -5,19 +5,20 @@
 
 mod compare;
 mod exceptions;
+mod sums;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, exec_err};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 use datafusion::physical_plan::collect;
 use manylane_kernel::DeviceError;
 
 use crate::session::physical_plan;
 use crate::settings::Settings;
 use crate::{Devices, Plan, message};
-use compare::{Floats, difference};
+use compare::{Floats, difference, within_swing};
 
 /// How closely an answer matched plain DataFusion's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +30,7 @@ pub enum Agreement {
     /// within 2 ULP of its own), its single NaN, and its masking of errors by `AND` and `OR`.
     WithExceptions,
     /// Floats differ by less than one part in 10⁹ (10⁵ for 32 bits), or by less than 10⁻¹², as sums
-    /// do when added in another order.
+    /// do when added in another order. For a sum that cancels, the part is of its terms' sizes.
     WithinTolerance,
     /// Nothing was compared: the query calls a function such as `random()`.
     NotComparable,
@@ -44,7 +45,7 @@ pub(crate) struct Verified {
 /// Runs `query`, and fails if plain DataFusion's answer is another.
 pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
     let optimized = state.optimize(query)?;
-    let plan = physical_plan(state, &optimized).await?;
+    let mut plan = physical_plan(state, &optimized).await?;
     let answer = collect(plan.clone(), state.task_ctx()).await;
     let is_volatile = |node: &LogicalPlan| node.expressions().iter().any(Expr::is_volatile);
     if has(&optimized, is_volatile)? {
@@ -59,17 +60,19 @@ pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Ver
             agreement: Agreement::NotComparable,
         });
     }
-    let batches = match answer {
+    let mut batches = match answer {
         Ok(batches) => batches,
         Err(error) => return Err(confirm_failure(state, &optimized, error).await),
     };
     let keys = sort_keys(query);
     let mut verdict = judge(state, &optimized, &batches, &keys).await?;
-    // Which rows a LIMIT takes, and how ties fall, is settled only on one thread.
+    // Which rows a LIMIT takes, and how ties fall, is settled only on one thread. The answer given
+    // is then that run's, since the first has not been verified.
     if verdict.is_err() && has(query, depends_on_arrival)? {
         let mut alone = state.clone();
         alone.config_mut().options_mut().execution.target_partitions = 1;
-        let batches = answer_of(&alone, &optimized).await?;
+        plan = physical_plan(&alone, &optimized).await?;
+        batches = collect(plan.clone(), alone.task_ctx()).await?;
         verdict = judge(&alone, &optimized, &batches, &keys).await?;
     }
     match verdict {
@@ -98,14 +101,25 @@ async fn judge(
     if differs(&plain, Floats::Exact)?.is_none() {
         return Ok(Ok(Agreement::Exact));
     }
-    let excepted = answer_of(&state, &exceptions::apply(query)?).await;
+    let query = exceptions::apply(query)?;
+    let excepted = answer_of(&state, &query).await;
     if differs(&excepted, Floats::Exact)?.is_none() {
         return Ok(Ok(Agreement::WithExceptions));
     }
-    Ok(match differs(&plain, Floats::Close)? {
-        Some(difference) if differs(&excepted, Floats::Close)?.is_some() => Err(difference),
-        _ => Ok(Agreement::WithinTolerance),
-    })
+    let (Some(difference), Some(_)) = (
+        differs(&plain, Floats::Close)?,
+        differs(&excepted, Floats::Close)?,
+    ) else {
+        return Ok(Ok(Agreement::WithinTolerance));
+    };
+    Ok(
+        match (excepted, answer_of(&state, &sums::nudge(&query)?).await) {
+            (Ok(theirs), Ok(nudged)) if within_swing(ours, &theirs, &nudged)? => {
+                Ok(Agreement::WithinTolerance)
+            }
+            _ => Err(difference),
+        },
+    )
 }
 
 /// `error`, if DataFusion fails as well.
@@ -157,11 +171,28 @@ fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> Result<bool> 
 
 /// Whether the order in which rows reach `node` can change its answer.
 fn depends_on_arrival(node: &LogicalPlan) -> bool {
-    use LogicalPlan as L;
-    matches!(
-        node,
-        L::Limit(_) | L::Window(_) | L::Distinct(_) | L::Aggregate(_)
-    )
+    let is_orderless = |expr: &Expr| match expr.clone().unalias_nested().data {
+        Expr::AggregateFunction(call) => {
+            ["count", "sum", "avg", "min", "max"].contains(&call.func.name())
+        }
+        _ => false,
+    };
+    match node {
+        LogicalPlan::Limit(_) | LogicalPlan::Window(_) | LogicalPlan::Distinct(Distinct::On(_)) => {
+            true
+        }
+        LogicalPlan::Aggregate(aggregate) => {
+            // DataFusion merges the float sums of a group as they come.
+            let has_floats = aggregate
+                .schema
+                .fields()
+                .iter()
+                .any(|f| f.data_type().is_floating());
+            !aggregate.aggr_expr.iter().all(is_orderless)
+                || has_floats && !aggregate.group_expr.is_empty()
+        }
+        _ => false,
+    }
 }
 
 /// The output columns that lead the query's `ORDER BY`.

@@ -1,0 +1,40 @@
+//! Shows how far rounding could move an answer that is made from float sums. Where terms cancel,
+//! that is far more than a share of the sum itself.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::functions::math::expr_fn::abs;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
+
+use super::compare::RELATIVE_TOLERANCE;
+
+/// `plan`, with each term of a whole table's float `sum` or `avg` raised by the tolerance.
+pub(super) fn nudge(plan: &LogicalPlan) -> Result<LogicalPlan> {
+    let nudge_node = |node: LogicalPlan| {
+        let schema = match &node {
+            LogicalPlan::Aggregate(whole) if whole.group_expr.is_empty() => {
+                whole.input.schema().clone()
+            }
+            _ => return Ok(Transformed::no(node)),
+        };
+        let nudge_call = |mut expr: Expr| {
+            if let Expr::AggregateFunction(call) = &mut expr
+                && let ("sum" | "avg", [term]) = (call.func.name(), &mut call.params.args[..])
+                && term.get_type(&schema)? == DataType::Float64
+            {
+                *term = term.clone() + abs(term.clone()) * lit(RELATIVE_TOLERANCE);
+            }
+            Ok(Transformed::yes(expr))
+        };
+        let names = NamePreserver::new(&node);
+        node.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(expr
+                .transform_up(nudge_call)?
+                .update_data(|expr| name.restore(expr)))
+        })
+    };
+    plan.clone().transform_up_with_subqueries(nudge_node).data()
+}
