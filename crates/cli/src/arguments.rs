@@ -4,10 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand, ValueEnum};
-use manylane::Devices;
-
-/// The most threads. Each costs a stack and a partition in every plan.
-const MAX_THREADS: usize = 1024;
+use manylane::{Devices, MAX_THREADS};
 
 /// Runs SQL on Parquet, CSV and JSON files, through fused kernels on the CPU or a GPU.
 #[derive(Debug, Parser)]

@@ -1,9 +1,12 @@
 //! Prints a statement's rows as they arrive.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray,
+};
 use datafusion::arrow::csv;
 use datafusion::arrow::datatypes::{
     DataType, Field, FieldRef, Float32Type, Float64Type, Schema, SchemaRef,
@@ -147,8 +150,31 @@ fn json_lines(batch: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
         .with_explicit_nulls(true)
         .with_encoder_factory(Arc::new(Floats));
     let mut writer = builder.build::<_, LineDelimited>(Vec::new());
-    writer.write(batch)?;
+    writer.write(&with_distinct_names(batch)?)?;
     Ok(writer.into_inner())
+}
+
+/// `batch` with a second `id` renamed `id_1`. Readers of JSON keep only one value for a key.
+fn with_distinct_names(batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    let fields = batch.schema_ref().fields();
+    let mut taken: HashSet<String> = fields.iter().map(|field| field.name().clone()).collect();
+    let (mut seen, mut renamed) = (HashSet::new(), Vec::new());
+    for field in fields {
+        let mut name = field.name().clone();
+        if !seen.insert(field.name()) {
+            let mut numbered = (1..).map(|number| format!("{name}_{number}"));
+            name = numbered
+                .find(|name| taken.insert(name.clone()))
+                .unwrap_or_default();
+        }
+        renamed.push(Field::clone(field).with_name(name));
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    RecordBatch::try_new_with_options(
+        Arc::new(Schema::new(renamed)),
+        batch.columns().to_vec(),
+        &options,
+    )
 }
 
 /// Writes NaN and the infinities as strings, as PostgreSQL does. Arrow would write `null`.

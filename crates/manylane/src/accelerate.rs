@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{Result, plan_datafusion_err};
+use datafusion::common::{Result, config_err, plan_datafusion_err};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::SessionContext;
 
-use crate::Options;
 use crate::explain::ExplainPlanner;
 use crate::fuse::Fusion;
 use crate::settings::Settings;
+use crate::{MAX_THREADS, Options};
 
 /// The rule that fusion comes just before. After it, repartitions split the pipelines.
 const NEXT_RULE: &str = "EnsureRequirements";
@@ -22,8 +22,15 @@ const NEXT_RULE: &str = "EnsureRequirements";
 /// replaces the options.
 ///
 /// # Errors
-/// If a named device is absent, or the context's physical optimiser lacks `EnsureRequirements`.
+/// If a named device is absent, the threads are more than [`MAX_THREADS`], or the context's physical
+/// optimiser lacks `EnsureRequirements`.
 pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionContext> {
+    if options
+        .threads
+        .is_some_and(|threads| threads.get() > MAX_THREADS)
+    {
+        return config_err!("there can be at most {MAX_THREADS} threads");
+    }
     let settings = Settings::new(&options)?;
     let shared = context.state_ref();
     let mut state = shared.write();

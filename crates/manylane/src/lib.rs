@@ -50,7 +50,7 @@ pub use accelerate::accelerate;
 /// The version of DataFusion that manylane is built on.
 pub use datafusion;
 pub use exec::{FusedExec, Usage};
-pub use options::{DeviceName, Devices, Options};
+pub use options::{DeviceName, Devices, MAX_THREADS, Options};
 pub use session::{Execution, MAX_NESTING, STACK_BYTES, Session, Statement, message, statements};
 pub use verify::Agreement;
 

@@ -9,6 +9,9 @@ use std::sync::Arc;
 use datafusion::common::{DataFusionError, Result, config_datafusion_err};
 use manylane_gpu::Api;
 
+/// The most threads. Each costs a stack and a partition in every plan.
+pub const MAX_THREADS: usize = 1024;
+
 /// How manylane runs a context's queries.
 ///
 /// ```

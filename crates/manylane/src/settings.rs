@@ -52,7 +52,9 @@ impl ExtensionOptions for Settings {
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
         if key != "device" {
-            return config_err!("there is no setting manylane.{key}; try manylane.device");
+            return config_err!(
+                "there is no setting manylane.{key}; try manylane.device or manylane.threads"
+            );
         }
         let devices = value.parse()?;
         placement::check_present(&devices)?;

@@ -1,5 +1,7 @@
 //! Words an error for the person who wrote the statement.
 
+use std::io::{self, ErrorKind};
+
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::DataFusionError;
 use datafusion::sql::sqlparser::parser::ParserError;
@@ -37,7 +39,8 @@ fn describe(error: &DataFusionError) -> String {
             ArrowError::ExternalError(cause) => cause
                 .downcast_ref()
                 .map_or_else(|| cause.to_string(), describe),
-            ArrowError::ParquetError(cause) => damaged(cause),
+            ArrowError::ParquetError(cause) | ArrowError::IpcError(cause) => damaged(cause),
+            ArrowError::IoError(_, cause) if is_damage(cause) => damaged(cause),
             other => other.to_string(),
         },
         E::ParquetError(cause) => damaged(cause),
@@ -45,11 +48,27 @@ fn describe(error: &DataFusionError) -> String {
             "{}; SHOW TABLES lists the tables, and a file's name goes in single quotes",
             text.replace("datafusion.public.", "")
         ),
+        // DataFusion calls these two faults of its own, and asks for a bug report.
+        E::Plan(text) if let Some(start) = text.find("No function matches") => {
+            text[start..].to_owned()
+        }
+        E::Internal(text) if text.starts_with("Failed to parse Arrow file") => {
+            damaged("it is not a whole Arrow file")
+        }
         E::Plan(text) | E::Execution(text) | E::Configuration(text) => text.clone(),
         E::SchemaError(cause, _) => cause.to_string(),
+        E::IoError(cause) if is_damage(cause) => damaged(cause),
         E::IoError(cause) => cause.to_string(),
         other => other.strip_backtrace(),
     }
+}
+
+/// Whether `error` is how a decompressor or a decoder fails.
+pub(super) fn is_damage(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::InvalidData
+    )
 }
 
 fn damaged(cause: impl std::fmt::Display) -> String {

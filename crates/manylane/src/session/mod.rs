@@ -4,13 +4,19 @@ mod dialect;
 mod execution;
 mod files;
 mod message;
+mod negation;
 mod order;
 mod parse;
 mod tables;
+mod variables;
+
+use std::sync::Arc;
 
 use datafusion::common::{Result, plan_err};
+use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{self, DdlStatement, LogicalPlan};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
@@ -43,6 +49,8 @@ pub use parse::{MAX_NESTING, STACK_BYTES, Statement, statements};
 #[derive(Clone)]
 pub struct Session {
     context: SessionContext,
+    /// The settings that `RESET` goes back to.
+    initial: Arc<ConfigOptions>,
 }
 
 impl Session {
@@ -56,9 +64,15 @@ impl Session {
                 "datafusion.execution.enable_file_stream_work_stealing",
                 false,
             );
-        let context = accelerate(SessionContext::new_with_config(config), options)?;
+        // A remembered listing would hide the files that arrive later.
+        let runtime = RuntimeEnvBuilder::new()
+            .with_object_list_cache_limit(0)
+            .build_arc()?;
+        let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
+        context.add_analyzer_rule(Arc::new(negation::ArithmeticNegation));
         files::enable(&context);
-        Ok(Self { context })
+        let initial = context.copied_config().options().clone();
+        Ok(Self { context, initial })
     }
 
     /// The DataFusion context underneath, to register tables and functions with.
@@ -93,10 +107,11 @@ impl Session {
     async fn start(&self, statement: Statement, verifies: bool) -> Result<Execution> {
         let state = self.context.state();
         let mut plan = state.statement_to_plan(statement.0).await?;
-        if let LogicalPlan::Statement(logical_expr::Statement::SetVariable(set)) = &mut plan
-            && set.variable == "manylane.threads"
-        {
-            set.variable = "datafusion.execution.target_partitions".to_owned();
+        let mut staging = None;
+        match &mut plan {
+            LogicalPlan::Statement(statement) => variables::translate(statement, &self.initial)?,
+            LogicalPlan::Copy(copy) => staging = files::Staging::divert(&mut copy.output_url)?,
+            _ => {}
         }
         let verifies = verifies && Settings::active(state.config_options()).is_some();
         let mut agreement = None;
@@ -134,6 +149,15 @@ impl Session {
         };
         if !has_result {
             while execution.try_next().await?.is_some() {}
+            if let Some(staging) = staging {
+                staging.publish()?;
+                // A new file may have the old one's size, and its time to the clock's precision.
+                state
+                    .runtime_env()
+                    .cache_manager
+                    .get_file_metadata_cache()
+                    .clear();
+            }
             return Ok(Execution::finished(execution.plan, agreement));
         }
         Ok(execution)

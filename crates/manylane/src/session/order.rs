@@ -12,6 +12,7 @@ use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
@@ -53,6 +54,7 @@ fn is_scan(mut plan: &Plan) -> bool {
         || plan.is::<FilterExec>()
         || plan.is::<LocalLimitExec>()
         || plan.is::<CooperativeExec>()
+        || plan.is::<ScalarSubqueryExec>()
     {
         plan = plan.children()[0];
     }

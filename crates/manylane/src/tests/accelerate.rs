@@ -124,3 +124,14 @@ fn verification_says_how_close_the_answers_are() {
         );
     });
 }
+
+#[test]
+fn a_sum_that_cancels_is_verified_against_its_terms() {
+    block_on(async || {
+        let sql =
+            "SELECT sum(value / 10.0 - 5000.05) * 2, count(*) FROM generate_series(1, 100000)";
+        for device in devices() {
+            checked(&session(device), device, sql).await;
+        }
+    });
+}

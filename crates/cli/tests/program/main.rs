@@ -1,5 +1,7 @@
 //! The program as people call it.
 
+mod files;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
@@ -22,7 +24,9 @@ impl Place {
     }
 
     fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
@@ -156,6 +160,9 @@ fn each_format_keeps_every_value() {
     let printed = ["csv", "json", "ndjson", "table"].map(|format| print(format, none));
     assert_eq!(printed, ["n\n", "[]\n", "", "+---+\n| n |\n+---+\n+---+\n"]);
 
+    let twice = "SELECT a.id, b.id, 3 AS id_1 FROM (SELECT 1 AS id) a, (SELECT 2 AS id) b";
+    assert_eq!(print("ndjson", twice), "{\"id\":1,\"id_2\":2,\"id_1\":3}\n");
+
     let many = "SELECT value * 2 AS n FROM range(20000)";
     assert_eq!(print("csv", many).lines().count(), 20_001);
     assert_eq!(print("json", many).matches("},\n{").count(), 19_999);
@@ -178,6 +185,12 @@ fn a_failed_statement_stops_the_script() {
 }
 
 #[test]
+fn a_wrong_argument_type_is_not_called_a_bug() {
+    let ended = Place::new().run(&["SELECT avg('NA')"]);
+    ended.assert_fails(1, &["error: No function matches", "'avg(Utf8)'", "casts"]);
+}
+
+#[test]
 fn a_wrong_call_exits_with_two() {
     let place = Place::new();
     place
@@ -190,32 +203,6 @@ fn a_wrong_call_exits_with_two() {
     place
         .run(&["-f", "absent.sql"])
         .assert_fails(2, &["'absent.sql'"]);
-}
-
-#[test]
-fn a_bad_file_is_named() {
-    let place = Place::new();
-    place.output(&[POINTS]);
-    let whole = fs::read(place.0.path().join("points.parquet")).unwrap();
-    place.write("cut.parquet", &whole[..whole.len() / 2]);
-    place.write(
-        "holed.parquet",
-        [&whole[..4], &[0xff; 200], &whole[204..]].concat(),
-    );
-    place.write("empty.parquet", "");
-    place.write("notes.txt", "x\n1\n");
-    place.write("late.csv", format!("x\n{}1,2\n", "1\n".repeat(5000)));
-    let read = |name: &str, cause: &str| {
-        let ended = place.run(&[&format!("SELECT sum(x) FROM '{name}'")]);
-        ended.assert_fails(1, &[&format!("'{name}'"), cause]);
-    };
-    read("absent.parquet", "no file matches");
-    read("absent/*.csv", "no file matches");
-    read("cut.parquet", "cut short");
-    read("holed.parquet", "damaged");
-    read("empty.parquet", "empty");
-    read("notes.txt", "format");
-    read("late.csv", "line 5002");
 }
 
 #[test]

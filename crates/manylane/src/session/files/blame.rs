@@ -1,0 +1,53 @@
+//! Names the file in an error that comes from reading one.
+
+use std::collections::BTreeSet;
+
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::DataFusionError;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
+
+use crate::session::message::is_damage;
+use crate::{Plan, join};
+
+/// The most files that an error message lists.
+const MAX_NAMED_FILES: usize = 3;
+
+/// `error`, naming the files that `plan` reads if it comes from decoding one.
+pub(in crate::session) fn blame(error: DataFusionError, plan: &Plan) -> DataFusionError {
+    use ArrowError as A;
+    let in_decoding = match error.find_root() {
+        DataFusionError::ParquetError(_) => true,
+        DataFusionError::IoError(cause) => is_damage(cause),
+        DataFusionError::ArrowError(cause, _) => match &**cause {
+            A::IoError(_, cause) => is_damage(cause),
+            A::CsvError(_) | A::JsonError(_) | A::ParseError(_) => true,
+            A::ParquetError(_) | A::IpcError(_) => true,
+            _ => false,
+        },
+        _ => false,
+    };
+    let mut paths = BTreeSet::new();
+    let visited = plan.apply(|node| {
+        let source = node
+            .downcast_ref::<DataSourceExec>()
+            .map(DataSourceExec::data_source);
+        if let Some(scan) = source.and_then(|source| source.downcast_ref::<FileScanConfig>()) {
+            let files = scan.file_groups.iter().flat_map(|group| group.iter());
+            paths.extend(files.filter_map(|file| Some(format!("'{}'", file.path().filename()?))));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    if !in_decoding || visited.is_err() || paths.is_empty() {
+        return error;
+    }
+    let others = match paths.len().saturating_sub(MAX_NAMED_FILES) {
+        0 => String::new(),
+        count => format!(" or one of {count} more files"),
+    };
+    error.context(format!(
+        "while reading {}{others}",
+        join(paths.iter().take(MAX_NAMED_FILES), " or ")
+    ))
+}
