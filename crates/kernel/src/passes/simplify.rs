@@ -14,7 +14,7 @@ pub(super) fn simplify(b: &mut Builder, Instruction { op, ty }: Instruction) -> 
         Op::Binary(op, x, y) if !ty.is_float() => integer_identity(b, op, x, y)
             .or_else(|| op.is_commutative().then(|| integer_identity(b, op, y, x))?),
         Op::Compare(CompareOp::Lt | CompareOp::IeeeLt, x, zero)
-            if is_float_zero(b, zero) && is_never_negative(b, x, MAX_SIGN_DEPTH) =>
+            if is_float_zero(b, zero) && is_never_negative(b, x) =>
         {
             Some(b.constant(false))
         }
@@ -76,8 +76,12 @@ const MAX_SIGN_DEPTH: u32 = 6;
 
 /// Whether a float is known to be NaN or at least zero. This removes the domain check from the
 /// square root of a sum of squares.
-fn is_never_negative(b: &Builder, value: Value, depth: u32) -> bool {
-    let holds = |operand| depth > 0 && is_never_negative(b, operand, depth - 1);
+pub(super) fn is_never_negative(b: &Builder, value: Value) -> bool {
+    shows_no_sign(b, value, MAX_SIGN_DEPTH)
+}
+
+fn shows_no_sign(b: &Builder, value: Value, depth: u32) -> bool {
+    let holds = |operand| depth > 0 && shows_no_sign(b, operand, depth - 1);
     match b.op(value) {
         Op::Constant(constant) => constant.as_float() >= 0.0,
         Op::Unary(UnaryOp::Abs | UnaryOp::Sqrt, _) | Op::Math(MathFunction::Exp, ..) => true,

@@ -1,7 +1,8 @@
 //! Strength reduction: an operation with a constant operand becomes cheaper ones.
 
 use super::divide;
-use crate::{BinaryOp, Builder, CompareOp, Instruction, MathFunction, Op, Scalar, Value};
+use super::simplify::is_never_negative;
+use crate::{BinaryOp, Builder, CompareOp, Instruction, MathFunction, Op, Scalar, UnaryOp, Value};
 
 pub(super) fn reduce(b: &mut Builder, Instruction { op, ty }: Instruction) -> Option<Value> {
     match op {
@@ -52,11 +53,40 @@ fn compare_with_number(b: &mut Builder, op: CompareOp, x: Value, y: Value) -> Op
         _ => return None,
     };
     if y_is_number {
-        Some(b.compare(ieee, x, y))
+        Some(below(b, ieee, x, y))
     } else if x_is_number {
-        let reversed = b.compare(opposite, y, x);
+        let reversed = below(b, opposite, y, x);
         Some(b.not(reversed))
     } else {
         None
     }
+}
+
+/// `x op bound` for `IeeeLt` or `IeeeLe` and a constant bound.
+fn below(b: &mut Builder, op: CompareOp, x: Value, bound: Value) -> Value {
+    if let Op::Unary(UnaryOp::Sqrt, square) = b.op(x)
+        && is_never_negative(b, square)
+        && let Some(limit) = b.as_constant(bound).and_then(|c| least_square_past(op, c))
+    {
+        let limit = b.constant(limit);
+        return b.compare(CompareOp::IeeeLt, square, limit);
+    }
+    b.compare(op, x, bound)
+}
+
+/// The least float, from zero up, whose rounded root is not `op bound`. Squaring the bound would
+/// miss it by a rounding; as roots ascend with the bits, a bisection finds it exactly.
+fn least_square_past(op: CompareOp, bound: Scalar) -> Option<Scalar> {
+    let square = |bits| Scalar::from_bits(bound.ty(), bits);
+    let is_past = |bits| !op.evaluate(UnaryOp::Sqrt.evaluate(square(bits)), bound);
+    let (mut low, mut high) = (0, Scalar::float(bound.ty(), f64::INFINITY).bits());
+    while low < high {
+        let middle = low.midpoint(high);
+        if is_past(middle) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    is_past(high).then(|| square(high))
 }

@@ -82,6 +82,36 @@ fn squares_are_multiplied_shared_and_known_not_to_be_negative() {
 }
 
 #[test]
+fn a_root_compared_with_a_constant_is_never_taken() {
+    let mut rng = Rng(2);
+    for ty in [Type::F32, Type::F64] {
+        let mut bounds = edge_values(ty);
+        bounds.extend((0..200).map(|_| Scalar::from_bits(ty, rng.bits())));
+        for bound in bounds {
+            let square = Scalar::float(ty, bound.as_float().powi(2)).bits();
+            let near = (-4..=4).map(|step| Scalar::from_bits(ty, square.wrapping_add_signed(step)));
+            let values: Vec<_> = near.chain(edge_values(ty)).collect();
+            let column = ColumnBuf::from_scalars(ty, &values);
+            let morsel = Morsel::single(values.len(), vec![column.starting_at(0)]);
+
+            let mut b = Builder::new();
+            let (x, c) = (b.column(ty), b.constant(bound));
+            let size = b.unary(UnaryOp::Abs, x);
+            let root = b.unary(UnaryOp::Sqrt, size);
+            let tests = [CompareOp::Lt, CompareOp::Le]
+                .map(|op| [b.compare(op, root, c), b.compare(op, c, root)]);
+            let kernel = b.finish(Sink::Emit(tests.concat())).unwrap();
+            let reduced = kernel.optimize();
+            let [got, want] = [&reduced, &kernel].map(|k| reference::run(k, &[], &morsel));
+            assert!(got == want, "comparing with {bound:?}:\n{reduced}");
+            let is_root = |op| matches!(op, Op::Unary(UnaryOp::Sqrt, _));
+            let takes_root = reduced.code().any(|(_, i)| is_root(i.op));
+            assert!(!takes_root || !bound.as_float().is_finite(), "{reduced}");
+        }
+    }
+}
+
+#[test]
 fn binding_folds_arguments_and_keeps_the_signature() {
     let mut b = Builder::new();
     let (x, factor, keep) = (
