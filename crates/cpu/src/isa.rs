@@ -23,8 +23,8 @@ macro_rules! level {
     ($run:ident, $detect:ident, $($feature:tt),*) => {
         #[inline(never)]
         $(#[target_feature(enable = $feature)])*
-        fn $run<R>(body: impl FnOnce() -> R) -> R {
-            body()
+        fn $run<O: ?Sized, R>(output: &mut O, body: impl FnOnce(&mut O) -> R) -> R {
+            body(output)
         }
 
         fn $detect() -> bool {
@@ -49,8 +49,8 @@ level!(
 );
 
 #[inline(never)]
-fn with_baseline<R>(body: impl FnOnce() -> R) -> R {
-    body()
+fn with_baseline<O: ?Sized, R>(output: &mut O, body: impl FnOnce(&mut O) -> R) -> R {
+    body(output)
 }
 
 impl Isa {
@@ -91,27 +91,29 @@ impl Isa {
     /// all that it calls `#[inline(always)]`.
     #[inline(always)]
     pub(crate) fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        self.run_into(
+            &mut (),
+            #[inline(always)]
+            |()| body(),
+        )
+    }
+
+    /// Like [`Self::run`]. As a parameter of a function that is never inlined, `output` is known to
+    /// alias nothing else, so a loop that fills it vectorises with no check for overlap.
+    #[inline(always)]
+    pub(crate) fn run_into<O: ?Sized, R>(
+        self,
+        output: &mut O,
+        body: impl FnOnce(&mut O) -> R,
+    ) -> R {
         match self.0 {
-            Level::Baseline => with_baseline(body),
+            Level::Baseline => with_baseline(output, body),
             // SAFETY: only `available` makes this level, after it has detected the features.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { with_avx2(body) },
+            Level::Avx2 => unsafe { with_avx2(output, body) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { with_avx512(body) },
+            Level::Avx512 => unsafe { with_avx512(output, body) },
         }
     }
-}
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

@@ -23,6 +23,7 @@
 
 mod bits;
 mod isa;
+mod lookahead;
 mod loops;
 mod number;
 mod ops;

@@ -4,6 +4,8 @@
 //! block of booleans is one word. Rows past the end of the data hold stale values, which is
 //! harmless because every operation is total.
 
+use std::slice;
+
 use manylane_kernel::math::{Function, Pair};
 
 use crate::number::Number;
@@ -63,30 +65,21 @@ fn for_blocks<R, A, B, C>(
     body: impl Fn(&mut R, &A, &B, &C) + Copy + Send + 'static,
 ) -> Loop {
     Box::new(move |operands: &Operands| {
-        isa.run(
+        // SAFETY: `Operands::new`'s caller vouches for the type, the size and the lack of overlap.
+        let output =
+            unsafe { slice::from_raw_parts_mut(operands.output.cast::<R>(), operands.blocks) };
+        isa.run_into(
+            output,
             #[inline(always)]
-            move || {
-                let &Operands {
-                    output,
-                    inputs: [a, b, c],
-                    blocks,
-                } = operands;
-                for index in 0..blocks {
-                    // SAFETY: `Operands::new`'s caller vouches for the types, sizes and overlap.
-                    unsafe {
-                        let output = &mut *output.cast::<R>().add(index);
-                        disjoint(body, output, a.block(index), b.block(index), c.block(index));
-                    }
+            move |output| {
+                let [a, b, c] = operands.inputs;
+                for (index, output) in output.iter_mut().enumerate() {
+                    // SAFETY: as above.
+                    unsafe { body(output, a.block(index), b.block(index), c.block(index)) };
                 }
             },
         );
     })
-}
-
-/// As a function's parameters, the references tell the compiler that the output aliases no input.
-#[inline]
-fn disjoint<R, A, B, C>(body: impl Fn(&mut R, &A, &B, &C), output: &mut R, a: &A, b: &B, c: &C) {
-    body(output, a, b, c);
 }
 
 /// `f` of one number.
@@ -155,13 +148,17 @@ pub(crate) fn test<T: Number>(isa: Isa, f: impl Fn(T, T) -> bool + Copy + Send +
     )
 }
 
-/// Bit `row` of `word`, tested in a lane as wide as `T` so that the test vectorises beside `T`s.
+/// `a` if bit `row` of `word` is set, else `b`.
 #[inline(always)]
-pub(crate) fn bit_for<T>(word: u64, row: usize) -> bool {
-    match size_of::<T>() {
+pub(crate) fn blend<T: Number>(word: u64, row: usize, a: T, b: T) -> T {
+    // The bit is tested in a lane as wide as `T`, so that the test vectorises beside `T`s.
+    let is_set = match size_of::<T>() {
         8 => word & 1 << row != 0,
         _ => (word >> (row & 32)) as u32 & 1 << (row & 31) != 0,
-    }
+    };
+    // An `if` would become a choice between two addresses, and then a branch or a gather.
+    let (a, b) = (a.to_word(), b.to_word());
+    T::from_word(b ^ (a ^ b) & u64::from(is_set).wrapping_neg())
 }
 
 /// One of two numbers, by a boolean.
@@ -171,8 +168,7 @@ pub(crate) fn select<T: Number>(isa: Isa) -> Loop {
         #[inline(always)]
         |output: &mut Block<T>, &word: &u64, a: &Block<T>, b: &Block<T>| {
             for row in 0..BLOCK_ROWS {
-                let (a, b) = (a[row], b[row]);
-                output[row] = if bit_for::<T>(word, row) { a } else { b };
+                output[row] = blend(word, row, a[row], b[row]);
             }
         },
     )

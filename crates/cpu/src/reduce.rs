@@ -2,12 +2,13 @@
 
 use manylane_kernel::{ReduceOp, Type};
 
-use crate::loops::{Block, Source, bit_for};
+use crate::loops::{Block, Source, blend};
 use crate::number::{Number, with_type};
 use crate::{BLOCK_ROWS, Isa};
 
-/// Independent partial results: four vectors of f64, which hides the latency of an addition.
-const LANES: usize = 16;
+/// The partial results of a float sum: four vectors of f64, which hides the latency of an addition.
+/// Other folds are on integers and need only one, since the compiler may reorder those itself.
+const FLOAT_SUM_LANES: usize = 16;
 
 type Fold = dyn Fn(u64, Source, &[u64]) -> u64 + Send;
 
@@ -21,13 +22,17 @@ impl Reducer {
             (ReduceOp::Count, _) => Box::new(move |count, _, chosen: &[u64]| {
                 count + crate::bits::count(isa, chosen) as u64
             }),
-            (ReduceOp::Sum, Type::F64) => fold(isa, identity, |x: f64| x, |a, b| a + b, |x| x),
-            (ReduceOp::Sum, _) => fold(isa, identity, |x: u64| x, u64::wrapping_add, |x| x),
+            (ReduceOp::Sum, Type::F64) => {
+                fold::<FLOAT_SUM_LANES, _, _>(isa, identity, |x: f64| x, |a, b| a + b, |x| x)
+            }
+            (ReduceOp::Sum, _) => {
+                fold::<1, _, _>(isa, identity, |x: u64| x, u64::wrapping_add, |x| x)
+            }
             (ReduceOp::Min, _) => {
-                with_type!(ty, T: Number, fold(isa, identity, T::key, Ord::min, T::from_key))
+                with_type!(ty, T: Number, fold::<1, _, _>(isa, identity, T::key, Ord::min, T::from_key))
             }
             (ReduceOp::Max, _) => {
-                with_type!(ty, T: Number, fold(isa, identity, T::key, Ord::max, T::from_key))
+                with_type!(ty, T: Number, fold::<1, _, _>(isa, identity, T::key, Ord::max, T::from_key))
             }
         })
     }
@@ -41,7 +46,7 @@ impl Reducer {
     }
 }
 
-fn fold<T: Number, K: Number>(
+fn fold<const LANES: usize, T: Number, K: Number>(
     isa: Isa,
     identity: u64,
     enter: impl Fn(T) -> K + Copy + Send + 'static,
@@ -58,24 +63,35 @@ fn fold<T: Number, K: Number>(
                 for (index, &word) in chosen.iter().enumerate() {
                     // SAFETY: `Reducer::apply`'s caller vouches for the type and the length.
                     let block: &Block<T> = unsafe { values.block(index) };
-                    for start in (0..BLOCK_ROWS).step_by(LANES) {
-                        if all_chosen {
-                            for lane in 0..LANES {
-                                lanes[lane] = merge(lanes[lane], enter(block[start + lane]));
-                            }
-                        } else {
-                            for lane in 0..LANES {
-                                let value = enter(block[start + lane]);
-                                let is_chosen = bit_for::<T>(word >> start, lane);
-                                let value = if is_chosen { value } else { identity };
-                                lanes[lane] = merge(lanes[lane], value);
-                            }
-                        }
+                    if all_chosen {
+                        join(&mut lanes, merge, |row| enter(block[row]));
+                    } else {
+                        join(&mut lanes, merge, |row| {
+                            blend(word, row, enter(block[row]), identity)
+                        });
                     }
                 }
-                let tile = lanes.into_iter().fold(identity, merge);
-                leave(merge(enter(T::from_word(result)), tile)).to_word()
+                for level in (0..LANES.ilog2()).rev() {
+                    for lane in 0..1 << level {
+                        lanes[lane] = merge(lanes[lane], lanes[lane + (1 << level)]);
+                    }
+                }
+                leave(merge(enter(T::from_word(result)), lanes[0])).to_word()
             },
         )
     })
+}
+
+/// Merges a block's values into `lanes`, each into the next lane in turn.
+#[inline(always)]
+fn join<const LANES: usize, K: Copy>(
+    lanes: &mut [K; LANES],
+    merge: impl Fn(K, K) -> K,
+    value: impl Fn(usize) -> K,
+) {
+    for group in 0..BLOCK_ROWS / LANES {
+        for (lane, partial) in lanes.iter_mut().enumerate() {
+            *partial = merge(*partial, value(group * LANES + lane));
+        }
+    }
 }

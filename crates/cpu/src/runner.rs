@@ -6,15 +6,13 @@
 use std::time::Instant;
 
 use manylane_kernel::{
-    Chunk, Column, ColumnBuf, DeviceError, Emitted, Morsel, Outcome, RunStats, Runner, Scalar, Type,
+    Chunk, ColumnBuf, DeviceError, Emitted, Morsel, Outcome, RunStats, Runner, Scalar, Type,
 };
 
-use crate::isa::prefetch;
+use crate::lookahead::Lookahead;
 use crate::plan::{Finish, Plan, Register, Role, Step};
 use crate::tile::{Mask, Tile};
 use crate::{Cpu, bits, output};
-
-const CACHE_LINE_BYTES: usize = 64;
 
 pub(crate) struct TileRunner {
     cpu: Cpu,
@@ -24,6 +22,7 @@ pub(crate) struct TileRunner {
     /// Whether to report the rows kept. Binding arguments may have left the plan with no filter.
     filters: bool,
     tile: Tile,
+    lookahead: Lookahead,
 }
 
 /// What the tiles so far have given.
@@ -64,6 +63,7 @@ impl TileRunner {
             loads: loads.collect(),
             filters,
             tile: Tile::new(cpu.isa, &plan.roles),
+            lookahead: Lookahead::default(),
             plan,
         }
     }
@@ -142,17 +142,19 @@ impl TileRunner {
             plan,
             loads,
             tile,
+            lookahead,
             ..
         } = self;
         tile.reset(rows);
+        lookahead.clear();
         for &(register, index, ty) in loads.iter() {
             // SAFETY: the morsel fits, and it is borrowed until the run ends.
             unsafe { tile.load(register, ty, chunk.columns[index], start) };
+            lookahead.add(ty, chunk.columns[index], start + rows);
         }
         let mut failed: Option<usize> = None;
-        let share = rows.div_ceil(plan.steps.len().max(1));
         for (index, step) in plan.steps.iter().enumerate() {
-            prefetch_rows(chunk, loads, start + rows + index * share, share);
+            lookahead.reach(index + 1, plan.steps.len());
             match *step {
                 Step::Compute {
                     ref run,
@@ -231,18 +233,4 @@ impl TileRunner {
 fn first_set(mask: &Mask) -> Option<usize> {
     let index = mask.iter().position(|&word| word != 0)?;
     Some(index * 64 + mask[index].trailing_zeros() as usize)
-}
-
-/// Asks for some of the next tile's rows. The steps that read a column do so in a burst, and memory
-/// would be idle during the others; a share of these requests before each step keeps it busy.
-#[inline(always)]
-fn prefetch_rows(chunk: &Chunk<'_>, loads: &[(Register, usize, Type)], start: usize, rows: usize) {
-    for &(_, index, ty) in loads {
-        if let Column::Values(bytes) = chunk.columns[index] {
-            let end = ty.len_bytes(start + rows).min(bytes.len());
-            for offset in (ty.len_bytes(start)..end).step_by(CACHE_LINE_BYTES) {
-                prefetch(bytes.as_ptr().wrapping_add(offset));
-            }
-        }
-    }
 }

@@ -139,10 +139,11 @@ impl Tile {
     pub unsafe fn number_rows(&mut self, output: Register, first: u64) {
         // SAFETY: a computed register's home is aligned and holds a whole tile of any type.
         let indices = unsafe { &mut *self.homes[output.0].cast::<[u64; MAX_TILE_ROWS]>() };
-        self.isa.run(
+        self.isa.run_into(
+            &mut indices[..self.rows],
             #[inline(always)]
-            || {
-                for (row, index) in indices[..self.rows].iter_mut().enumerate() {
+            |indices| {
+                for (row, index) in indices.iter_mut().enumerate() {
                     *index = first.wrapping_add(self.origin(row) as u64);
                 }
             },
