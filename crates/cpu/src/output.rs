@@ -1,8 +1,11 @@
 //! Appends a tile's rows to an output column.
 
+use std::mem::MaybeUninit;
+use std::slice;
+
 use manylane_kernel::{ColumnBuf, Type};
 
-use crate::loops::Source;
+use crate::loops::{Block, Source};
 use crate::number::{Number, with_type};
 use crate::ops::canonical;
 use crate::{BLOCK_ROWS, Isa, MAX_TILE_ROWS, bits};
@@ -12,7 +15,7 @@ pub(crate) fn with_capacity(ty: Type, rows: usize) -> ColumnBuf {
     ColumnBuf {
         ty,
         rows: 0,
-        words: Vec::with_capacity(ty.len_bytes(rows).div_ceil(8)),
+        words: Vec::with_capacity(ty.len_bytes(rows.next_multiple_of(BLOCK_ROWS)) / 8),
     }
 }
 
@@ -48,33 +51,42 @@ unsafe fn append_numbers<T: Number, R: Number>(
     rows: usize,
     finish: impl Fn(T) -> R,
 ) {
-    let len_words = column.ty.len_bytes(column.rows + rows).div_ceil(8);
-    let added_words = len_words - column.words.len();
-    column.words.reserve(added_words);
-    // The rows may end inside the last word, which must be initialised all the same.
-    if let Some(last) = column.words.spare_capacity_mut()[..added_words].last_mut() {
-        last.write(0);
-    }
-    let output = column
-        .words
-        .as_mut_ptr()
-        .cast::<R>()
-        .wrapping_add(column.rows);
-    isa.run(
+    let len_bytes = column.ty.len_bytes(column.rows + rows);
+    let len_words = len_bytes.div_ceil(8);
+    // Whole blocks are written, so the last may reach past the rows.
+    let blocks = rows.div_ceil(BLOCK_ROWS);
+    let reach_words = column
+        .ty
+        .len_bytes(column.rows + blocks * BLOCK_ROWS)
+        .div_ceil(8);
+    column.words.reserve(reach_words - column.words.len());
+    // SAFETY: the blocks were reserved above, and may be uninitialised as `MaybeUninit`.
+    let output: &mut [Block<MaybeUninit<R>>] = unsafe {
+        let end = column.words.as_mut_ptr().cast::<R>().add(column.rows);
+        slice::from_raw_parts_mut(end.cast(), blocks)
+    };
+    isa.run_into(
+        output,
         #[inline(always)]
-        move || {
-            for start in (0..rows).step_by(BLOCK_ROWS) {
-                // SAFETY: the caller vouches for `values`, and `len_words` were reserved above.
-                unsafe {
-                    let block: &[T; BLOCK_ROWS] = values.block(start / BLOCK_ROWS);
-                    for (row, &value) in block[..BLOCK_ROWS.min(rows - start)].iter().enumerate() {
-                        output.add(start + row).write(finish(value));
-                    }
+        move |output| {
+            for (index, output) in output.iter_mut().enumerate() {
+                // SAFETY: the caller vouches for `values`.
+                let block: &Block<T> = unsafe { values.block(index) };
+                for row in 0..BLOCK_ROWS {
+                    output[row].write(finish(block[row]));
                 }
             }
         },
     );
-    // SAFETY: the words were reserved, and the loop and the zero above have written all new ones.
-    unsafe { column.words.set_len(len_words) };
+    // SAFETY: the loop has written the rows. They may end inside a word, whose rest is cleared.
+    unsafe {
+        let bytes = column.words.as_mut_ptr().cast::<u8>();
+        if !len_bytes.is_multiple_of(8) {
+            bytes
+                .add(len_bytes)
+                .write_bytes(0, len_words * 8 - len_bytes);
+        }
+        column.words.set_len(len_words);
+    }
     column.rows += rows;
 }

@@ -59,16 +59,15 @@ fn fold<const LANES: usize, T: Number, K: Number>(
             move || {
                 let identity = enter(T::from_word(identity));
                 let mut lanes = [identity; LANES];
-                let all_chosen = chosen.iter().all(|&word| word == u64::MAX);
                 for (index, &word) in chosen.iter().enumerate() {
                     // SAFETY: `Reducer::apply`'s caller vouches for the type and the length.
                     let block: &Block<T> = unsafe { values.block(index) };
-                    if all_chosen {
-                        join(&mut lanes, merge, |row| enter(block[row]));
-                    } else {
-                        join(&mut lanes, merge, |row| {
-                            blend(word, row, enter(block[row]), identity)
-                        });
+                    for group in 0..BLOCK_ROWS / LANES {
+                        for (lane, partial) in lanes.iter_mut().enumerate() {
+                            let row = group * LANES + lane;
+                            let value = blend(word, row, enter(block[row]), identity);
+                            *partial = merge(*partial, value);
+                        }
                     }
                 }
                 for level in (0..LANES.ilog2()).rev() {
@@ -80,18 +79,4 @@ fn fold<const LANES: usize, T: Number, K: Number>(
             },
         )
     })
-}
-
-/// Merges a block's values into `lanes`, each into the next lane in turn.
-#[inline(always)]
-fn join<const LANES: usize, K: Copy>(
-    lanes: &mut [K; LANES],
-    merge: impl Fn(K, K) -> K,
-    value: impl Fn(usize) -> K,
-) {
-    for group in 0..BLOCK_ROWS / LANES {
-        for (lane, partial) in lanes.iter_mut().enumerate() {
-            *partial = merge(*partial, value(group * LANES + lane));
-        }
-    }
 }

@@ -63,7 +63,7 @@ impl TileRunner {
             loads: loads.collect(),
             filters,
             tile: Tile::new(cpu.isa, &plan.roles),
-            lookahead: Lookahead::default(),
+            lookahead: Lookahead::new(plan.steps.len()),
             plan,
         }
     }
@@ -154,7 +154,7 @@ impl TileRunner {
         }
         let mut failed: Option<usize> = None;
         for (index, step) in plan.steps.iter().enumerate() {
-            lookahead.reach(index + 1, plan.steps.len());
+            lookahead.reach(index + 1);
             match *step {
                 Step::Compute {
                     ref run,

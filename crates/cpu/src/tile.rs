@@ -82,7 +82,10 @@ impl Tile {
         assert!(rows <= MAX_TILE_ROWS);
         self.rows = rows;
         self.is_compacted = false;
-        bits::fill(&mut self.alive, rows);
+        match rows {
+            MAX_TILE_ROWS => self.alive.fill(u64::MAX),
+            _ => bits::fill(&mut self.alive, rows),
+        }
     }
 
     /// The rows that steps work on, dropped ones among them.
