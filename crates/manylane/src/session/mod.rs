@@ -27,6 +27,10 @@ pub use execution::Execution;
 pub use message::message;
 pub use parse::{MAX_NESTING, STACK_BYTES, Statement, statements};
 
+/// Four times DataFusion's default. Planning walks every batch of a table in memory, which at 8,192
+/// rows took a fifth of the time of `disc` and `vecadd` on Zen 5. Larger batches gained no more.
+const BATCH_ROWS: usize = 32_768;
+
 /// Tables, settings and manylane's dialect: what the `manylane` program runs statements in.
 ///
 /// ```
@@ -58,6 +62,7 @@ impl Session {
     pub fn new(options: Options) -> Result<Self> {
         let config = SessionConfig::new()
             .with_information_schema(true)
+            .with_batch_size(BATCH_ROWS)
             .set_str("datafusion.sql_parser.dialect", "postgresql")
             // Each partition must keep to its own stretch of the files, for the order of the rows.
             .set_bool(

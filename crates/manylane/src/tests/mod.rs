@@ -34,8 +34,18 @@ fn options(device: DeviceName) -> Options {
         .with_threads(3.try_into().unwrap())
 }
 
+/// Its batches are small, so that a small table has several.
 fn session(device: DeviceName) -> Session {
-    Session::new(options(device)).unwrap()
+    let session = Session::new(options(device)).unwrap();
+    let state = session.context().state_ref();
+    let small = ("datafusion.execution.batch_size", "8192");
+    state
+        .write()
+        .config_mut()
+        .options_mut()
+        .set(small.0, small.1)
+        .unwrap();
+    session
 }
 
 /// Runs `test` with the stacks that the program has.
