@@ -43,7 +43,7 @@ use manylane_kernel::{Device, DeviceError, Kernel, Program, Runner, Scalar};
 /// The rows that a loop takes in one pass of its body: one word of a boolean value.
 const BLOCK_ROWS: usize = 64;
 
-/// The most rows in a tile.
+/// The most rows in a tile. On Zen 5, `disc` and `features` are slower with 256, and with 1,024.
 const MAX_TILE_ROWS: usize = 512;
 
 /// The CPU as a device.
