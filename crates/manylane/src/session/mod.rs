@@ -16,7 +16,7 @@ use datafusion::common::{Result, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::logical_expr::{DdlStatement, LogicalPlan};
+use datafusion::logical_expr::{DdlStatement, LogicalPlan, Statement as PlanStatement};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
@@ -114,6 +114,9 @@ impl Session {
         let mut plan = state.statement_to_plan(statement.0).await?;
         let mut staging = None;
         match &mut plan {
+            LogicalPlan::Statement(PlanStatement::Prepare(prepare)) => {
+                prepare.input = Arc::new(negation::rewrite(prepare.input.as_ref().clone())?);
+            }
             LogicalPlan::Statement(statement) => variables::translate(statement, &self.initial)?,
             LogicalPlan::Copy(copy) => staging = files::Staging::divert(&mut copy.output_url)?,
             _ => {}

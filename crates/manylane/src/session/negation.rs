@@ -24,28 +24,37 @@ impl AnalyzerRule for ArithmeticNegation {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        let search = plan.apply_with_subqueries(|node| {
-            node.apply_expressions(|expr| {
-                Ok(match expr.exists(|part| Ok(is_bitwise(part)))? {
-                    true => TreeNodeRecursion::Stop,
-                    false => TreeNodeRecursion::Continue,
-                })
-            })
-        })?;
-        if search != TreeNodeRecursion::Stop {
-            return Ok(plan);
-        }
-        let rewritten = plan.transform_up_with_subqueries(|node| {
-            let schema = merge_schema(&node.inputs());
-            let names = NamePreserver::new(&node);
-            node.map_expressions(|expr| {
-                let name = names.save(&expr);
-                let expr = expr.transform_up(|part| subtract_from_zero(part, &schema))?;
-                Ok(expr.update_data(|expr| name.restore(expr)))
-            })
-        })?;
-        Ok(rewritten.data)
+        rewrite(plan)
     }
+}
+
+/// The rule's work. `PREPARE` needs it done beforehand, since it simplifies without analysing.
+pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let search = plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            Ok(match expr.exists(|part| Ok(is_bitwise(part)))? {
+                true => TreeNodeRecursion::Stop,
+                false => TreeNodeRecursion::Continue,
+            })
+        })
+    })?;
+    if search != TreeNodeRecursion::Stop {
+        return Ok(plan);
+    }
+    let rewritten = plan.transform_up_with_subqueries(|node| {
+        let schema = merge_schema(&node.inputs());
+        let names = NamePreserver::new(&node);
+        let rewrite_column = |expr: Expr| {
+            let name = names.save(&expr);
+            let expr = expr.transform_up(|part| subtract_from_zero(part, &schema))?;
+            Ok(expr.update_data(|expr| name.restore(expr)))
+        };
+        node.map_expressions(|expr| match expr {
+            Expr::GroupingSet(_) => expr.map_children(rewrite_column),
+            _ => rewrite_column(expr),
+        })
+    })?;
+    Ok(rewritten.data)
 }
 
 fn is_bitwise(expr: &Expr) -> bool {
