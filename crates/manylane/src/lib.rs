@@ -37,6 +37,7 @@ pub mod hardware;
 mod lower;
 mod options;
 mod placement;
+mod rewrite;
 mod session;
 mod settings;
 #[cfg(test)]

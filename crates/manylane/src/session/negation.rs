@@ -6,10 +6,11 @@
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::config::ConfigOptions;
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, lit};
 use datafusion::optimizer::AnalyzerRule;
+
+use crate::rewrite::keeping_names;
 
 /// Writes each integer `-n` as `0 - n` in a plan that has a bit operation.
 ///
@@ -43,15 +44,8 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
-        let names = NamePreserver::new(&node);
-        let rewrite_column = |expr: Expr| {
-            let name = names.save(&expr);
-            let expr = expr.transform_up(|part| subtract_from_zero(part, &schema))?;
-            Ok(expr.update_data(|expr| name.restore(expr)))
-        };
-        node.map_expressions(|expr| match expr {
-            Expr::GroupingSet(_) => expr.map_children(rewrite_column),
-            _ => rewrite_column(expr),
+        keeping_names(node, |expr| {
+            expr.transform_up(|part| subtract_from_zero(part, &schema))
         })
     })?;
     Ok(rewritten.data)

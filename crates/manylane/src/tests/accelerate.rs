@@ -135,3 +135,16 @@ fn a_sum_that_cancels_is_verified_against_its_terms() {
         }
     });
 }
+
+#[test]
+fn the_exceptions_apply_under_a_grouping_set() {
+    block_on(async || {
+        let sql =
+            "SELECT k * 2, count(*) FROM (SELECT value + 0.5 AS k FROM generate_series(-2, 1))
+            WHERE ln(k) > 0 GROUP BY ROLLUP(k * 2) ORDER BY 1";
+        for device in devices() {
+            let rows = checked(&session(device), device, sql).await;
+            assert_eq!(rows, ["-3.0 1", "-1.0 1", "3.0 1", "NULL 3"]);
+        }
+    });
+}

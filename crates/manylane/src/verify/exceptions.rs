@@ -8,7 +8,6 @@ use datafusion::arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type}
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr::Case;
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction_owned};
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs,
@@ -17,6 +16,7 @@ use datafusion::logical_expr::{
 use manylane_kernel::{MathFunction, Scalar, math};
 
 use crate::lower::{Builtin, kernel_type};
+use crate::rewrite::keeping_names;
 
 /// manylane's function and the system's are each within 1 ULP of the true value.
 const MAX_ULPS_APART: u64 = 2;
@@ -30,12 +30,8 @@ pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
             return Ok(Transformed::no(node));
         };
         let schema = node.inputs()[0].schema().clone();
-        let (names, filters) = (
-            NamePreserver::new(&node),
-            matches!(node, LogicalPlan::Filter(_)),
-        );
-        node.map_expressions(|expr| {
-            let name = names.save(&expr);
+        let filters = matches!(node, LogicalPlan::Filter(_));
+        keeping_names(node, |expr| {
             let expr = match filters {
                 true => {
                     let drops = |conjunct| Ok(rewrite(conjunct, &schema)?.is_not_true());
@@ -44,7 +40,7 @@ pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
                 }
                 false => rewrite(expr, &schema)?,
             };
-            Ok(Transformed::yes(name.restore(expr)))
+            Ok(Transformed::yes(expr))
         })
     };
     plan.clone()

@@ -5,10 +5,10 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::functions::math::expr_fn::abs;
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
 
 use super::compare::RELATIVE_TOLERANCE;
+use crate::rewrite::keeping_names;
 
 /// `plan`, with each term of a whole table's float `sum` or `avg` raised by the tolerance.
 pub(super) fn nudge(plan: &LogicalPlan) -> Result<LogicalPlan> {
@@ -28,13 +28,7 @@ pub(super) fn nudge(plan: &LogicalPlan) -> Result<LogicalPlan> {
             }
             Ok(Transformed::yes(expr))
         };
-        let names = NamePreserver::new(&node);
-        node.map_expressions(|expr| {
-            let name = names.save(&expr);
-            Ok(expr
-                .transform_up(nudge_call)?
-                .update_data(|expr| name.restore(expr)))
-        })
+        keeping_names(node, |expr| expr.transform_up(nudge_call))
     };
     plan.clone().transform_up_with_subqueries(nudge_node).data()
 }

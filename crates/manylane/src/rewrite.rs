@@ -1,0 +1,23 @@
+//! Rewrites a logical plan's expressions without renaming its columns.
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+/// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.
+pub(crate) fn keeping_names(
+    node: LogicalPlan,
+    rewrite: impl Fn(Expr) -> Result<Transformed<Expr>>,
+) -> Result<Transformed<LogicalPlan>> {
+    let names = NamePreserver::new(&node);
+    let rewrite_column = |expr: Expr| {
+        let name = names.save(&expr);
+        Ok(rewrite(expr)?.update_data(|expr| name.restore(expr)))
+    };
+    node.map_expressions(|expr| match expr {
+        // Each member is a column, and the set itself can have no alias.
+        Expr::GroupingSet(_) => expr.map_children(rewrite_column),
+        _ => rewrite_column(expr),
+    })
+}
