@@ -28,6 +28,9 @@ pub(in crate::session) fn blame(error: DataFusionError, plan: &Plan) -> DataFusi
         },
         _ => false,
     };
+    if !in_decoding {
+        return error;
+    }
     let mut paths = BTreeSet::new();
     let visited = plan.apply(|node| {
         let source = node
@@ -39,7 +42,7 @@ pub(in crate::session) fn blame(error: DataFusionError, plan: &Plan) -> DataFusi
         }
         Ok(TreeNodeRecursion::Continue)
     });
-    if !in_decoding || visited.is_err() || paths.is_empty() {
+    if visited.is_err() || paths.is_empty() {
         return error;
     }
     let others = match paths.len().saturating_sub(MAX_NAMED_FILES) {
