@@ -27,8 +27,8 @@ pub use execution::Execution;
 pub use message::message;
 pub use parse::{MAX_NESTING, STACK_BYTES, Statement, statements};
 
-/// Four times DataFusion's default. Planning walks every batch of a table in memory, which at 8,192
-/// rows took a fifth of the time of `disc` and `vecadd` on Zen 5. Larger batches gained no more.
+/// Four times DataFusion's default. Planning walks every batch of a table in memory, and on Zen 5
+/// `disc` takes 15% less time than with 8,192 rows, and `vecadd` 20%. Larger batches gain no more.
 const BATCH_ROWS: usize = 32_768;
 
 /// Tables, settings and manylane's dialect: what the `manylane` program runs statements in.
