@@ -34,6 +34,10 @@ pub struct Arguments {
     #[arg(long, env = "MANYLANE_THREADS", value_name = "N", value_parser = threads)]
     pub threads: Option<NonZeroUsize>,
 
+    /// The most memory for tables, joins, groups and sorts, such as 512MB [default: no limit]
+    #[arg(long, env = "MANYLANE_MEMORY", value_name = "SIZE", value_parser = size)]
+    pub memory: Option<usize>,
+
     /// Run each query on plain DataFusion too, and fail if the answers differ
     #[arg(long)]
     pub verify: bool,
@@ -80,6 +84,10 @@ fn devices(text: &str) -> Result<Devices, String> {
         "" => Ok(Devices::Auto),
         text => text.parse().map_err(|error| manylane::message(&error)),
     }
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    manylane::parse_size(text).map_err(|error| manylane::message(&error))
 }
 
 fn threads(text: &str) -> Result<NonZeroUsize, String> {

@@ -30,6 +30,9 @@ pub async fn run(script: &str, arguments: &Arguments) -> Result<(), Failure> {
     if let Some(threads) = arguments.threads {
         options = options.with_threads(threads);
     }
+    if let Some(memory) = arguments.memory {
+        options = options.with_memory(memory);
+    }
     let session = Session::new(options)?;
     let mut started = Instant::now();
     let mut statements = manylane::statements(script);

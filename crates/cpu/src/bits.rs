@@ -3,6 +3,7 @@
 use manylane_kernel::{ColumnBuf, Type};
 
 use crate::Isa;
+use crate::tile::Mask;
 
 /// The number of bits set.
 pub(crate) fn count(isa: Isa, words: &[u64]) -> usize {
@@ -71,11 +72,11 @@ pub(crate) fn list(isa: Isa, words: &[u64], positions: &mut [u16]) -> usize {
     )
 }
 
-/// Moves the bits at `positions`, which ascend, to the start of `words`.
-pub(crate) fn gather(words: &mut [u64], positions: &[u16]) {
+/// Copies the bits at `positions` to the start of `to`.
+pub(crate) fn gather(words: &Mask, to: &mut Mask, positions: &[u16]) {
     for (index, positions) in positions.chunks(64).enumerate() {
         let bit = |&position: &u16| words[usize::from(position / 64)] >> (position % 64) & 1;
-        words[index] = positions
+        to[index] = positions
             .iter()
             .rev()
             .fold(0, |word, position| word << 1 | bit(position));

@@ -22,6 +22,7 @@
 //! ```
 
 mod bits;
+mod group;
 mod isa;
 mod lookahead;
 mod loops;
@@ -31,6 +32,7 @@ mod output;
 mod plan;
 mod reduce;
 mod runner;
+mod sink;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -38,7 +40,7 @@ mod tile;
 use std::sync::Arc;
 
 pub use isa::Isa;
-use manylane_kernel::{Device, DeviceError, Kernel, Program, Runner, Scalar};
+use manylane_kernel::{Device, DeviceError, Kernel, Program, Runner, Scalar, Table};
 
 /// The rows that a loop takes in one pass of its body: one word of a boolean value.
 const BLOCK_ROWS: usize = 64;
@@ -100,9 +102,17 @@ struct CpuProgram {
 }
 
 impl Program for CpuProgram {
-    fn start(self: Arc<Self>, arguments: &[Scalar]) -> Result<Box<dyn Runner>, DeviceError> {
-        let plan = plan::Plan::new(&self.kernel.bind(arguments), self.cpu.isa);
-        let filters = self.kernel.filters();
-        Ok(Box::new(runner::TileRunner::new(plan, self.cpu, filters)))
+    fn start_with(
+        self: Arc<Self>,
+        arguments: &[Scalar],
+        tables: &[Table],
+    ) -> Result<Box<dyn Runner>, DeviceError> {
+        if !self.kernel.takes(arguments, tables) {
+            let message = "cpu: the arguments or tables do not fit the kernel";
+            return Err(DeviceError::Failed(message.to_owned()));
+        }
+        let (kernel, reports_kept) = (self.kernel.bind(arguments), self.kernel.reports_kept());
+        let (plan, sink) = plan::Plan::new(&kernel, tables, reports_kept, self.cpu.isa);
+        Ok(Box::new(runner::TileRunner::new(plan, sink, self.cpu)))
     }
 }

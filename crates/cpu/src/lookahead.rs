@@ -21,7 +21,7 @@ pub(crate) struct Lookahead {
 }
 
 impl Lookahead {
-    /// For a plan of `steps` steps.
+    /// Spreads the requests over a plan's first `steps` steps.
     pub fn new(steps: usize) -> Self {
         Self {
             columns: Vec::new(),
@@ -47,6 +47,7 @@ impl Lookahead {
     /// Asks for blocks until their share of the tile is that of `step` among the steps.
     #[inline(always)]
     pub fn reach(&mut self, step: usize) {
+        let step = step.min(self.steps);
         while self.blocks_asked * self.steps < step * (MAX_TILE_ROWS / BLOCK_ROWS) {
             self.blocks_asked += 1;
             for (address, lines) in &mut self.columns {
@@ -65,7 +66,7 @@ impl Lookahead {
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
-fn prefetch(address: usize) {
+pub(crate) fn prefetch(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {

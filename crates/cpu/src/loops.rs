@@ -7,7 +7,9 @@
 use std::slice;
 
 use manylane_kernel::math::{Function, Pair};
+use manylane_kernel::{Table, table};
 
+use crate::lookahead::prefetch;
 use crate::number::Number;
 use crate::{BLOCK_ROWS, Isa};
 
@@ -64,18 +66,66 @@ fn for_blocks<R, A, B, C>(
     isa: Isa,
     body: impl Fn(&mut R, &A, &B, &C) + Copy + Send + 'static,
 ) -> Loop {
+    Box::new(move |operands: &Operands| run_blocks(isa, operands, body))
+}
+
+#[inline(always)]
+fn run_blocks<R, A, B, C>(isa: Isa, operands: &Operands, body: impl Fn(&mut R, &A, &B, &C)) {
+    // SAFETY: `Operands::new`'s caller vouches for the type, the size and the lack of overlap.
+    let output = unsafe { slice::from_raw_parts_mut(operands.output.cast::<R>(), operands.blocks) };
+    isa.run_into(
+        output,
+        #[inline(always)]
+        move |output| {
+            let [a, b, c] = operands.inputs;
+            for (index, output) in output.iter_mut().enumerate() {
+                // SAFETY: as above.
+                unsafe { body(output, a.block(index), b.block(index), c.block(index)) };
+            }
+        },
+    );
+}
+
+/// The number at each position of a table.
+pub(crate) fn lookup<T: Number>(isa: Isa, table: &Table) -> Loop {
+    let (table, last) = (table.clone(), table.last());
     Box::new(move |operands: &Operands| {
-        // SAFETY: `Operands::new`'s caller vouches for the type, the size and the lack of overlap.
-        let output =
-            unsafe { slice::from_raw_parts_mut(operands.output.cast::<R>(), operands.blocks) };
-        isa.run_into(
-            output,
+        let values: &[T] =
+            bytemuck::cast_slice(&table.bytes()[..size_of::<T>() * (last as usize + 1)]);
+        run_blocks(
+            isa,
+            operands,
             #[inline(always)]
-            move |output| {
-                let [a, b, c] = operands.inputs;
-                for (index, output) in output.iter_mut().enumerate() {
-                    // SAFETY: as above.
-                    unsafe { body(output, a.block(index), b.block(index), c.block(index)) };
+            move |output: &mut Block<T>, positions: &Block<u32>, (): &(), (): &()| {
+                for row in 0..BLOCK_ROWS {
+                    // SAFETY: `values` was cut just after `last`.
+                    output[row] =
+                        unsafe { *values.get_unchecked(positions[row].min(last) as usize) };
+                }
+            },
+        );
+    })
+}
+
+/// The number of each key in a hash table. A block's slots are all asked for before one is read.
+pub(crate) fn find(isa: Isa, table: &Table) -> Loop {
+    let table = table.clone();
+    Box::new(move |operands: &Operands| {
+        let slots = table.slots();
+        run_blocks(
+            isa,
+            operands,
+            #[inline(always)]
+            move |output: &mut Block<u32>, keys: &Block<u64>, (): &(), (): &()| {
+                for row in 0..BLOCK_ROWS {
+                    output[row] =
+                        (table::home_slot(keys[row]) & slots.len().wrapping_sub(1)) as u32;
+                }
+                for &home in &*output {
+                    prefetch(slots.as_ptr().addr() + 16 * home as usize);
+                }
+                for row in 0..BLOCK_ROWS {
+                    output[row] = table::find(slots, output[row] as usize, keys[row]);
                 }
             },
         );

@@ -1,6 +1,8 @@
 //! The loop for each operation and type, and what it roughly costs.
 
-use manylane_kernel::{BinaryOp, CompareOp, Kernel, MathFunction, Op, Scalar, Type, UnaryOp, math};
+use manylane_kernel::{
+    BinaryOp, CompareOp, Kernel, MathFunction, Op, Scalar, Table, Type, UnaryOp, math,
+};
 
 use crate::Isa;
 use crate::loops::{self, Loop, logic, map1, map2, map3, test};
@@ -10,7 +12,7 @@ use crate::number::{Number, with_type};
 ///
 /// # Panics
 /// On an operation that computes nothing from other values, which the plan handles itself.
-pub(crate) fn compile(isa: Isa, kernel: &Kernel, op: Op, ty: Type) -> Loop {
+pub(crate) fn compile(isa: Isa, kernel: &Kernel, tables: &[Table], op: Op, ty: Type) -> Loop {
     match op {
         Op::Unary(op, _) => unary(isa, op, ty),
         Op::Binary(op, ..) if ty == Type::Bool => boolean(isa, op),
@@ -22,7 +24,10 @@ pub(crate) fn compile(isa: Isa, kernel: &Kernel, op: Op, ty: Type) -> Loop {
         Op::Select(..) => with_type!(ty, T: Width, loops::select::<T>(isa)),
         Op::Convert(a) => convert(isa, kernel.ty(a), ty),
         Op::Math(function, ..) => math_function(isa, function),
+        Op::Lookup(table, _) => with_type!(ty, T: Width, loops::lookup::<T>(isa, &tables[table])),
+        Op::Find(table, _) => loops::find(isa, &tables[table]),
         Op::Column(_) | Op::Argument(_) | Op::Constant(_) | Op::RowIndex => unreachable!("{op}"),
+        Op::Threshold | Op::Each(_) => unreachable!("{op}"),
         Op::Bitcast(_) | Op::Filter(_) | Op::Fail(_) => unreachable!("{op}"),
     }
 }
@@ -32,6 +37,8 @@ pub(crate) fn cost(op: Op, ty: Type) -> f32 {
     match op {
         Op::Math(MathFunction::Power, ..) => 12.0,
         Op::Math(..) => 5.0,
+        Op::Find(..) => 15.0,
+        Op::Lookup(..) => 2.0,
         Op::Binary(BinaryOp::Rem, ..) if ty.is_float() => 30.0,
         Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) if ty.is_integer() => 8.0,
         Op::Binary(BinaryOp::Div | BinaryOp::MulHigh, ..) | Op::Unary(UnaryOp::Sqrt, _) => 1.5,
@@ -54,6 +61,7 @@ fn unary(isa: Isa, op: UnaryOp, ty: Type) -> Loop {
         UnaryOp::Trunc => with_type!(ty, T: Float, map1(isa, T::trunc)),
         UnaryOp::Round => with_type!(ty, T: Float, map1(isa, T::round)),
         UnaryOp::Canonical => with_type!(ty, T: Float, map1(isa, canonical::<T>)),
+        UnaryOp::CountOnes => map1(isa, u32::count_ones),
     }
 }
 

@@ -4,10 +4,14 @@
 //! lifetimes allow, to stay in the L1 cache; a step's output is never one of its inputs. Each
 //! column and each constant has a register of its own.
 
-use manylane_kernel::{Instruction, Kernel, Op, ReduceOp, Scalar, Sink, Type, Value};
+use manylane_kernel::{
+    Emitted, Groups, Instruction, Kernel, Op, ReduceOp, Scalar, Sink, Table, Type, Value,
+};
 
+use crate::group::GroupTable;
 use crate::loops::Loop;
 use crate::reduce::Reducer;
+use crate::sink::{self, Kind, Total};
 use crate::{Isa, ops};
 
 /// The index of a register.
@@ -36,6 +40,14 @@ pub(crate) enum Step {
     RowIndex {
         output: Register,
     },
+    Threshold {
+        output: Register,
+    },
+    Each {
+        count: Register,
+        output: Register,
+        live: Live,
+    },
     /// Compacting pays if the share of rows left is below `compact_below`.
     Filter {
         keep: Register,
@@ -47,32 +59,21 @@ pub(crate) enum Step {
     },
 }
 
-pub(crate) struct Fold {
-    pub reducer: Reducer,
-    pub identity: Scalar,
-    pub value: Register,
-    pub mask: Register,
-}
-
-pub(crate) enum Finish {
-    Emit {
-        outputs: Vec<(Register, Type)>,
-        live: Live,
-    },
-    Reduce(Vec<Fold>),
-}
-
 pub(crate) struct Plan {
     pub columns: Vec<Type>,
     pub roles: Vec<Role>,
     pub steps: Vec<Step>,
-    pub finish: Finish,
 }
 
 impl Plan {
-    /// Plans a kernel that reads no arguments.
-    pub fn new(kernel: &Kernel, isa: Isa) -> Self {
-        let mut planner = Planner::new(kernel);
+    /// Plans a kernel that reads no arguments, and takes these tables.
+    pub fn new(
+        kernel: &Kernel,
+        tables: &[Table],
+        reports_kept: bool,
+        isa: Isa,
+    ) -> (Self, sink::Sink) {
+        let mut planner = Planner::new(kernel, tables);
         let mut steps = Vec::new();
         let mut cost_ahead: f32 = kernel.code().map(|(value, _)| planner.cost(value)).sum();
         cost_ahead += planner.sink_cost();
@@ -81,18 +82,27 @@ impl Plan {
             steps.extend(planner.step(isa, value, instruction, cost_ahead));
             planner.release_operands(value);
         }
-        let finish = planner.finish(isa);
-        Self {
+        let sink = planner.sink(isa, reports_kept);
+        let plan = Self {
             columns: kernel.columns().to_vec(),
             roles: planner.roles,
             steps,
-            finish,
-        }
+        };
+        (plan, sink)
+    }
+
+    /// The steps before the first that repeats rows, which take each tile once.
+    pub fn steps_on_all_rows(&self) -> usize {
+        let steps = self.steps.iter();
+        steps
+            .take_while(|s| !matches!(s, Step::Each { .. }))
+            .count()
     }
 }
 
 struct Planner<'a> {
     kernel: &'a Kernel,
+    tables: &'a [Table],
     /// For each value, the earlier one with the same bits, or itself.
     original: Vec<Value>,
     /// For each original value, the position of its last reader. The sink comes after all code.
@@ -103,7 +113,7 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(kernel: &'a Kernel) -> Self {
+    fn new(kernel: &'a Kernel, tables: &'a [Table]) -> Self {
         let len = kernel.code().len();
         let mut original: Vec<Value> = Vec::with_capacity(len);
         let mut last_use = vec![0; len];
@@ -123,6 +133,7 @@ impl<'a> Planner<'a> {
         }
         let mut planner = Self {
             kernel,
+            tables,
             original,
             last_use,
             registers: vec![None; len],
@@ -198,6 +209,7 @@ impl<'a> Planner<'a> {
             Sink::Reduce(all) => {
                 0.5 * all.iter().filter(|r| r.op != ReduceOp::Count).count() as f32
             }
+            Sink::Group { keys, folds } => (1 + keys.len() + folds.len()) as f32,
         }
     }
 
@@ -216,6 +228,14 @@ impl<'a> Planner<'a> {
             Op::RowIndex => Step::RowIndex {
                 output: self.define(value),
             },
+            Op::Threshold => Step::Threshold {
+                output: self.define(value),
+            },
+            Op::Each(count) => Step::Each {
+                count: self.register(count),
+                live: self.live_after(value.index()),
+                output: self.define(value),
+            },
             Op::Fail(condition) => Step::Fail {
                 condition: self.register(condition),
             },
@@ -232,7 +252,13 @@ impl<'a> Planner<'a> {
             }
             Op::Convert(a) if self.kernel.ty(a) == Type::Bool => {
                 let [one, zero] = [1, 0].map(|n| self.add(Role::Constant(Scalar::int(ty, n))));
-                let run = ops::compile(isa, self.kernel, Op::Select(a, value, value), ty);
+                let run = ops::compile(
+                    isa,
+                    self.kernel,
+                    self.tables,
+                    Op::Select(a, value, value),
+                    ty,
+                );
                 Step::Compute {
                     run,
                     inputs: [self.register(a), one, zero],
@@ -242,7 +268,7 @@ impl<'a> Planner<'a> {
             _ => {
                 let registers: Vec<_> = op.operands().map(|a| self.register(a)).collect();
                 let inputs = [0, 1, 2].map(|n| *registers.get(n).unwrap_or(&registers[0]));
-                let run = ops::compile(isa, self.kernel, op, ty);
+                let run = ops::compile(isa, self.kernel, self.tables, op, ty);
                 Step::Compute {
                     run,
                     inputs,
@@ -252,25 +278,35 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn finish(&self, isa: Isa) -> Finish {
+    fn sink(&self, isa: Isa, reports_kept: bool) -> sink::Sink {
         let ty = |value| self.kernel.ty(value);
-        match self.kernel.sink() {
-            Sink::Emit(values) => Finish::Emit {
-                outputs: values
-                    .iter()
-                    .map(|&value| (self.register(value), ty(value)))
-                    .collect(),
-                live: self.live_after(self.last_use.len().saturating_sub(1)),
+        let operands = self.kernel.sink().operands().into_iter();
+        let kind = match self.kernel.sink() {
+            Sink::Emit(_) => Kind::Emit {
+                outputs: operands.map(|v| (self.register(v), ty(v))).collect(),
+                reports_kept,
+                emitted: Emitted::default(),
             },
             Sink::Reduce(reductions) => {
-                let folds = reductions.iter().map(|reduction| Fold {
+                let totals = reductions.iter().map(|reduction| Total {
                     reducer: Reducer::new(isa, reduction.op, ty(reduction.value)),
                     identity: reduction.op.identity(ty(reduction.value)),
                     value: self.register(reduction.value),
                     mask: self.register(reduction.mask),
+                    bits: 0,
                 });
-                Finish::Reduce(folds.collect())
+                Kind::Reduce(totals.collect())
             }
+            Sink::Group { keys, folds } => Kind::Group {
+                operands: operands.map(|value| self.register(value)).collect(),
+                table: GroupTable::new(isa, keys.len(), folds),
+                none: Groups::new(keys.len(), folds),
+            },
+        };
+        sink::Sink {
+            isa,
+            live: self.live_after(self.last_use.len().saturating_sub(1)),
+            kind,
         }
     }
 }

@@ -3,6 +3,8 @@
 //! A filter only clears bits in `alive`. If few rows are left and much work lies ahead, the tile is
 //! compacted: the surviving rows move to the front, and `origins` remembers where they came from.
 
+use std::slice;
+
 use manylane_kernel::{Column, Type};
 
 use crate::loops::{Loop, Operands, Source};
@@ -17,11 +19,21 @@ pub(crate) type Mask = [u64; MAX_TILE_ROWS / 64];
 #[repr(align(64))]
 struct CacheLine(#[allow(dead_code)] [u64; 8]);
 
+/// A tile's live registers, set aside while the turns of its rows go through it.
+#[derive(Default)]
+pub(crate) struct Stash {
+    /// The turns of each row: none for one that was dropped.
+    pub counts: Vec<u32>,
+    origins: Vec<u16>,
+    /// A tile of words for each register.
+    words: Vec<u64>,
+}
+
 pub(crate) struct Tile {
     isa: Isa,
     /// The memory behind `homes`, which is reached only through them.
     _memory: Vec<CacheLine>,
-    /// Each register's own memory: a tile of its widest type, or one block for a constant.
+    /// Each register's own memory: a tile of the widest type. Loops read one block of a constant.
     homes: Vec<*mut u8>,
     /// Where each register's value is: at home, or for a column in the caller's chunk.
     sources: Vec<Source>,
@@ -38,25 +50,22 @@ unsafe impl Send for Tile {}
 impl Tile {
     pub fn new(isa: Isa, roles: &[Role]) -> Self {
         // The odd line keeps the same row of different registers out of the same cache set.
-        let lines = |role: &Role| match role {
-            Role::Constant(_) => BLOCK_ROWS / 8 + 1,
-            _ => MAX_TILE_ROWS / 8 + 1,
-        };
-        let mut memory = vec![CacheLine([0; 8]); roles.iter().map(lines).sum()];
+        let lines = MAX_TILE_ROWS / 8 + 1;
+        let mut memory = vec![CacheLine([0; 8]); lines * roles.len()];
         let mut next = memory.as_mut_ptr();
         let (mut homes, mut sources) = (Vec::new(), Vec::new());
         for role in roles {
             let home = next.cast::<u8>();
-            next = next.wrapping_add(lines(role));
+            next = next.wrapping_add(lines);
             let mut index_mask = usize::MAX;
             if let Role::Constant(constant) = role {
                 index_mask = 0;
                 let lane = u64::MAX >> (64 - constant.ty().bits());
                 let repeated = constant.bits() * (u64::MAX / lane);
-                // SAFETY: a constant's home is aligned and holds more than a block of words.
+                // SAFETY: a home is aligned and holds a tile of words.
                 unsafe {
-                    home.cast::<[u64; BLOCK_ROWS]>()
-                        .write([repeated; BLOCK_ROWS])
+                    home.cast::<[u64; MAX_TILE_ROWS]>()
+                        .write([repeated; MAX_TILE_ROWS])
                 };
             }
             homes.push(home);
@@ -135,6 +144,80 @@ impl Tile {
         run(&unsafe { Operands::new(self.homes[output.0], inputs, self.blocks()) });
     }
 
+    /// A register's value in each row.
+    ///
+    /// # Safety
+    /// `register` holds numbers as wide as `T`.
+    pub unsafe fn values<T: Number>(&self, register: Register) -> &[T] {
+        // SAFETY: the caller's promise, and every source covers the tile's rows.
+        unsafe { slice::from_raw_parts(self.source(register).start.cast(), self.rows) }
+    }
+
+    /// A register's place for each row.
+    ///
+    /// # Safety
+    /// `register` is a computed one.
+    pub unsafe fn output<T: Number>(&mut self, register: Register) -> &mut [T] {
+        // SAFETY: its home is aligned and initialised, and holds a whole tile of any type.
+        unsafe { slice::from_raw_parts_mut(self.homes[register.0].cast(), self.rows) }
+    }
+
+    /// Copies the `live` registers to `stash`.
+    ///
+    /// # Safety
+    /// `count` holds `U32`s, and each of `live` values of the type given with it.
+    pub unsafe fn stash(&self, count: Register, live: &Live, stash: &mut Stash) {
+        // SAFETY: the caller's promise.
+        let counts = unsafe { self.values::<u32>(count) }.iter().enumerate();
+        let is_alive = |row: usize| (self.alive[row / 64] >> (row % 64)) as u32 & 1;
+        stash.counts.clear();
+        (stash.counts).extend(counts.map(|(row, count)| count * is_alive(row)));
+        stash.origins.clear();
+        (stash.origins).extend((0..self.rows).map(|row| self.origin(row) as u16));
+        (stash.words).resize(stash.words.len().max(live.len() * MAX_TILE_ROWS), 0);
+        for (&(register, ty), to) in live.iter().zip(stash.words.chunks_mut(MAX_TILE_ROWS)) {
+            let len_bytes = ty.len_bytes(self.rows);
+            // SAFETY: the caller vouches for the type.
+            let from = unsafe { slice::from_raw_parts(self.source(register).start, len_bytes) };
+            bytemuck::cast_slice_mut(to)[..len_bytes].copy_from_slice(from);
+        }
+    }
+
+    /// Starts on the given `rows` of `stash`.
+    ///
+    /// # Safety
+    /// `stash` was made from `live`, none of which is a constant, and it has these rows.
+    pub unsafe fn restore(&mut self, live: &Live, stash: &Stash, rows: &[u16]) {
+        self.reset(rows.len());
+        self.is_compacted = true;
+        for (origin, &row) in self.origins.iter_mut().zip(rows) {
+            *origin = stash.origins[usize::from(row)];
+        }
+        for (&(register, ty), from) in live.iter().zip(stash.words.chunks(MAX_TILE_ROWS)) {
+            self.sources[register.0].start = from.as_ptr().cast();
+            // SAFETY: the caller's promise.
+            unsafe { self.gather(register, ty, rows) };
+        }
+    }
+
+    /// Brings the values at `positions` of a register's source home.
+    ///
+    /// # Safety
+    /// The source has these positions, of the type `ty`. If it is the home, they ascend.
+    unsafe fn gather(&mut self, register: Register, ty: Type, positions: &[u16]) {
+        let (from, home) = (self.sources[register.0].start, self.homes[register.0]);
+        // SAFETY: the caller's promise, and a home holds a whole tile of any type.
+        unsafe {
+            match ty {
+                Type::Bool => {
+                    bits::gather(&from.cast::<Mask>().read(), &mut *home.cast(), positions)
+                }
+                _ => with_type!(ty, T: Width, gather::<T>(from.cast(), home.cast(), positions)),
+            }
+        }
+        self.sources[register.0].start = home;
+    }
+
     /// Numbers the rows, counting from `first` by their places before any compaction.
     ///
     /// # Safety
@@ -206,15 +289,8 @@ impl Tile {
         let rows = bits::list(self.isa, &self.alive, &mut positions);
         let kept = &positions[..rows];
         for &(register, ty) in live {
-            let (from, home) = (self.sources[register.0].start, self.homes[register.0]);
             // SAFETY: the caller vouches for the type; the positions are rows of this tile.
-            unsafe {
-                match ty {
-                    Type::Bool => bits::gather(&mut *home.cast::<Mask>(), kept),
-                    _ => with_type!(ty, T: Width, gather::<T>(from.cast(), home.cast(), kept)),
-                }
-            }
-            self.sources[register.0].start = home;
+            unsafe { self.gather(register, ty, kept) };
         }
         if self.is_compacted {
             for (row, &position) in kept.iter().enumerate() {
@@ -228,8 +304,13 @@ impl Tile {
     }
 }
 
+pub(crate) fn first_set(mask: &Mask) -> Option<usize> {
+    let index = mask.iter().position(|&word| word != 0)?;
+    Some(index * 64 + mask[index].trailing_zeros() as usize)
+}
+
 /// # Safety
-/// `from` holds every position, and `to` as many values. They may be one and the same, since the
+/// `from` holds every position, and `to` as many values. They may be one and the same, if the
 /// positions ascend.
 unsafe fn gather<T: Number>(from: *const T, to: *mut T, positions: &[u16]) {
     for (row, &position) in positions.iter().enumerate() {

@@ -133,6 +133,8 @@ impl DeviceInfo {
             "correctly rounded f32 division and sqrt"
         } else if !has.f32_subnormals && computes_with_f32(kernel) {
             "subnormal f32 values"
+        } else if !has.atomics64 && matches!(kernel.sink(), Sink::Group { .. }) {
+            "atomic operations on 64-bit integers"
         } else {
             return Ok(());
         };

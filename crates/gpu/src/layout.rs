@@ -1,18 +1,20 @@
-//! Where things lie in the three buffers that every launch takes. The printer and the launcher
+//! Where things lie in the four buffers that every launch takes. The printer and the launcher
 //! both follow this, and so does `print/c/common.h`.
 //!
-//! - `control` holds 64-bit words: a [`Header`], then the arguments.
+//! - `control` holds 64-bit words: a [`Header`], then the parameters. Those are the arguments, the
+//!   start and the last position of each table, and what the sink needs.
 //! - `in` holds the columns that the code reads, one after another, with booleans as bitmaps.
 //! - `out` holds the emitted columns, widest first, and then whether each row was kept. Booleans
 //!   take a byte here, so that no two lanes write to one byte. For a reducing kernel it holds one
-//!   word per reduction and work-group.
+//!   word per reduction and work-group, and for a grouping one a hash table of [`Slots`].
+//! - `tables` holds the kernel's tables, one after another.
 //!
 //! All columns of a buffer have room for the same number of rows, the [`stride`]. So a column's
 //! place is the stride times a constant, and needs no argument of its own.
 
 use std::cmp::Reverse;
 
-use manylane_kernel::{Kernel, Op, ReduceOp, Reduction, Sink, Type};
+use manylane_kernel::{Fold, Kernel, Op, ReduceOp, Reduction, Sink, Type, Value};
 
 /// The most lanes in a work-group.
 pub const MAX_LANES: usize = 256;
@@ -21,7 +23,7 @@ pub const MAX_LANES: usize = 256;
 pub const ALIGN_ROWS: usize = 256;
 
 /// The first failing row, while no row has failed.
-pub const NO_FAILURE: u32 = u32::MAX;
+const NO_FAILURE: u32 = u32::MAX;
 
 /// The number of rows that each column has room for, when it holds `rows`.
 pub fn stride(rows: usize) -> usize {
@@ -37,22 +39,68 @@ pub struct Header {
     pub group_rows: usize,
     /// The index of the first row.
     pub first_row: u64,
+    pub threshold: u64,
+}
+
+/// What a launch leaves in the first word of the header.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub failed_row: Option<usize>,
+    /// The lanes that found a table full, or the slots that a sweep found taken.
+    pub counter: usize,
+}
+
+impl Status {
+    pub fn of(word: u64) -> Self {
+        Self {
+            failed_row: (word as u32 != NO_FAILURE).then_some(word as u32 as usize),
+            counter: (word >> 32) as usize,
+        }
+    }
+}
+
+/// The slots of a table of groups. Zero marks a key word as free, so each has its top bit set, and
+/// one more word holds the bits that those replace. The state follows.
+#[derive(Clone, Copy, Debug)]
+pub struct Slots {
+    pub key_words: usize,
+    pub words: usize,
+}
+
+impl Slots {
+    pub fn of(keys: &[Value], folds: &[Fold]) -> Self {
+        let key_words = keys.len() + 1;
+        Self {
+            key_words,
+            words: key_words + folds.iter().map(|fold| fold.words()).sum::<usize>(),
+        }
+    }
+
+    /// Writes the key and the state in `slot` to `group`.
+    pub fn unpack(self, slot: &[u64], group: &mut [u64]) {
+        let keys = self.key_words - 1;
+        for (place, key) in group[..keys].iter_mut().enumerate() {
+            *key = slot[place] << 1 >> 1 | slot[keys] >> place << 63;
+        }
+        group[keys..self.words - 1].copy_from_slice(&slot[self.key_words..]);
+    }
 }
 
 impl Header {
-    pub const WORDS: usize = 5;
+    pub const WORDS: usize = 6;
 
     /// The number of work-groups.
     pub fn groups(self) -> usize {
         self.rows.div_ceil(self.group_rows)
     }
 
-    /// The header's words. The kernel lowers the first to its first failing row.
+    /// The header's words. The kernel changes the first: see [`Status`].
     pub fn words(self) -> [u64; Self::WORDS] {
         let Self {
             rows,
             group_rows,
             first_row,
+            threshold,
         } = self;
         [
             NO_FAILURE.into(),
@@ -60,6 +108,7 @@ impl Header {
             group_rows as u64,
             stride(rows) as u64,
             first_row,
+            threshold,
         ]
     }
 }
@@ -88,10 +137,13 @@ pub struct Layout {
     pub inputs: Vec<Input>,
     /// The width of a row in all inputs.
     pub input_bits: usize,
-    /// In the sink's order. A reducing kernel has none.
+    /// In the sink's order. Only an emitting kernel has any.
     pub outputs: Vec<Output>,
     /// The width of a row in all outputs, which is also the place of the column of kept flags.
     pub output_bytes: usize,
+    /// The place among the parameters of the first table's, and of the sink's.
+    pub table_parameter: usize,
+    pub sink_parameter: usize,
 }
 
 impl Layout {
@@ -110,7 +162,7 @@ impl Layout {
 
         let emitted = match kernel.sink() {
             Sink::Emit(values) => values.as_slice(),
-            Sink::Reduce(_) => &[],
+            Sink::Reduce(_) | Sink::Group { .. } => &[],
         };
         let mut outputs: Vec<_> = emitted
             .iter()
@@ -131,6 +183,8 @@ impl Layout {
             input_bits,
             outputs,
             output_bytes,
+            table_parameter: kernel.arguments().len(),
+            sink_parameter: kernel.arguments().len() + 2 * kernel.tables().len(),
         }
     }
 

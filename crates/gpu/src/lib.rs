@@ -20,7 +20,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `layout` | Where a kernel's arguments, columns and results lie in its three buffers |
+//! | `layout` | Where a kernel's arguments, columns and results lie in its four buffers |
 //! | `print` | Prints a kernel as C, after a short prelude for the API |
 //! | `launch` | Packs morsels, launches and gathers results, in the same way for every API |
 //! | `driver` | Lists, compiles, allocates, copies, launches and waits, once for each API |

@@ -12,6 +12,7 @@ use crate::{
 pub struct Builder {
     pub(crate) columns: Vec<Type>,
     pub(crate) arguments: Vec<Type>,
+    pub(crate) tables: Vec<Type>,
     pub(crate) code: Vec<Instruction>,
 }
 
@@ -59,6 +60,37 @@ impl Builder {
     pub fn argument(&mut self, ty: Type) -> Value {
         self.arguments.push(ty);
         self.push(Op::Argument(self.arguments.len() - 1), ty)
+    }
+
+    /// Declares the next table, and gives its index.
+    pub fn table(&mut self, ty: Type) -> usize {
+        self.tables.push(ty);
+        self.tables.len() - 1
+    }
+
+    /// See [`Op::Lookup`].
+    pub fn lookup(&mut self, table: usize, position: Value) -> Value {
+        self.push(Op::Lookup(table, position), self.tables[table])
+    }
+
+    /// See [`Op::Find`].
+    pub fn find(&mut self, table: usize, key: Value) -> Value {
+        self.push(Op::Find(table, key), Type::U32)
+    }
+
+    /// See [`Op::Each`].
+    pub fn each(&mut self, count: Value) -> Value {
+        self.push(Op::Each(count), Type::U32)
+    }
+
+    /// See [`Op::Threshold`].
+    pub fn threshold(&mut self) -> Value {
+        self.push(Op::Threshold, Type::U64)
+    }
+
+    /// Whether the code so far can repeat a row.
+    pub fn repeats(&self) -> bool {
+        self.code.iter().any(|i| matches!(i.op, Op::Each(_)))
     }
 
     /// See [`Op::Constant`].
@@ -183,11 +215,13 @@ impl Builder {
         let Self {
             columns,
             arguments,
+            tables,
             code,
         } = self;
         let kernel = Kernel {
             columns,
             arguments,
+            tables,
             code,
             sink,
         };

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::{Scalar, Type};
+use crate::{Groups, Scalar, Type};
 
 /// The values of one input column in one chunk.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +43,7 @@ impl<'a> Column<'a> {
         }
     }
 
-    fn holds(self, ty: Type, rows: usize) -> bool {
+    pub(crate) fn holds(self, ty: Type, rows: usize) -> bool {
         match self {
             Self::Values(bytes) => {
                 ty != Type::Bool
@@ -80,15 +80,68 @@ pub struct Morsel<'a> {
     pub first_row: u64,
     /// The data.
     pub chunks: Vec<Chunk<'a>>,
+    /// What [`Op::Threshold`](crate::Op::Threshold) gives.
+    pub threshold: u64,
+    /// The times that the first row has reached the sink in earlier runs, which are left out of this
+    /// one. It is zero, or comes from a [`Rest`].
+    pub skip: u64,
+    /// The rows that may reach the sink before a run [stops](Outcome::Stopped). At least one.
+    pub room: usize,
+}
+
+/// Where the next run must take up a morsel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rest {
+    /// The position in the morsel of the first row that is not done.
+    pub row: usize,
+    /// That run's [`Morsel::skip`]. Unless the sink emits rows, only the device that gave this can
+    /// take any but zero.
+    pub skip: u64,
 }
 
 impl<'a> Morsel<'a> {
+    /// A morsel that is to be run from its start to its end.
+    pub fn new(first_row: u64, chunks: Vec<Chunk<'a>>) -> Self {
+        Self {
+            first_row,
+            chunks,
+            threshold: u64::MAX,
+            skip: 0,
+            room: usize::MAX,
+        }
+    }
+
+    /// What is left of this morsel from `rest` up to the row `end`. Its columns have these `types`.
+    pub fn part(&self, types: &[Type], rest: Rest, end: usize) -> Self {
+        let mut passed = 0;
+        let chunks = self.chunks.iter().filter_map(|chunk| {
+            let [from, to] = [rest.row, end].map(|row| row.saturating_sub(passed).min(chunk.rows));
+            passed += chunk.rows;
+            let columns = chunk.columns.iter().zip(types);
+            let columns = columns.map(|(&column, ty)| match column {
+                Column::Values(bytes) => Column::Values(&bytes[ty.len_bytes(from)..]),
+                Column::Bits { bytes, offset } => Column::Bits {
+                    bytes,
+                    offset: offset + from,
+                },
+                Column::AllTrue => Column::AllTrue,
+            });
+            (from < to).then(|| Chunk {
+                rows: to - from,
+                columns: columns.collect(),
+            })
+        });
+        Self {
+            first_row: self.first_row.wrapping_add(rest.row as u64),
+            chunks: chunks.collect(),
+            skip: rest.skip,
+            ..*self
+        }
+    }
+
     /// A morsel of one chunk, whose rows are numbered from zero.
     pub fn single(rows: usize, columns: Vec<Column<'a>>) -> Self {
-        Self {
-            first_row: 0,
-            chunks: vec![Chunk { rows, columns }],
-        }
+        Self::new(0, vec![Chunk { rows, columns }])
     }
 
     /// The number of rows.
@@ -163,11 +216,11 @@ impl PartialEq for ColumnBuf {
 }
 
 /// The result of [`Sink::Emit`](crate::Sink::Emit).
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Emitted {
     /// The number of rows kept.
     pub rows: usize,
-    /// For a kernel that [filters](crate::Kernel::filters), whether each input row was kept.
+    /// For a kernel that [reports it](crate::Kernel::reports_kept), whether each input row was kept.
     pub kept: Option<ColumnBuf>,
     /// The sink's values, for the kept rows only.
     pub columns: Vec<ColumnBuf>,
@@ -180,7 +233,13 @@ pub enum Outcome {
     Emitted(Emitted),
     /// One scalar for each reduction, over this morsel alone.
     Reduced(Vec<Scalar>),
-    /// A row raised [`Op::Fail`](crate::Op::Fail), and the morsel gives nothing.
+    /// The groups that the runner does not [hold](crate::Runner::held).
+    Grouped(Groups),
+    /// The result of the rows up to some point, after which the morsel had no more room. Only a
+    /// kernel that [repeats](crate::Kernel::repeats) rows or groups them stops.
+    Stopped(Box<Outcome>, Rest),
+    /// A row raised [`Op::Fail`](crate::Op::Fail), and the morsel gives nothing. Groups that the
+    /// runner holds are then of no use.
     Failed {
         /// The position in the morsel of the first such row.
         row: usize,

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Kernel, Morsel, Outcome, Scalar};
+use crate::{Groups, Kernel, Morsel, Outcome, Scalar, Table};
 
 /// Why a device did not do its work. Each message names the cause and, where there is one, the
 /// remedy. Bad data is no fault of the device: see [`Outcome::Failed`].
@@ -35,15 +35,35 @@ pub trait Device: Debug + Send + Sync {
 
 /// A kernel compiled for one device. Many threads may share it.
 pub trait Program: Debug + Send + Sync {
-    /// Binds the arguments, which have the kernel's [types](Kernel::arguments).
-    fn start(self: Arc<Self>, arguments: &[Scalar]) -> Result<Box<dyn Runner>, DeviceError>;
+    /// Binds the arguments and the tables, which the kernel [takes](Kernel::takes).
+    fn start_with(
+        self: Arc<Self>,
+        arguments: &[Scalar],
+        tables: &[Table],
+    ) -> Result<Box<dyn Runner>, DeviceError>;
+
+    /// Binds the arguments of a kernel that reads no table.
+    fn start(self: Arc<Self>, arguments: &[Scalar]) -> Result<Box<dyn Runner>, DeviceError> {
+        self.start_with(arguments, &[])
+    }
 }
 
 /// A program with its arguments and the buffers that it reuses from one morsel to the next.
 pub trait Runner: Send {
-    /// Runs the kernel on every row of `morsel` and waits for the result, adding its costs to
-    /// `stats`. Nothing carries over between runs, so a morsel counts whole or not at all.
+    /// Runs the kernel on `morsel` and waits for the result, adding its costs to `stats`. A run that
+    /// gives an error has counted no row, so it can be repeated on another device.
     fn run(&mut self, morsel: &Morsel<'_>, stats: &mut RunStats) -> Result<Outcome, DeviceError>;
+
+    /// The number of groups that it keeps from one run to the next, and their size in bytes. Only
+    /// a device that cannot be lost keeps any.
+    fn held(&self) -> (usize, usize) {
+        (0, 0)
+    }
+
+    /// Gives up the groups that it holds.
+    fn flush(&mut self) -> Option<Groups> {
+        None
+    }
 }
 
 /// What runs have cost.

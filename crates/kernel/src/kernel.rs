@@ -1,7 +1,7 @@
 //! A verified kernel and its parts.
 
 use crate::op::opcodes;
-use crate::{BinaryOp, Op, Scalar, Type};
+use crate::{BinaryOp, Fold, Op, Scalar, Type};
 
 /// The result of the instruction at one position in a kernel's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -99,6 +99,13 @@ pub enum Sink {
     Emit(Vec<Value>),
     /// One scalar for each reduction.
     Reduce(Vec<Reduction>),
+    /// One state for each distinct key. A NaN in a state may be any NaN.
+    Group {
+        /// `U64`s, at most [`MAX_KEY_WORDS`](crate::group::MAX_KEY_WORDS).
+        keys: Vec<Value>,
+        /// The parts of the state.
+        folds: Vec<Fold>,
+    },
 }
 
 impl Sink {
@@ -107,6 +114,11 @@ impl Sink {
         match self {
             Self::Emit(values) => values.clone(),
             Self::Reduce(reductions) => reductions.iter().flat_map(|r| [r.value, r.mask]).collect(),
+            Self::Group { keys, folds } => {
+                let folded = folds.iter().flat_map(|fold| fold.operands());
+                let folded = folded.map(|(value, _)| value);
+                keys.iter().copied().chain(folded).collect()
+            }
         }
     }
 
@@ -123,6 +135,10 @@ impl Sink {
                     })
                     .collect(),
             ),
+            Self::Group { keys, folds } => Self::Group {
+                keys: keys.iter().map(|&key| f(key)).collect(),
+                folds: folds.iter().map(|fold| fold.map_operands(&f)).collect(),
+            },
         }
     }
 }
@@ -130,12 +146,13 @@ impl Sink {
 /// Code that has passed the verifier: every operand is defined before its use, and every type fits.
 ///
 /// Only [`Builder::finish`](crate::Builder::finish) makes one, so back ends need not check again.
-/// Passes keep the columns, the arguments and the sink's outputs in their places, even when the
+/// Passes keep the columns, the arguments, the tables and the sink's outputs in their places, even when the
 /// code no longer reads some of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub(crate) columns: Vec<Type>,
     pub(crate) arguments: Vec<Type>,
+    pub(crate) tables: Vec<Type>,
     pub(crate) code: Vec<Instruction>,
     pub(crate) sink: Sink,
 }
@@ -149,6 +166,18 @@ impl Kernel {
     /// The types of the arguments.
     pub fn arguments(&self) -> &[Type] {
         &self.arguments
+    }
+
+    /// The types of the tables.
+    pub fn tables(&self) -> &[Type] {
+        &self.tables
+    }
+
+    /// Whether `arguments` and `tables` have this kernel's types.
+    pub fn takes(&self, arguments: &[Scalar], tables: &[crate::Table]) -> bool {
+        let (arguments, tables) = (arguments.iter(), tables.iter());
+        arguments.map(|a| a.ty()).eq(self.arguments.iter().copied())
+            && tables.map(|t| t.ty()).eq(self.tables.iter().copied())
     }
 
     /// The instructions in order, each with the value that it defines.
@@ -177,6 +206,16 @@ impl Kernel {
     /// Whether any row can be dropped.
     pub fn filters(&self) -> bool {
         self.code.iter().any(|i| matches!(i.op, Op::Filter(_)))
+    }
+
+    /// Whether a row can reach the sink more than once.
+    pub fn repeats(&self) -> bool {
+        self.code.iter().any(|i| matches!(i.op, Op::Each(_)))
+    }
+
+    /// Whether its emitted rows come with a bitmap of the input rows that were kept.
+    pub fn reports_kept(&self) -> bool {
+        self.filters() && !self.repeats()
     }
 
     /// Whether any row can fail.

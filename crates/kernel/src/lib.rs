@@ -28,12 +28,16 @@
 //! | [`Builder`], [`Kernel`] | Write a kernel, verify it, print it, [optimise](Kernel::optimize) it |
 //! | [`reference`](mod@reference) | What each operation and each kernel means, one row at a time |
 //! | [`math`] | `exp`, `sin` and the rest, written once for every device |
+//! | [`group`] | The states of a grouping sink |
+//! | [`Index`], [`table`] | A join's index, and the code that searches it |
 //! | [`Device`] | What a back end implements |
 //! | [`suite`] | The checks that every device must pass |
 
 mod builder;
 mod data;
 mod device;
+pub mod group;
+mod index;
 mod kernel;
 pub mod math;
 mod op;
@@ -42,12 +46,16 @@ mod print;
 pub mod reference;
 mod scalar;
 pub mod suite;
+pub mod table;
 mod verify;
 
 pub use builder::Builder;
-pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome};
+pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, Rest};
 pub use device::{Device, DeviceError, Program, RunStats, Runner};
+pub use group::{Fold, Groups};
+pub use index::{Bind, Index, MAX_INDEX_ROWS, Match, Probe};
 pub use kernel::{Instruction, Kernel, ReduceOp, Reduction, Sink, Value};
 pub use op::{BinaryOp, CompareOp, MathFunction, Op, UnaryOp};
 pub use scalar::{Scalar, Type};
+pub use table::{NOT_FOUND, Table};
 pub use verify::VerifyError;

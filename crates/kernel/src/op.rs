@@ -19,6 +19,17 @@ pub enum Op {
     Constant(Scalar),
     /// The morsel's `first_row` plus this row's position in the morsel, as a `U64`.
     RowIndex,
+    /// The morsel's `threshold`, a `U64`.
+    Threshold,
+    /// The number at a `U32` position in the table with the given index, or its last if the position
+    /// is past its end.
+    Lookup(usize, Value),
+    /// The number, as a `U32`, of a `U64` key in the [slots](crate::Table::slots) of the table with
+    /// the given index, or [`NOT_FOUND`](crate::NOT_FOUND).
+    Find(usize, Value),
+    /// Takes the row through the rest of the code as many times as a `U32` says, and gives the
+    /// number of each turn, from zero.
+    Each(Value),
     /// An operation whose operand has the type of its result.
     Unary(UnaryOp, Value),
     /// An operation whose operands have the type of its result.
@@ -49,6 +60,10 @@ impl Op {
     pub fn map_operands(self, mut f: impl FnMut(Value) -> Value) -> Self {
         match self {
             Self::Column(_) | Self::Argument(_) | Self::Constant(_) | Self::RowIndex => self,
+            Self::Threshold => self,
+            Self::Lookup(table, a) => Self::Lookup(table, f(a)),
+            Self::Find(table, a) => Self::Find(table, f(a)),
+            Self::Each(a) => Self::Each(f(a)),
             Self::Unary(op, a) => Self::Unary(op, f(a)),
             Self::Binary(op, a, b) => Self::Binary(op, f(a), f(b)),
             Self::Compare(op, a, b) => Self::Compare(op, f(a), f(b)),
@@ -82,7 +97,8 @@ impl Op {
     pub fn evaluate(self, ty: Type, operand: impl Fn(Value) -> Option<Scalar>) -> Option<Scalar> {
         Some(match self {
             Self::Column(_) | Self::Argument(_) | Self::RowIndex => return None,
-            Self::Filter(_) | Self::Fail(_) => return None,
+            Self::Threshold | Self::Lookup(..) | Self::Find(..) => return None,
+            Self::Each(_) | Self::Filter(_) | Self::Fail(_) => return None,
             Self::Constant(value) => value,
             Self::Unary(op, a) => op.evaluate(operand(a)?),
             Self::Binary(op, a, b) => op.evaluate(operand(a)?, operand(b)?),
@@ -150,6 +166,8 @@ opcodes! {
         /// Replaces any NaN by [`Scalar::nan`]. A float must pass through this before its bits
         /// are looked at, unless it cannot be NaN. Sinks do it themselves.
         Canonical = "canonical",
+        /// The number of bits that are set in a `U32`.
+        CountOnes = "count_ones",
     }
 }
 
@@ -159,6 +177,7 @@ impl UnaryOp {
         match self {
             Self::Neg | Self::Abs => ty.is_float() || ty.is_signed(),
             Self::Not => !ty.is_float(),
+            Self::CountOnes => matches!(ty, Type::U32),
             Self::Sqrt | Self::Floor | Self::Ceil | Self::Trunc | Self::Round | Self::Canonical => {
                 ty.is_float()
             }
@@ -181,6 +200,7 @@ impl UnaryOp {
             Self::Trunc => float(f64::trunc),
             Self::Round => float(f64::round),
             Self::Canonical => a.canonical(),
+            Self::CountOnes => a.bits().count_ones().into(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use crate::{Kernel, Op, ReduceOp, Reduction, Sink, Value};
+use crate::{Fold, Kernel, Op, ReduceOp, Reduction, Sink, Value};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -19,7 +19,11 @@ impl Display for Op {
             Op::Math(function, a, _) if function.arity() == 1 => {
                 return write!(f, "{} {a}", function.name());
             }
+            Op::Lookup(table, at) => return write!(f, "lookup table {table}, {at}"),
+            Op::Find(table, key) => return write!(f, "find table {table}, {key}"),
             Op::RowIndex => "row_index",
+            Op::Threshold => "threshold",
+            Op::Each(_) => "each",
             Op::Unary(op, _) => op.name(),
             Op::Binary(op, ..) => op.name(),
             Op::Compare(op, ..) => op.name(),
@@ -44,6 +48,15 @@ impl Display for Reduction {
     }
 }
 
+impl Display for Fold {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match *self {
+            Self::Moments(value, counts) => write!(f, "moments {value} where {counts}"),
+            fold => write!(f, "{} {}", fold.name(), fold.operands()[0].0),
+        }
+    }
+}
+
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         for (value, instruction) in self.code() {
@@ -55,6 +68,10 @@ impl Display for Kernel {
         match &self.sink {
             Sink::Emit(values) => write_call(f, "emit", values),
             Sink::Reduce(reductions) => write_call(f, "reduce", reductions),
+            Sink::Group { keys, folds } => {
+                write_call(f, "group by", keys)?;
+                write_call(f, " fold", folds)
+            }
         }
     }
 }

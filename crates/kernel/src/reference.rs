@@ -1,68 +1,129 @@
 //! What a kernel means: an interpreter that takes one row and one operation at a time.
 
-use crate::{ColumnBuf, Emitted, Kernel, Morsel, Op, Outcome, ReduceOp, Scalar, Sink, Type};
+use crate::table::{find, home_slot};
+use crate::{
+    Chunk, ColumnBuf, Emitted, Groups, Instruction, Kernel, Morsel, Op, Outcome, ReduceOp, Scalar,
+    Sink, Table, Type, Value,
+};
 
-/// Runs `kernel` on `morsel`. Every device gives this result, bit for bit, except that it may add
-/// the terms of a float sum in another order.
+/// [`run_with`] for a kernel that reads no table.
+pub fn run(kernel: &Kernel, arguments: &[Scalar], morsel: &Morsel<'_>) -> Outcome {
+    run_with(kernel, arguments, &[], morsel)
+}
+
+/// Runs `kernel` on all of `morsel`. Every device gives this result, bit for bit, except that it
+/// may give it in pieces, add the terms of a float sum in another order, and give groups in any
+/// form that [normalises](Groups::normalized) to this one.
 ///
 /// # Panics
-/// If the arguments or the columns do not fit the kernel.
-pub fn run(kernel: &Kernel, arguments: &[Scalar], morsel: &Morsel<'_>) -> Outcome {
-    let operands = kernel.sink().operands();
+/// If the arguments, the tables or the columns do not fit the kernel.
+pub fn run_with(
+    kernel: &Kernel,
+    arguments: &[Scalar],
+    tables: &[Table],
+    morsel: &Morsel<'_>,
+) -> Outcome {
+    let mut machine = Machine {
+        kernel,
+        arguments,
+        tables,
+        morsel,
+        operands: kernel.sink().operands(),
+        values: Vec::new(),
+        rows: Vec::new(),
+    };
     let mut kept = Vec::new();
-    let mut columns = vec![Vec::new(); operands.len()];
-    let mut values: Vec<Scalar> = Vec::new();
     for chunk in &morsel.chunks {
         for row in 0..chunk.rows {
-            let position = kept.len();
-            let mut keep = true;
-            values.clear();
-            for (_, instruction) in kernel.code() {
-                let value = match instruction.op {
-                    Op::Column(index) => chunk.columns[index].get(instruction.ty, row),
-                    Op::Argument(index) => arguments[index],
-                    Op::RowIndex => morsel.first_row.wrapping_add(position as u64).into(),
-                    Op::Filter(condition) => {
-                        keep &= values[condition.index()].as_bool();
-                        keep.into()
-                    }
-                    Op::Fail(condition) if keep && values[condition.index()].as_bool() => {
-                        return Outcome::Failed { row: position };
-                    }
-                    Op::Fail(_) => false.into(),
-                    op => op
-                        .evaluate(instruction.ty, |operand| Some(values[operand.index()]))
-                        .expect("every other operation computes a value"),
-                };
-                values.push(value);
+            let before = machine.rows.len();
+            machine.values.clear();
+            if machine.fails(chunk, row, kept.len()) {
+                return Outcome::Failed { row: kept.len() };
             }
-            kept.push(Scalar::from(keep));
-            if keep {
-                for (column, operand) in columns.iter_mut().zip(&operands) {
-                    column.push(values[operand.index()].canonical());
-                }
-            }
+            kept.push(Scalar::from(machine.rows.len() > before));
         }
     }
+    let rows = &machine.rows[machine.rows.len().min(morsel.skip as usize)..];
+    let place = |value: Value| machine.operands.iter().position(|&known| known == value);
+    let place = |value| place(value).expect("the sink reads it");
+    let column = |value| -> Vec<Scalar> {
+        let place = place(value);
+        rows.iter().map(|row| row[place]).collect()
+    };
     match kernel.sink() {
-        Sink::Emit(_) => Outcome::Emitted(Emitted {
-            rows: kept.iter().filter(|keep| keep.as_bool()).count(),
-            kept: kernel
-                .filters()
-                .then(|| ColumnBuf::from_scalars(Type::Bool, &kept)),
-            columns: (operands.iter().zip(&columns))
-                .map(|(&operand, column)| ColumnBuf::from_scalars(kernel.ty(operand), column))
+        Sink::Emit(values) => Outcome::Emitted(Emitted {
+            rows: rows.len(),
+            kept: (kernel.reports_kept()).then(|| ColumnBuf::from_scalars(Type::Bool, &kept)),
+            columns: (values.iter())
+                .map(|&value| ColumnBuf::from_scalars(kernel.ty(value), &column(value)))
                 .collect(),
         }),
         Sink::Reduce(reductions) => {
             let results = reductions
                 .iter()
-                .zip(columns.chunks(2))
-                .map(|(reduction, pair)| {
-                    reduce(reduction.op, kernel.ty(reduction.value), &pair[0], &pair[1])
-                });
+                .map(|r| reduce(r.op, kernel.ty(r.value), &column(r.value), &column(r.mask)));
             Outcome::Reduced(results.collect())
         }
+        Sink::Group { keys, folds } => {
+            let mut groups = Groups::new(keys.len(), folds);
+            for (count, row) in (1..).zip(rows) {
+                let operand = |value| row[place(value)];
+                (groups.words).extend(keys.iter().map(|&key| operand(key).bits()));
+                (groups.words).extend(folds.iter().flat_map(|fold| fold.of_row(operand)));
+                groups.words.resize(count * groups.stride, 0);
+            }
+            Outcome::Grouped(groups.normalized(keys.len(), folds))
+        }
+    }
+}
+
+struct Machine<'a> {
+    kernel: &'a Kernel,
+    arguments: &'a [Scalar],
+    tables: &'a [Table],
+    morsel: &'a Morsel<'a>,
+    /// What the sink reads.
+    operands: Vec<Value>,
+    /// The results of the instructions that the current row has been through.
+    values: Vec<Scalar>,
+    /// The operands of each row that has reached the sink.
+    rows: Vec<Vec<Scalar>>,
+}
+
+impl Machine<'_> {
+    /// Takes `row` of `chunk`, which is at `position` in the morsel, through the rest of the code.
+    fn fails(&mut self, chunk: &Chunk<'_>, row: usize, position: usize) -> bool {
+        for (value, Instruction { op, ty }) in self.kernel.code().skip(self.values.len()) {
+            let of = |operand: Value| self.values[operand.index()];
+            let result = match op {
+                Op::Column(index) => chunk.columns[index].get(ty, row),
+                Op::Argument(index) => self.arguments[index],
+                Op::RowIndex => self.morsel.first_row.wrapping_add(position as u64).into(),
+                Op::Threshold => self.morsel.threshold.into(),
+                Op::Lookup(table, at) => self.tables[table].get(of(at).bits() as u32),
+                Op::Find(table, key) => {
+                    let key = of(key).bits();
+                    find(self.tables[table].slots(), home_slot(key), key).into()
+                }
+                Op::Each(count) => {
+                    return (0..of(count).bits() as u32).any(|turn| {
+                        self.values.truncate(value.index());
+                        self.values.push(turn.into());
+                        self.fails(chunk, row, position)
+                    });
+                }
+                Op::Filter(keep) if !of(keep).as_bool() => return false,
+                Op::Fail(condition) if of(condition).as_bool() => return true,
+                Op::Filter(_) | Op::Fail(_) => false.into(),
+                op => (op.evaluate(ty, |operand| Some(of(operand))))
+                    .expect("every other operation computes a value"),
+            };
+            self.values.push(result);
+        }
+        let operands = self.operands.iter();
+        let operands = operands.map(|operand| self.values[operand.index()].canonical());
+        self.rows.push(operands.collect());
+        false
     }
 }
 

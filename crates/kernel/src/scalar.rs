@@ -36,6 +36,7 @@ impl Type {
     ];
 
     /// The width of one value in a column. Booleans are packed eight to a byte.
+    #[inline]
     pub const fn bits(self) -> u32 {
         match self {
             Self::Bool => 1,
@@ -104,6 +105,7 @@ pub struct Scalar {
 
 impl Scalar {
     /// The value whose representation is the low bits of `bits`.
+    #[inline]
     pub const fn from_bits(ty: Type, bits: u64) -> Self {
         let bits = bits & (u64::MAX >> (64 - ty.bits()));
         Self { ty, bits }
@@ -129,6 +131,7 @@ impl Scalar {
     }
 
     /// The positive quiet NaN of a float type: the only NaN that leaves a kernel.
+    #[inline]
     pub const fn nan(ty: Type) -> Self {
         match ty {
             Type::F32 => Self::from_bits(ty, 0x7fc0_0000),
@@ -142,6 +145,7 @@ impl Scalar {
     }
 
     /// The value's representation, zero above the type's width.
+    #[inline]
     pub const fn bits(self) -> u64 {
         self.bits
     }

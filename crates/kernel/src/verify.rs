@@ -1,5 +1,6 @@
 //! The verifier. Back ends rely on it for memory safety: they read operands by type, unchecked.
 
+use crate::group::MAX_KEY_WORDS;
 use crate::{Instruction, Kernel, Op, ReduceOp, Sink, Type, Value};
 
 /// A kernel broke a rule of the IR. This is a bug in the code that wrote it.
@@ -32,6 +33,17 @@ pub(crate) fn verify(kernel: &Kernel) -> Result<(), VerifyError> {
     for value in kernel.sink.operands() {
         defined(value, kernel.code.len())?;
     }
+    if let Sink::Group { keys, folds } = &kernel.sink {
+        let wanted = keys.iter().map(|&key| (key, Type::U64));
+        let mut wanted = wanted.chain(folds.iter().flat_map(|fold| fold.operands()));
+        if let Some((value, ty)) = wanted.find(|&(value, ty)| kernel.ty(value) != ty) {
+            return Err(VerifyError(format!("a group needs {value} as {ty}")));
+        }
+        if keys.len() > MAX_KEY_WORDS {
+            let message = format!("a group's key has more than {MAX_KEY_WORDS} words");
+            return Err(VerifyError(message));
+        }
+    }
     if let Sink::Reduce(reductions) = &kernel.sink {
         for reduction in reductions {
             let fits = reduction.op.accepts(kernel.ty(reduction.value))
@@ -54,7 +66,14 @@ fn types_fit(kernel: &Kernel, Instruction { op, ty }: Instruction) -> bool {
         Op::Column(index) => kernel.columns.get(index) == Some(&ty),
         Op::Argument(index) => kernel.arguments.get(index) == Some(&ty),
         Op::Constant(value) => value.ty() == ty,
-        Op::RowIndex => ty == Type::U64,
+        Op::RowIndex | Op::Threshold => ty == Type::U64,
+        Op::Lookup(table, at) => {
+            kernel.tables.get(table) == Some(&ty) && ty != Type::Bool && of(at) == Type::U32
+        }
+        Op::Find(table, key) => {
+            kernel.tables.get(table) == Some(&Type::U64) && of(key) == Type::U64 && ty == Type::U32
+        }
+        Op::Each(_) => all_of_result_type && ty == Type::U32,
         Op::Unary(op, _) => all_of_result_type && op.accepts(ty),
         Op::Binary(op, ..) => all_of_result_type && op.accepts(ty),
         Op::Compare(op, a, b) => ty == Type::Bool && of(a) == of(b) && op.accepts(of(a)),

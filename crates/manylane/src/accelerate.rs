@@ -1,21 +1,24 @@
 //! Puts the fusion rule, the settings and `EXPLAIN`'s notes into a DataFusion context.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::common::{Result, config_err, plan_datafusion_err};
 use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionContext;
 
 use crate::explain::ExplainPlanner;
 use crate::fuse::Fusion;
+use crate::memory::Pool;
 use crate::settings::Settings;
 use crate::{MAX_THREADS, Options};
 
 /// The rule that fusion comes just before. After it, repartitions split the pipelines.
 const NEXT_RULE: &str = "EnsureRequirements";
 
-/// Makes `context`, and every clone of it, run its filters, projections and whole-table aggregates
-/// as fused kernels.
+/// Makes `context`, and every clone of it, run its filters, projections, hash joins, aggregates and
+/// top-k sorts as fused kernels.
 ///
 /// Tables, functions, rules, settings and the SQL dialect stay as they are. Call this before any
 /// `PREPARE`, since DataFusion cannot carry prepared statements over. Calling it again only
@@ -31,7 +34,7 @@ pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionCo
     {
         return config_err!("there can be at most {MAX_THREADS} threads");
     }
-    let settings = Settings::new(&options)?;
+    let mut settings = Settings::new(&options)?;
     let shared = context.state_ref();
     let mut state = shared.write();
     let mut rules = state.physical_optimizers().to_vec();
@@ -49,6 +52,21 @@ pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionCo
             .with_query_planner(Arc::new(ExplainPlanner(state.query_planner().clone())))
             .build();
     }
+    let pool = state.runtime_env().memory_pool.clone() as Arc<dyn Any + Send + Sync>;
+    settings.pool = pool.downcast().ok();
+    if settings.pool.is_none() && settings.memory.is_some() {
+        let pool = settings.pool.insert(Arc::<Pool>::default()).clone();
+        let runtime =
+            RuntimeEnvBuilder::from_runtime_env(state.runtime_env()).with_memory_pool(pool);
+        *state = SessionStateBuilder::new_from_existing(state.clone())
+            .with_session_id(state.session_id().to_owned())
+            .with_runtime_env(runtime.build_arc()?)
+            .build();
+    }
+    settings
+        .pool
+        .iter()
+        .for_each(|pool| pool.set_limit(settings.memory));
     let config = state.config_mut().options_mut();
     config.extensions.insert(settings);
     if let Some(threads) = options.threads {

@@ -23,6 +23,9 @@
 //! | `fuse` | The optimiser rule that forms pipelines |
 //! | `lower` | Turns a pipeline into a kernel, in which NULLs and errors are values |
 //! | `exec` | [`FusedExec`], which feeds morsels to devices |
+//! | `table`, `encoding` | Tables in memory, with their strings and decimals in compact forms |
+//! | `memory` | Reservations from DataFusion's pool |
+//! | `extremes` | `min` and `max` of a group's floats |
 //! | `placement` | Which devices run a pipeline |
 //! | `explain` | The `not fused:` lines, and the kernels in `EXPLAIN VERBOSE` |
 //! | `session` | The statement layer |
@@ -30,16 +33,20 @@
 //! | [`hardware`] | What this machine has, and whether it computes correctly |
 
 mod accelerate;
+mod encoding;
 mod exec;
 mod explain;
+mod extremes;
 mod fuse;
 pub mod hardware;
 mod lower;
+mod memory;
 mod options;
 mod placement;
 mod rewrite;
 mod session;
 mod settings;
+mod table;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -51,6 +58,7 @@ pub use accelerate::accelerate;
 /// The version of DataFusion that manylane is built on.
 pub use datafusion;
 pub use exec::{FusedExec, Usage};
+pub use memory::parse_size;
 pub use options::{DeviceName, Devices, MAX_THREADS, Options};
 pub use session::{Execution, MAX_NESTING, STACK_BYTES, Session, Statement, message, statements};
 pub use verify::Agreement;

@@ -1,4 +1,4 @@
-//! What a caller chooses: the devices, and where warnings go.
+//! What a caller chooses: the devices, the limits, and where warnings go.
 
 use std::fmt;
 use std::io::Write;
@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result, config_datafusion_err};
 use manylane_gpu::Api;
+
+use crate::parse_size;
 
 /// The most threads. Each costs a stack and a partition in every plan.
 pub const MAX_THREADS: usize = 1024;
@@ -24,6 +26,7 @@ pub const MAX_THREADS: usize = 1024;
 pub struct Options {
     devices: Option<Devices>,
     pub(crate) threads: Option<NonZeroUsize>,
+    memory: Option<usize>,
     pub(crate) warnings: Warnings,
 }
 
@@ -40,11 +43,25 @@ impl Options {
         self
     }
 
+    /// Limits the memory of tables and of operators' states, by giving the context a pool of its own.
+    /// Otherwise `MANYLANE_MEMORY` does, or else the context keeps its pool.
+    pub fn with_memory(mut self, len_bytes: usize) -> Self {
+        self.memory = Some(len_bytes);
+        self
+    }
+
     /// Sends warnings, such as that a GPU's work moved to the CPU, to `handler`. Otherwise they go
     /// to standard error.
     pub fn with_warning_handler(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.warnings = Warnings(Arc::new(handler));
         self
+    }
+
+    pub(crate) fn memory(&self) -> Result<Option<usize>> {
+        match (self.memory, std::env::var("MANYLANE_MEMORY")) {
+            (None, Ok(text)) if !text.is_empty() => parse_size(&text).map(Some),
+            (memory, _) => Ok(memory),
+        }
     }
 
     pub(crate) fn devices(&self) -> Result<Devices> {

@@ -16,6 +16,8 @@ pub(crate) struct Placement {
     pub devices: Vec<DeviceName>,
     pub reason: &'static str,
     pub warnings: Warnings,
+    /// The groups at which a table is flushed.
+    pub max_groups: usize,
 }
 
 impl Placement {
@@ -31,6 +33,7 @@ impl Placement {
             devices,
             reason,
             warnings: settings.warnings.clone(),
+            max_groups: settings.max_groups,
         }
     }
 

@@ -1,17 +1,29 @@
 //! The `manylane.*` settings, which live in DataFusion's configuration.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use datafusion::common::{Result, config_err};
 use datafusion::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 
+use crate::memory::Pool;
 use crate::options::Warnings;
-use crate::{Devices, Options, placement};
+use crate::{Devices, Options, parse_size, placement};
+
+/// The groups at which a partition flushes its table.
+const MAX_GROUPS: usize = 1 << 21;
+
+const UNLIMITED: &str = "unlimited";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub devices: Devices,
     pub warnings: Warnings,
+    pub memory: Option<usize>,
+    /// The context's pool, if it is one that `memory` limits.
+    pub pool: Option<Arc<Pool>>,
+    /// Only tests change it.
+    pub max_groups: usize,
 }
 
 impl Settings {
@@ -21,6 +33,9 @@ impl Settings {
         Ok(Self {
             devices,
             warnings: options.warnings.clone(),
+            memory: options.memory()?,
+            pool: None,
+            max_groups: MAX_GROUPS,
         })
     }
 
@@ -51,23 +66,47 @@ impl ExtensionOptions for Settings {
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        if key != "device" {
-            return config_err!(
-                "there is no setting manylane.{key}; try manylane.device or manylane.threads"
-            );
+        match (key, &self.pool) {
+            ("device", _) => {
+                let devices = value.parse()?;
+                placement::check_present(&devices)?;
+                self.devices = devices;
+            }
+            ("memory", Some(pool)) => {
+                self.memory = (value != UNLIMITED)
+                    .then(|| parse_size(value))
+                    .transpose()?;
+                pool.set_limit(self.memory);
+            }
+            ("memory", None) => {
+                return config_err!(
+                    "this context has a memory pool of its own; set datafusion.runtime.memory_limit"
+                );
+            }
+            _ => {
+                return config_err!(
+                    "there is no setting manylane.{key}; try manylane.device, manylane.memory or \
+                     manylane.threads"
+                );
+            }
         }
-        let devices = value.parse()?;
-        placement::check_present(&devices)?;
-        self.devices = devices;
         Ok(())
     }
 
     fn entries(&self) -> Vec<ConfigEntry> {
-        vec![ConfigEntry {
-            key: "manylane.device".to_owned(),
-            value: Some(self.devices.to_string()),
-            description: "Where fused pipelines run: auto, off, or a list of cpu, cuda[:N] and \
-                          opencl[:N]",
-        }]
+        let memory = self.memory.map(|len_bytes| format!("{len_bytes}B"));
+        vec![
+            ConfigEntry {
+                key: "manylane.device".to_owned(),
+                value: Some(self.devices.to_string()),
+                description: "Where fused pipelines run: auto, off, or a list of cpu, cuda[:N] and \
+                              opencl[:N]",
+            },
+            ConfigEntry {
+                key: "manylane.memory".to_owned(),
+                value: Some(memory.unwrap_or(UNLIMITED.to_owned())),
+                description: "The most memory for tables and operators' states, such as 512MB",
+            },
+        ]
     }
 }

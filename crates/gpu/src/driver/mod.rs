@@ -29,7 +29,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Runs copies and launches in order. Several queues run side by side.
     type Queue: Send;
     /// Device memory.
-    type Buffer: Send;
+    type Buffer: Send + Sync;
     type Pinned: Pinned;
 
     /// At least one device, in the same order on every call.

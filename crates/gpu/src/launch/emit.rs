@@ -19,7 +19,7 @@ pub fn nothing<D: Driver>(program: &GpuProgram<D>) -> Emitted {
         rows: 0,
         kept: program
             .kernel
-            .filters()
+            .reports_kept()
             .then(|| ColumnBuf::zeroed(Type::Bool, 0)),
         columns: program
             .layout
@@ -50,27 +50,48 @@ pub fn collect<D: Driver>(
         stats.copy_time += start.elapsed();
 
         if let Some(compactor) = program
-            .compactor
+            .helper
             .as_ref()
             .filter(|_| (1..rows).contains(&kept_rows))
         {
             slot = Slot::Compacted;
             workspace.reserve(slot, stride(kept_rows) * layout.output_bytes)?;
             let parameters = compactor_parameters(layout, bitmap, kept_rows);
-            let header = compactor.header(rows, 0);
+            let header = compactor.header(rows);
             // SAFETY: `out` holds this layout's columns for `rows` rows, and the parameters send
             // each kept row to a position below `kept_rows`, for which there is room.
-            unsafe { workspace.launch(compactor, header, &parameters, [Slot::Out, slot], stats) }?;
+            unsafe {
+                workspace.launch(
+                    compactor,
+                    header,
+                    &parameters,
+                    [Slot::Out, slot],
+                    None,
+                    stats,
+                )
+            }?;
         }
     }
 
+    emitted.rows += kept_rows;
+    download(layout, workspace, slot, kept_rows, emitted, stats)
+}
+
+/// Appends the columns in `slot`, which have `kept_rows` rows.
+pub fn download<D: Driver>(
+    layout: &Layout,
+    workspace: &mut Workspace<D>,
+    slot: Slot,
+    kept_rows: usize,
+    emitted: &mut Emitted,
+    stats: &mut RunStats,
+) -> Result<()> {
     let stride = stride(kept_rows);
     let words = workspace.download(slot, 0, stride * layout.output_bytes, stats)?;
     let (start, bytes) = (Instant::now(), bytemuck::cast_slice(words));
     for (column, output) in emitted.columns.iter_mut().zip(&layout.outputs) {
         append(column, &bytes[stride * output.before_bytes..], kept_rows);
     }
-    emitted.rows += kept_rows;
     stats.copy_time += start.elapsed();
     Ok(())
 }

@@ -6,20 +6,24 @@
 mod bits;
 mod cache;
 mod emit;
+mod group;
 mod pack;
+mod repeat;
 mod runner;
+mod tables;
 mod workspace;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use manylane_kernel::{Device, DeviceError, Kernel, Program, Runner, Scalar, Sink};
+use manylane_kernel::{Device, DeviceError, Kernel, Program, Runner, Scalar, Sink, Table};
 
 use crate::driver::{Driver, Result};
 use crate::layout::{ALIGN_ROWS, Layout, MAX_LANES};
 use crate::{DeviceInfo, fill, print};
 use cache::Cache;
 use runner::GpuRunner;
+use tables::Residents;
 
 const MORSEL_ROWS: usize = 1 << 20;
 
@@ -37,8 +41,9 @@ pub struct Gpu<D: Driver> {
     driver: Arc<D>,
     info: DeviceInfo,
     programs: Cache<Kernel, Arc<GpuProgram<D>>>,
-    /// Compiled with the first program that needs it.
+    /// Each is compiled with the first program that needs it.
     compactor: Mutex<Option<Arc<Entry<D>>>>,
+    sweeper: Mutex<Option<Arc<Entry<D>>>>,
 }
 
 /// A compiled entry point, with the shape of its launches.
@@ -54,8 +59,11 @@ struct GpuProgram<D: Driver> {
     kernel: Kernel,
     layout: Layout,
     entry: Entry<D>,
-    /// For a kernel that both filters and emits columns.
-    compactor: Option<Arc<Entry<D>>>,
+    /// The compactor for a kernel that both filters and emits columns, or the sweeper for one that
+    /// groups.
+    helper: Option<Arc<Entry<D>>>,
+    info: DeviceInfo,
+    residents: Residents<D>,
     /// The most rows in one launch: a multiple of [`ALIGN_ROWS`].
     launch_rows: usize,
     max_buffer_bytes: usize,
@@ -69,6 +77,7 @@ impl<D: Driver> Gpu<D> {
             info,
             programs,
             compactor: Mutex::new(None),
+            sweeper: Mutex::new(None),
         }
     }
 
@@ -99,18 +108,24 @@ impl<D: Driver> Gpu<D> {
                 self.info.name
             )));
         }
-        let compacts = kernel.filters() && matches!(kernel.sink(), Sink::Emit(v) if !v.is_empty());
-        let compactor = || {
-            fill(&self.compactor, || {
-                self.entry(&print::compactor(D::API)).map(Arc::new)
-            })
+        let helper = |slot, source: fn(_) -> String| {
+            fill(slot, || self.entry(&source(D::API)).map(Arc::new)).map(Some)
+        };
+        let helper = match kernel.sink() {
+            Sink::Emit(values) if kernel.reports_kept() && !values.is_empty() => {
+                helper(&self.compactor, print::compactor)?
+            }
+            Sink::Group { .. } => helper(&self.sweeper, print::sweeper)?,
+            _ => None,
         };
         Ok(GpuProgram {
             driver: self.driver.clone(),
             kernel: kernel.clone(),
             layout,
             entry: self.entry(&print::kernel(kernel, D::API, self.info.capabilities))?,
-            compactor: compacts.then(compactor).transpose()?,
+            helper,
+            info: self.info.clone(),
+            residents: Residents::new(),
             launch_rows: launch_rows / ALIGN_ROWS * ALIGN_ROWS,
             max_buffer_bytes,
         })
@@ -136,16 +151,16 @@ impl<D: Driver> Device for Gpu<D> {
 }
 
 impl<D: Driver> Program for GpuProgram<D> {
-    fn start(self: Arc<Self>, arguments: &[Scalar]) -> Result<Box<dyn Runner>> {
-        if !arguments
-            .iter()
-            .map(|a| a.ty())
-            .eq(self.kernel.arguments().iter().copied())
-        {
+    fn start_with(
+        self: Arc<Self>,
+        arguments: &[Scalar],
+        tables: &[Table],
+    ) -> Result<Box<dyn Runner>> {
+        if !self.kernel.takes(arguments, tables) {
             let message = "cannot start a kernel: the arguments do not have its types";
             return Err(DeviceError::Failed(message.to_owned()));
         }
-        Ok(Box::new(GpuRunner::new(self, arguments)?))
+        Ok(Box::new(GpuRunner::new(self, arguments, tables)?))
     }
 }
 

@@ -10,7 +10,7 @@ use manylane_kernel::RunStats;
 
 use super::Entry;
 use crate::driver::{Driver, Pinned, Result};
-use crate::layout::Header;
+use crate::layout::{Header, Status};
 
 /// The fewest rows for each lane, so that a reduction's fold is a small part of its work.
 const MIN_ROWS_PER_LANE: usize = 4;
@@ -21,20 +21,21 @@ pub enum Slot {
     Control,
     In,
     Out,
-    /// The kept rows of `Out`.
+    /// The kept rows of `Out`, or its taken slots.
     Compacted,
 }
 
 impl<D: Driver> Entry<D> {
     /// The header for a launch on `rows` rows.
-    pub fn header(&self, rows: usize, first_row: u64) -> Header {
+    pub fn header(&self, rows: usize) -> Header {
         let group_rows = rows
             .div_ceil(self.max_groups)
             .max(self.lanes * MIN_ROWS_PER_LANE);
         Header {
             rows,
             group_rows: group_rows.next_multiple_of(self.lanes),
-            first_row,
+            first_row: 0,
+            threshold: 0,
         }
     }
 }
@@ -87,6 +88,18 @@ impl<D: Driver> Workspace<D> {
             self.driver.allocate(len)
         })
         .map(drop)
+    }
+
+    /// Gives away the buffer of `slot`, and frees the staging memory that it may have inflated.
+    pub fn detach(&mut self, slot: Slot) -> D::Buffer {
+        self.staging = None;
+        let held = self.buffers[slot as usize].take();
+        held.expect("a slot is reserved before it is used").0
+    }
+
+    /// What the last launch left in the header.
+    pub fn status(&mut self, stats: &mut RunStats) -> Result<Status> {
+        Ok(Status::of(self.download(Slot::Control, 0, 8, stats)?[0]))
     }
 
     /// Fills the first `len_bytes` of `slot`, a multiple of 8, with the words that `write` writes.
@@ -155,14 +168,15 @@ impl<D: Driver> Workspace<D> {
     /// Uploads `header` and `parameters` as `control`, and runs `entry` from one slot to another.
     ///
     /// # Safety
-    /// The parameters are those that `entry` reads, and the slots have room for all that it reads
-    /// and writes for the header's rows.
+    /// The parameters are those that `entry` reads, the slots have room for all that it reads and
+    /// writes for the header's rows, and there are `tables` if it reads any.
     pub unsafe fn launch(
         &mut self,
         entry: &Entry<D>,
         header: Header,
         parameters: &[u64],
         [from, to]: [Slot; 2],
+        tables: Option<&D::Buffer>,
         stats: &mut RunStats,
     ) -> Result<()> {
         self.upload(
@@ -175,11 +189,12 @@ impl<D: Driver> Workspace<D> {
             },
         )?;
         let start = Instant::now();
-        let buffers = [Slot::Control, from, to].map(|slot| buffer(&self.buffers, slot, 0));
+        let [control, from, to] = [Slot::Control, from, to].map(|s| buffer(&self.buffers, s, 0));
+        let buffers = [control, from, to, tables.unwrap_or(from)];
         let Entry {
             function, lanes, ..
         } = entry;
-        // SAFETY: every entry point takes these three buffers, the caller answers for their sizes,
+        // SAFETY: every entry point takes these four buffers, the caller answers for their sizes,
         // and they stay borrowed until the wait is over.
         let started = unsafe {
             self.driver

@@ -1,8 +1,9 @@
 //! Prints a kernel as C. The APIs differ only in their preludes, which are in the folder `c`.
 //!
 //! Values keep the names that they have in the printed IR. Every source has one entry point,
-//! [`ENTRY`], which takes the three buffers that [`layout`](crate::layout) describes.
+//! [`ENTRY`], which takes the four buffers that [`layout`](crate::layout) describes.
 
+mod group;
 mod literal;
 mod operation;
 mod sink;
@@ -11,7 +12,7 @@ use std::ffi::CStr;
 
 use manylane_kernel::{Kernel, MathFunction, Op, Type, Value, math};
 
-use crate::layout::{Header, Layout, MAX_LANES};
+use crate::layout::{Layout, MAX_LANES};
 use crate::{Api, Capabilities};
 use literal::literal;
 use operation::{Operations, from_bits, to_bits};
@@ -42,6 +43,11 @@ pub fn kernel(kernel: &Kernel, api: Api, capabilities: Capabilities) -> String {
 /// The source of the kernel that moves kept rows together. It serves every emitting kernel.
 pub fn compactor(api: Api) -> String {
     format!("{}\n{}", prelude(api, false), include_str!("c/compact.h"))
+}
+
+/// The source of the kernel that clears and collects a table. It serves every grouping kernel.
+pub fn sweeper(api: Api) -> String {
+    format!("{}\n{}", prelude(api, false), include_str!("c/sweep.h"))
 }
 
 fn prelude(api: Api, with_f64: bool) -> String {
@@ -80,20 +86,33 @@ impl Printer {
             input if input.ty == Type::Bool => format!("LOAD_BIT({})", input.before_bits),
             input => format!("LOAD({}, {})", input.ty, input.before_bits),
         };
-        let (mut before_rows, mut each_row) = (Vec::new(), sink.row_start);
+        let mut before_rows = Vec::new();
+        for (index, ty) in kernel.tables().iter().enumerate() {
+            let [start, last] = [0, 1].map(|n| layout.table_parameter + 2 * index + n);
+            let table = format!("(const GLOBAL {ty}*)(tables + PARAMETER({start}))");
+            before_rows.push(format!("const GLOBAL {ty}* table{index} = {table};"));
+            before_rows.push(format!("const u32 last{index} = (u32)PARAMETER({last});"));
+        }
+        let (mut each_row, mut depth) = (indent(2, &sink.row_start), 2);
         for (value, instruction) in kernel.code() {
             let statement = self.statement(kernel, value, &mut load);
             match instruction.op {
                 Op::Argument(_) => before_rows.push(statement),
-                _ => each_row.push(statement),
+                _ => each_row += &indent(depth, &[statement]),
             }
+            depth += usize::from(matches!(instruction.op, Op::Each(_)));
         }
         before_rows.extend(sink.before_rows);
-        each_row.extend(sink.row_end);
+        each_row += &indent(depth, &sink.row_end);
+        each_row.extend(
+            (2..depth)
+                .rev()
+                .map(|depth| indent(depth, &["}".to_owned()])),
+        );
         format!(
             "KERNEL run(BUFFERS) {{\n    READ_HEADER();\n{}    FOR_EACH_ROW {{\n{}    }}\n{}}}\n",
             indent(1, &before_rows),
-            indent(2, &each_row),
+            each_row,
             sink.after_rows
         )
     }
@@ -109,10 +128,10 @@ impl Printer {
         let name = |value: Value| value.to_string();
         let expression = match op {
             Op::Filter(keep) => return format!("if (!{keep}) continue;"),
-            // This lane's later rows cannot be the first to fail.
+            // What this lane would do next cannot be the first to fail.
             Op::Fail(fails) => return format!("if ({fails}) {{ FAIL(); break; }}"),
             Op::Column(index) => column(index),
-            Op::Argument(index) => from_bits(ty, format!("control[{}]", Header::WORDS + index)),
+            Op::Argument(index) => from_bits(ty, format!("PARAMETER({index})")),
             Op::Constant(constant) => match literal(constant) {
                 text if text.contains("0x") => {
                     return format!("const {ty} {value} = {text}; // {constant}");
@@ -120,6 +139,15 @@ impl Printer {
                 text => text,
             },
             Op::RowIndex => "first_row + row".to_owned(),
+            Op::Threshold => "threshold".to_owned(),
+            Op::Each(count) => {
+                return format!("for (u32 {value} = 0; {value} < {count}; {value}++) {{");
+            }
+            Op::Lookup(table, at) => format!("table{table}[min({at}, last{table})]"),
+            Op::Find(table, key) => {
+                self.operations.include_find();
+                format!("find(table{table}, last{table}, {key})")
+            }
             Op::Unary(op, a) => self.operations.unary(op, ty, &name(a)),
             Op::Binary(op, a, b) => self.operations.binary(op, ty, &name(a), &name(b)),
             Op::Compare(op, a, b) => self

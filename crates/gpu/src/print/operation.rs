@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 
+use manylane_kernel::table::MIX_FACTORS;
 use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp};
 
 use super::literal::literal;
@@ -45,6 +46,21 @@ impl Operations {
         }
     }
 
+    /// Adds `source`, unless something of that name is there already.
+    pub fn include(&mut self, name: &str, source: &str) {
+        if self.names.insert(name.to_owned()) {
+            self.definitions += source;
+        }
+    }
+
+    /// Adds `mix` and `find`.
+    pub fn include_find(&mut self) {
+        let [first, second] = MIX_FACTORS;
+        let factors =
+            format!("#define MIX_FACTOR_0 {first:#x}U\n#define MIX_FACTOR_1 {second:#x}U\n");
+        self.include("find", &(factors + include_str!("c/find.h")));
+    }
+
     /// A call of the function that returns `value`, an expression in `a` and `b` of type `ty`.
     fn call(&mut self, name: &str, ty: Type, result: Type, value: &str, with: &[&str]) -> String {
         let name = format!("{name}_{ty}");
@@ -74,6 +90,7 @@ impl Operations {
             UnaryOp::Sqrt | UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Trunc | UnaryOp::Round => {
                 format!("{}({a})", op.name())
             }
+            UnaryOp::CountOnes => format!("popcount_u32({a})"),
             UnaryOp::Canonical => {
                 // On integers, because a compiler may take one NaN to be as good as another.
                 let magnitude = u64::MAX >> (65 - ty.bits());

@@ -21,6 +21,8 @@ pub struct SinkCode {
 
 pub fn print(kernel: &Kernel, layout: &Layout, operations: &mut Operations) -> SinkCode {
     match kernel.sink() {
+        Sink::Group { keys, folds } => super::group::print(keys, folds, layout, operations),
+        Sink::Emit(values) if kernel.repeats() => emit_repeated(values, layout, operations),
         Sink::Emit(values) => emit(kernel, values, layout, operations),
         Sink::Reduce(reductions) if reductions.is_empty() => SinkCode::default(),
         Sink::Reduce(reductions) => reduce(kernel, reductions, operations),
@@ -36,16 +38,48 @@ fn emit(kernel: &Kernel, values: &[Value], layout: &Layout, ops: &mut Operations
             .push(format!("{kept} = 0; // not kept so far"));
         code.row_end.push(format!("{kept} = 1;"));
     }
-    for (value, output) in values.iter().zip(&layout.outputs) {
-        let (ty, value) = match (output.ty, value.to_string()) {
-            (Type::Bool, value) => (Type::U8, value),
-            (ty, value) if ty.is_float() => (ty, ops.unary(UnaryOp::Canonical, ty, &value)),
-            other => other,
-        };
+    for (&value, output) in values.iter().zip(&layout.outputs) {
+        let (ty, value) = stored(output.ty, value, ops);
         code.row_end
             .push(format!("OUTPUT({ty}, {}) = {value};", output.before_bytes));
     }
     code
+}
+
+/// Counts each row's turns if there is no room, and otherwise writes those that fit. The parameters
+/// are the room, the stride of `out`, and the position of each row's first turn.
+fn emit_repeated(values: &[Value], layout: &Layout, ops: &mut Operations) -> SinkCode {
+    let [room, stride, positions] = [0, 1, 2].map(|place| layout.sink_parameter + place);
+    let count = "((GLOBAL u64*)out)[row]";
+    let mut row_end = vec![
+        format!("if (room == 0) {count}++;"),
+        "if (position++ >= room) continue;".to_owned(),
+    ];
+    for (&value, output) in values.iter().zip(&layout.outputs) {
+        let (ty, value) = stored(output.ty, value, ops);
+        let column = format!("(GLOBAL {ty}*)(out + out_stride * {})", output.before_bytes);
+        row_end.push(format!("({column})[position - 1] = {value};"));
+    }
+    SinkCode {
+        before_rows: vec![format!(
+            "const u64 room = PARAMETER({room}), out_stride = PARAMETER({stride});"
+        )],
+        row_start: vec![
+            "u64 position = 0;".to_owned(),
+            format!("if (room == 0) {count} = 0; else position = PARAMETER({positions} + row);"),
+        ],
+        row_end,
+        after_rows: String::new(),
+    }
+}
+
+/// The type and the expression that stand for `value` in `out`.
+fn stored(ty: Type, value: Value, ops: &mut Operations) -> (Type, String) {
+    match (ty, value.to_string()) {
+        (Type::Bool, value) => (Type::U8, value),
+        (ty, value) if ty.is_float() => (ty, ops.unary(UnaryOp::Canonical, ty, &value)),
+        other => other,
+    }
 }
 
 /// Folds each lane's rows, then each work-group's lanes. The launcher merges the work-groups, and

@@ -25,6 +25,7 @@ fn a_device_without_f64_declines_it_and_runs_the_rest() {
         .run(|| {
             for device in test_devices() {
                 assert_declines(&*device, &case("operations on f64").kernel, "has no f64");
+                assert_declines(&*device, &case("one group").kernel, "atomic operations");
                 for name in [
                     "operations on f32",
                     "operations on i64",

@@ -97,6 +97,7 @@ fn long_case(instructions: usize) -> Case {
         name: format!("a chain of {instructions} instructions"),
         kernel: b.finish(Sink::Emit(vec![int, float])).unwrap(),
         arguments: Vec::new(),
+        tables: Vec::new(),
         columns: columns.to_vec(),
         rows: ROWS,
     }

@@ -38,10 +38,7 @@ fn large() -> Morsel<'static> {
             columns: vec![Column::of(&values[start..end]), flags],
         }
     });
-    Morsel {
-        first_row: 0,
-        chunks: chunks.collect(),
-    }
+    Morsel::new(0, chunks.collect())
 }
 
 /// The start of a kernel for [`large`], with its two columns.

@@ -28,6 +28,22 @@ fn reductions_are_clean() {
 }
 
 #[test]
+fn joins_are_clean() {
+    let names = ["lookups", "probes", "repeated rows", "a failing turn"];
+    assert_clean(&["--build-options", "-cl-opt-disable"], &names);
+}
+
+#[test]
+fn tables_of_groups_are_clean() {
+    let names = [
+        "few groups, with sums of f64",
+        "many groups, with sums of f64",
+        "repeated rows, grouped",
+    ];
+    assert_clean(&["--build-options", "-cl-opt-disable"], &names);
+}
+
+#[test]
 fn math_with_its_rare_path_is_clean() {
     assert_clean(&[], &["sin, cos, tan, asin, acos of f64"]);
 }

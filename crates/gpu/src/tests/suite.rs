@@ -49,6 +49,7 @@ fn many_math_calls_stay_out_of_line_and_give_the_same_bits() {
         name: "every math function twice".to_owned(),
         kernel: b.finish(Sink::Emit(outputs)).unwrap(),
         arguments: Vec::new(),
+        tables: Vec::new(),
         columns: edges.columns[..2].to_vec(),
         rows: edges.rows,
     };

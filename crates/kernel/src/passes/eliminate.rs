@@ -10,6 +10,7 @@ pub(super) fn common_subexpressions(kernel: &Kernel) -> Kernel {
     let mut seen = HashMap::with_capacity(kernel.code.len());
     rewrite(kernel, |b, Instruction { op, ty }| {
         let key = match op {
+            Op::Each(_) => return None,
             Op::Binary(op, x, y) if op.is_commutative() => Op::Binary(op, x.min(y), x.max(y)),
             _ => op,
         };
@@ -23,7 +24,7 @@ pub(super) fn dead_code(kernel: &Kernel) -> Kernel {
         live[operand.index()] = true;
     }
     for (value, Instruction { op, .. }) in kernel.code().rev() {
-        if op.is_effect() || live[value.index()] {
+        if op.is_effect() || matches!(op, Op::Each(_)) || live[value.index()] {
             live[value.index()] = true;
             op.operands()
                 .for_each(|operand| live[operand.index()] = true);

@@ -48,6 +48,7 @@ fn rewrite(
     let mut builder = Builder {
         columns: kernel.columns.clone(),
         arguments: kernel.arguments.clone(),
+        tables: kernel.tables.clone(),
         code: Vec::with_capacity(kernel.code.len()),
     };
     let mut copies: Vec<Value> = Vec::with_capacity(kernel.code.len());

@@ -17,9 +17,9 @@ fn passes_keep_every_result() {
                 2000
             }],
         );
-        let want = reference::run(&case.kernel, &case.arguments, &morsel);
+        let want = reference::run_with(&case.kernel, &case.arguments, &case.tables, &morsel);
         for kernel in [case.kernel.optimize(), case.kernel.bind(&case.arguments)] {
-            let mut got = reference::run(&kernel, &case.arguments, &morsel);
+            let mut got = reference::run_with(&kernel, &case.arguments, &case.tables, &morsel);
             // A kernel whose filters all fell away no longer reports the rows kept.
             if let (Outcome::Emitted(got), Outcome::Emitted(want)) = (&mut got, &want) {
                 got.kept = got.kept.take().or(want.kept.clone());

@@ -2,8 +2,8 @@
 
 use super::{Case, Rng, edge_values};
 use crate::{
-    BinaryOp, Builder, ColumnBuf, CompareOp, MathFunction, ReduceOp, Reduction, Scalar, Sink, Type,
-    UnaryOp, Value,
+    BinaryOp, Bind, Builder, ColumnBuf, CompareOp, MathFunction, ReduceOp, Reduction, Scalar, Sink,
+    Table, Type, UnaryOp, Value,
 };
 
 /// Enough rows for several tiles and work-groups, and no multiple of either.
@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         reductions(&Type::ALL[1..10], "numbers"),
         reductions(&[Type::F64], "f64"),
     ]);
+    cases.extend(super::relational::cases());
     cases
 }
 
@@ -34,6 +35,22 @@ pub(super) struct Draft {
     pub rng: Rng,
     columns: Vec<ColumnBuf>,
     arguments: Vec<Scalar>,
+    tables: Vec<Table>,
+}
+
+impl Bind for Draft {
+    fn builder(&mut self) -> &mut Builder {
+        &mut self.b
+    }
+
+    fn argument(&mut self, value: Scalar) -> Value {
+        Self::argument(self, value)
+    }
+
+    fn table(&mut self, table: &Table) -> usize {
+        self.tables.push(table.clone());
+        self.b.table(table.ty())
+    }
 }
 
 impl Draft {
@@ -43,6 +60,7 @@ impl Draft {
             rng: Rng(seed),
             columns: Vec::new(),
             arguments: Vec::new(),
+            tables: Vec::new(),
         }
     }
 
@@ -57,7 +75,7 @@ impl Draft {
     }
 
     /// A boolean column that is true in about one row of `n`.
-    fn one_in(&mut self, n: usize) -> Value {
+    pub fn one_in(&mut self, n: usize) -> Value {
         self.column(Type::Bool, |rng, _| (rng.below(n) == 0).into())
     }
 
@@ -83,6 +101,7 @@ impl Draft {
             b,
             columns,
             arguments,
+            tables,
             ..
         } = self;
         let kernel = b.finish(sink).expect("the suite's kernels are valid");
@@ -90,6 +109,7 @@ impl Draft {
             name: name.into(),
             kernel,
             arguments,
+            tables,
             columns,
             rows: ROWS,
         }

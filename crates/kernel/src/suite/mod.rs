@@ -5,6 +5,7 @@
 
 mod cases;
 mod random;
+mod relational;
 mod values;
 
 pub use cases::cases;
@@ -12,8 +13,8 @@ pub use random::random_case;
 pub use values::{Rng, edge_values};
 
 use crate::{
-    Chunk, ColumnBuf, Device, DeviceError, Kernel, Morsel, Outcome, RunStats, Scalar, Sink,
-    reference,
+    Chunk, ColumnBuf, Device, DeviceError, Kernel, Morsel, Outcome, Rest, RunStats, Runner, Scalar,
+    Sink, Table, reference,
 };
 
 /// A kernel with data to run it on.
@@ -25,6 +26,8 @@ pub struct Case {
     pub kernel: Kernel,
     /// Its arguments.
     pub arguments: Vec<Scalar>,
+    /// Its tables.
+    pub tables: Vec<Table>,
     /// Its input columns, of `rows` rows each.
     pub columns: Vec<ColumnBuf>,
     /// The number of rows.
@@ -46,20 +49,77 @@ pub enum CaseError {
 const AWKWARD_ROWS: [usize; 9] = [0, 1, 63, 64, 65, 255, 257, 512, 513];
 
 impl Case {
-    /// Runs the case on `device`: whole, in short slices, and as one morsel of uneven chunks.
+    /// Runs the case on `device`: whole, in short slices, and as one morsel of uneven chunks with
+    /// little room for its result.
     pub fn check(&self, device: &dyn Device) -> Result<(), CaseError> {
-        let mut runner = device.compile(&self.kernel)?.start(&self.arguments)?;
+        let program = device.compile(&self.kernel)?;
+        let mut runner = program.start_with(&self.arguments, &self.tables)?;
         let whole = self.morsel(0, &[self.rows]);
         let slices = AWKWARD_ROWS.iter().map(|&rows| self.morsel(3, &[rows]));
-        let chunked = self.morsel(1, &[5, 0, 300, 64, 1, 129]);
+        let chunked = Morsel {
+            room: 100,
+            ..self.morsel(1, &[5, 0, 300, 64, 1, 129])
+        };
         for morsel in slices.chain([whole, chunked]) {
-            let got = runner.run(&morsel, &mut RunStats::default())?;
-            let want = reference::run(&self.kernel, &self.arguments, &morsel);
+            let got = self.run_to_end(&mut *runner, &morsel)?;
+            let want = reference::run_with(&self.kernel, &self.arguments, &self.tables, &morsel);
             if got != want {
                 return Err(CaseError::Mismatch(self.describe(&morsel, &got, &want)));
             }
         }
         Ok(())
+    }
+
+    /// The outcomes of as many runs as `morsel` takes, as one.
+    fn run_to_end(
+        &self,
+        runner: &mut dyn Runner,
+        morsel: &Morsel<'_>,
+    ) -> Result<Outcome, DeviceError> {
+        let (mut total, mut next) = (None, Some(Rest::default()));
+        while let Some(at) = next.take() {
+            let part = match total {
+                None => morsel.clone(),
+                Some(_) => morsel.part(self.kernel.columns(), at, morsel.rows()),
+            };
+            let mut outcome = runner.run(&part, &mut RunStats::default())?;
+            if let Outcome::Stopped(piece, Rest { row, skip }) = outcome {
+                let row = at.row + row;
+                (outcome, next) = (*piece, Some(Rest { row, skip }));
+            }
+            total = Some(match (total, outcome) {
+                (_, Outcome::Failed { row }) => Outcome::Failed { row: at.row + row },
+                (None, first) => first,
+                (Some(earlier), later) => self.join(earlier, later),
+            });
+        }
+        Ok(match (total, runner.flush(), self.kernel.sink()) {
+            (Some(Outcome::Grouped(mut groups)), held, Sink::Group { keys, folds }) => {
+                groups.words.extend(held.into_iter().flat_map(|g| g.words));
+                Outcome::Grouped(groups.normalized(keys.len(), folds))
+            }
+            (total, ..) => total.expect("there was a run"),
+        })
+    }
+
+    fn join(&self, mut earlier: Outcome, later: Outcome) -> Outcome {
+        match (&mut earlier, later, self.kernel.sink()) {
+            (Outcome::Emitted(all), Outcome::Emitted(more), _) => {
+                all.rows += more.rows;
+                for (all, more) in all.columns.iter_mut().zip(&more.columns) {
+                    let scalars: Vec<_> = all.scalars().chain(more.scalars()).collect();
+                    *all = ColumnBuf::from_scalars(all.ty, &scalars);
+                }
+            }
+            (Outcome::Reduced(all), Outcome::Reduced(more), Sink::Reduce(reductions)) => {
+                for ((all, more), reduction) in all.iter_mut().zip(more).zip(reductions) {
+                    *all = reduction.op.merge(*all, more);
+                }
+            }
+            (Outcome::Grouped(all), Outcome::Grouped(more), _) => all.words.extend(more.words),
+            (_, later, _) => return later,
+        }
+        earlier
     }
 
     /// Consecutive chunks of up to the given lengths, from row `start` on.
@@ -77,8 +137,8 @@ impl Case {
         });
         // Row indices cross a 32-bit boundary.
         Morsel {
-            first_row: (1 << 32) - 100 + start as u64,
-            chunks: chunks.collect(),
+            threshold: u64::MAX / (2 + start as u64),
+            ..Morsel::new((1 << 32) - 100 + start as u64, chunks.collect())
         }
     }
 
@@ -96,6 +156,12 @@ impl Case {
                 });
                 let counts = format!("kept {} rows, not the reference's {}", got.rows, want.rows);
                 cell.filter(|_| got.kept == want.kept).unwrap_or(counts)
+            }
+            (_, Outcome::Grouped(got), Outcome::Grouped(want)) => {
+                match got.iter().zip(want.iter()).find(|(got, want)| got != want) {
+                    Some((got, want)) => format!("got the group {got:x?}, not {want:x?}"),
+                    None => format!("got {} groups, not {}", got.len(), want.len()),
+                }
             }
             (_, Outcome::Emitted(_), _) => format!("rows came out, not {want:?}"),
             (_, _, Outcome::Emitted(_)) => format!("got {got:?}, not rows"),

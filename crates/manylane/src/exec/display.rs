@@ -6,10 +6,11 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 
-use super::FusedExec;
+use super::{FusedExec, TopExec};
 use crate::{Plan, join};
 
 impl FusedExec {
@@ -40,13 +41,33 @@ fn describe(step: &Plan) -> String {
         let calls = calls.map(|(call, filter)| {
             let filter = filter.iter().map(|filter| format!(" where {filter}"));
             format!(
-                "{}({}){}",
+                "{}({}{}){}",
                 call.fun().name(),
+                if call.is_distinct() { "DISTINCT " } else { "" },
                 join(call.expressions(), ", "),
                 join(filter, "")
             )
         });
-        format!("aggregate({})", join(calls, ", "))
+        let keys = aggregate.group_expr().expr().iter().map(|(key, _)| key);
+        match (join(keys, ", "), join(calls, ", ")) {
+            (keys, calls) if keys.is_empty() => format!("aggregate({calls})"),
+            (keys, calls) if calls.is_empty() => format!("group({keys})"),
+            (keys, calls) => format!("group({keys}: {calls})"),
+        }
+    } else if let Some(probe) = step.downcast_ref::<HashJoinExec>() {
+        let keys = probe
+            .on()
+            .iter()
+            .map(|(built, probed)| format!("{probed} = {built}"));
+        let residual = probe.filter().map(|filter| filter.expression().to_string());
+        let kind = if probe.null_aware {
+            "NotIn".to_owned()
+        } else {
+            probe.join_type().to_string()
+        };
+        format!("probe({kind}: {})", join(keys.chain(residual), " AND "))
+    } else if let Some(top) = step.downcast_ref::<TopExec>() {
+        format!("top({} by {})", top.rows, top.key)
     } else {
         step.name().to_owned()
     }

@@ -4,44 +4,70 @@
 //! partitioning and statistics are, and they word the error when a row fails.
 
 mod batch;
+mod build;
 mod display;
+mod feed;
+mod groups;
+mod outer;
 mod pushdown;
+mod rows;
+mod seats;
 mod series;
 mod stream;
+mod top;
+mod totals;
 mod usage;
 mod worker;
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics, internal_datafusion_err};
+use datafusion::common::{Result, Statistics, internal_datafusion_err, internal_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalSortExpr;
+use datafusion::physical_expr::expressions::lit;
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::{CardinalityEffect, replace_children_if_necessary};
-use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::filter_pushdown::{FilterDescription, FilterPushdownPhase};
+use datafusion::physical_plan::filter_pushdown::{
+    ChildPushdownResult, FilterDescription, FilterPushdownPhase, FilterPushdownPropagation,
+};
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
-use datafusion::physical_plan::{ExecutionPlan, PlanProperties, SortOrderPushdownResult};
+use datafusion::physical_plan::{
+    ExecutionPlan, PlanProperties, SortOrderPushdownResult, apply_expression_roots,
+};
 use manylane_kernel::Kernel;
 
 use crate::Plan;
-use crate::lower::{Expr, Lowered, Lowering, NotFused, Variant, lower};
+use crate::lower::{Expr, Lowered, Lowering, NotFused, Variant, ends_pipeline, lower};
 use crate::placement::Placement;
+use crate::table::TableScan;
+pub(crate) use batch::record_batch;
+use build::Rendezvous;
+use pushdown::Published;
 pub(crate) use series::SeriesExec;
+pub(crate) use top::TopExec;
 use usage::Ledger;
 pub use usage::Usage;
 
-/// Filters, projections and perhaps a whole-table aggregate, run as one kernel.
+/// Filters, projections and the probes of joins, and perhaps an aggregate or a top-k, run as one
+/// kernel. Its children are its input, and then the build side of each join.
 #[derive(Debug)]
 pub struct FusedExec {
     /// Each step is the input of the next. There is at least one.
     steps: Vec<Plan>,
+    properties: Arc<PlanProperties>,
     placement: Placement,
     /// The most rows that a partition gives.
     fetch: Option<usize>,
+    /// For each join, from the time that DataFusion pushes filters down. Copies share them.
+    published: Arc<OnceLock<Vec<Option<Published>>>>,
+    rendezvous: Rendezvous,
     metrics: ExecutionPlanMetricsSet,
     ledger: Arc<Ledger>,
 }
@@ -49,42 +75,54 @@ pub struct FusedExec {
 impl FusedExec {
     /// Fuses `steps`, if the largest kernel that they could need has a kernel form.
     pub(crate) fn try_new(steps: Vec<Plan>, placement: Placement) -> Lowered<Self> {
-        let fused = Self::unchecked(steps, placement, None);
-        let nullable = (0..fused.input().schema().fields().len()).collect();
-        lower(
-            &fused.steps,
-            &Variant {
-                nullable,
-                ..fused.plain_variant()
-            },
-        )?;
+        let fused = Self::unchecked(steps, placement);
+        let variant = Variant {
+            is_trial: true,
+            ..fused.plain_variant()
+        };
+        lower(&fused.steps, &variant)?;
         Ok(fused)
     }
 
-    fn unchecked(steps: Vec<Plan>, placement: Placement, fetch: Option<usize>) -> Self {
+    fn unchecked(steps: Vec<Plan>, placement: Placement) -> Self {
+        let top = &steps[steps.len() - 1];
+        let mut properties = top.properties().clone();
+        if top.is::<AggregateExec>() {
+            // Groups come in no order, whatever the order of their rows.
+            let mut equivalences = properties.eq_properties.clone();
+            equivalences.clear_orderings();
+            properties =
+                Arc::new(PlanProperties::clone(&properties).with_eq_properties(equivalences));
+        }
         Self {
             steps,
+            properties,
             placement,
-            fetch,
+            fetch: None,
+            published: Arc::default(),
+            rendezvous: Rendezvous::default(),
             metrics: Default::default(),
             ledger: Default::default(),
         }
     }
 
-    fn with_steps(&self, steps: Vec<Plan>) -> Plan {
-        Arc::new(Self::unchecked(steps, self.placement.clone(), self.fetch))
+    fn with_steps(&self, steps: Vec<Plan>) -> Self {
+        Self {
+            fetch: self.fetch,
+            published: self.published.clone(),
+            ..Self::unchecked(steps, self.placement.clone())
+        }
     }
 
     /// This pipeline with one more step, which reads this one's output.
     pub(crate) fn then(&self, step: Plan) -> Lowered<Self> {
-        if self.reduces() || self.fetch.is_some() {
+        let top = self.top();
+        let has_ended = self.ends_in_top() || top.downcast_ref().is_some_and(ends_pipeline);
+        if has_ended || self.reduces() || self.fetch.is_some() {
             return Err(NotFused("the pipeline has ended".to_owned()));
         }
         let mut steps = self.steps.clone();
-        steps.push(replace_children_if_necessary(
-            step,
-            vec![self.top().clone()],
-        )?);
+        steps.push(with_input(&step, top.clone())?);
         Self::try_new(steps, self.placement.clone())
     }
 
@@ -93,8 +131,8 @@ impl FusedExec {
         self.ledger.total()
     }
 
-    /// The kernels that have run: one for each pattern of columns with NULLs that was met. Before
-    /// any has, the kernel for input without NULLs.
+    /// The kernels that have run: one for each pattern of NULLs and long decimals that was met.
+    /// Before any has, the kernel for input without those, and for joins on repeated keys.
     pub fn kernels(&self) -> Result<Vec<Kernel>> {
         match self.ledger.kernels() {
             none if none.is_empty() => {
@@ -113,12 +151,33 @@ impl FusedExec {
         self.top().is::<AggregateExec>()
     }
 
+    pub(crate) fn ends_in_top(&self) -> bool {
+        self.top().is::<TopExec>()
+    }
+
+    /// Whether it may give another number of rows than it takes, an aggregate aside.
     fn filters(&self) -> bool {
-        self.steps.iter().any(|step| step.is::<FilterExec>())
+        let keeps_rows = |step: &Plan| step.is::<ProjectionExec>() || step.is::<AggregateExec>();
+        !self.steps.iter().all(keeps_rows)
+    }
+
+    fn joins(&self) -> impl Iterator<Item = &HashJoinExec> {
+        self.steps.iter().filter_map(|step| step.downcast_ref())
+    }
+
+    fn joins_and_filters(&self) -> impl Iterator<Item = (Arc<HashJoinExec>, Option<Published>)> {
+        let joins = self.steps.iter().cloned();
+        let joins = joins.filter_map(|step| Arc::downcast(step as Arc<dyn Any + Send + Sync>).ok());
+        let filters = self.published.get().into_iter().flatten().cloned();
+        joins.zip(filters.chain(std::iter::repeat(None)))
+    }
+
+    fn own_filters(&self) -> impl Iterator<Item = &Published> {
+        self.published.get().into_iter().flatten().flatten()
     }
 
     fn input(&self) -> &Plan {
-        self.steps[0].children()[0]
+        step_input(&self.steps[0])
     }
 
     fn top(&self) -> &Plan {
@@ -132,6 +191,9 @@ impl FusedExec {
     fn plain_variant(&self) -> Variant {
         Variant {
             series: self.series().map(SeriesExec::start_and_step),
+            dictionaries: TableScan::of(self.input())
+                .map(TableScan::dictionaries)
+                .unwrap_or_default(),
             ..Variant::default()
         }
     }
@@ -141,14 +203,52 @@ impl FusedExec {
         let chain = std::iter::successors(Some(top), |step| step.children().pop().cloned());
         let mut steps: Vec<Plan> = chain.take(self.steps.len()).collect();
         steps.reverse();
-        self.with_steps(steps)
+        Arc::new(self.with_steps(steps))
     }
 }
 
-/// `steps`, reading from `input` instead.
-pub(crate) fn rebuild(steps: &[Plan], mut input: Plan) -> Result<Vec<Plan>> {
+/// The input of a step, which for a join is its probe side.
+pub(crate) fn step_input(step: &Plan) -> &Plan {
+    let children = step.children();
+    children[children.len() - 1]
+}
+
+/// `step`, reading from `input` instead.
+pub(crate) fn with_input(step: &Plan, input: Plan) -> Result<Plan> {
+    let mut children: Vec<Plan> = step.children().into_iter().cloned().collect();
+    children.pop();
+    children.push(input);
+    replace_children_if_necessary(step.clone(), children)
+}
+
+/// As a step, a join has all partitions of its build side merged. The pipeline reads them itself.
+pub(crate) fn merged(build: Plan) -> Plan {
+    Arc::new(CoalescePartitionsExec::new(build))
+}
+
+/// What a join that is a step builds on.
+fn build_input(join: &HashJoinExec) -> &Plan {
+    join.left().children()[0]
+}
+
+/// `steps`, with other `children`: the input, and then the build side of each join.
+fn rebuild(steps: &[Plan], children: &[Plan]) -> Result<Vec<Plan>> {
+    let joins = steps
+        .iter()
+        .filter(|step| step.is::<HashJoinExec>())
+        .count();
+    if children.len() != 1 + joins {
+        return internal_err!("a FusedExec has a child for its input and each join");
+    }
+    let (mut input, mut builds) = (children[0].clone(), children[1..].iter());
     let rebuilt = steps.iter().map(|step| {
-        input = replace_children_if_necessary(step.clone(), vec![input.clone()])?;
+        let build = step.is::<HashJoinExec>().then(|| builds.next()).flatten();
+        let children = build
+            .cloned()
+            .map(merged)
+            .into_iter()
+            .chain([input.clone()]);
+        input = replace_children_if_necessary(step.clone(), children.collect())?;
         Ok(input.clone())
     });
     rebuilt.collect()
@@ -166,11 +266,14 @@ impl ExecutionPlan for FusedExec {
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
-        self.top().properties()
+        &self.properties
     }
 
     fn children(&self) -> Vec<&Plan> {
-        vec![self.input()]
+        [self.input()]
+            .into_iter()
+            .chain(self.joins().map(build_input))
+            .collect()
     }
 
     // `maintains_input_order` is left false although rows keep their order, as `properties` says:
@@ -178,7 +281,10 @@ impl ExecutionPlan for FusedExec {
 
     /// Dealing batches round costs more than most kernels, and would lose the order of the rows.
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
-        vec![self.reduces() && self.series().is_none()]
+        let is_split = self.series().is_some() || TableScan::of(self.input()).is_some();
+        let mut benefits = vec![false; self.children().len()];
+        benefits[0] = (self.reduces() || benefits.len() > 1) && !is_split;
+        benefits
     }
 
     fn apply_expressions(
@@ -190,14 +296,27 @@ impl ExecutionPlan for FusedExec {
                 return Ok(TreeNodeRecursion::Stop);
             }
         }
-        Ok(TreeNodeRecursion::Continue)
+        apply_expression_roots(self.dynamic_expressions_produced(), f)
     }
 
-    fn with_new_children(self: Arc<Self>, mut children: Vec<Plan>) -> Result<Plan> {
-        let input = children
-            .pop()
-            .ok_or_else(|| internal_datafusion_err!("FusedExec has input"))?;
-        Ok(self.with_steps(rebuild(&self.steps, input)?))
+    fn dynamic_expressions_produced(&self) -> Vec<Expr> {
+        self.own_filters()
+            .map(|own| own.filter.clone() as Expr)
+            .collect()
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        Ok(Arc::new(self.with_steps(rebuild(&self.steps, &children)?)))
+    }
+
+    /// The scan keeps the filters that it was given, so they are opened and no longer used.
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        self.own_filters()
+            .try_for_each(|own| own.filter.update(lit(true)))?;
+        Ok(Arc::new(Self {
+            published: Arc::default(),
+            ..self.with_steps(self.steps.clone())
+        }))
     }
 
     fn execute(
@@ -213,22 +332,33 @@ impl ExecutionPlan for FusedExec {
     }
 
     fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
-        vec![ChildStats::At(partition)]
+        let builds = self.joins().map(|_| ChildStats::At(None));
+        [ChildStats::At(partition)]
+            .into_iter()
+            .chain(builds)
+            .collect()
     }
 
     fn statistics_from_inputs(
         &self,
-        input: &[Arc<Statistics>],
+        children: &[Arc<Statistics>],
         args: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
-        let mut steps = self.steps.iter();
-        steps.try_fold(input[0].clone(), |below, step| {
-            step.statistics_from_inputs(&[below], args)
-        })
+        let mut builds = children[1..].iter().cloned();
+        self.steps
+            .iter()
+            .try_fold(children[0].clone(), |below, step| {
+                let build = step.is::<HashJoinExec>().then(|| builds.next()).flatten();
+                let inputs: Vec<_> = build.into_iter().chain([below]).collect();
+                step.statistics_from_inputs(&inputs, args)
+            })
     }
 
     fn cardinality_effect(&self) -> CardinalityEffect {
-        match (self.reduces(), self.filters()) {
+        match (
+            self.reduces() || self.joins().next().is_some(),
+            self.filters(),
+        ) {
             (true, _) => CardinalityEffect::Unknown,
             (false, true) => CardinalityEffect::LowerEqual,
             (false, false) => CardinalityEffect::Equal,
@@ -244,22 +374,34 @@ impl ExecutionPlan for FusedExec {
     }
 
     fn with_fetch(&self, fetch: Option<usize>) -> Option<Plan> {
-        (self.filters() && !self.reduces()).then(|| {
-            Arc::new(Self::unchecked(
-                self.steps.clone(),
-                self.placement.clone(),
-                fetch,
-            )) as _
+        let is_limited = self.filters() && !self.reduces() && !self.ends_in_top();
+        is_limited.then(|| {
+            let copy = self.with_steps(self.steps.clone());
+            Arc::new(Self { fetch, ..copy }) as _
         })
     }
 
     fn gather_filters_for_pushdown(
         &self,
-        _phase: FilterPushdownPhase,
+        phase: FilterPushdownPhase,
         filters: Vec<Expr>,
-        _config: &ConfigOptions,
+        config: &ConfigOptions,
     ) -> Result<FilterDescription> {
-        pushdown::filters_for_input(self, &filters)
+        let publishes = phase == FilterPushdownPhase::Post
+            && config.optimizer.enable_join_dynamic_filter_pushdown
+            && TableScan::of(self.input()).is_none()
+            && self.published.set(pushdown::own_filters(self)).is_ok();
+        let own = publishes.then(|| self.dynamic_expressions_produced());
+        pushdown::describe(self, &filters, own.unwrap_or_default())
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        _phase: FilterPushdownPhase,
+        result: ChildPushdownResult,
+        _config: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Plan>> {
+        Ok(FilterPushdownPropagation::if_any(result))
     }
 
     fn try_pushdown_sort(

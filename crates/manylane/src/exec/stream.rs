@@ -6,19 +6,21 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err, internal_datafusion_err};
+use datafusion::common::{DataFusionError, JoinType, Result, exec_datafusion_err};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
 use datafusion::physical_plan::metrics::{BaselineMetrics, RecordOutput};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, collect};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 
+use super::build::BuildSide;
 use super::series::{self, RUN_ROWS, SeriesExec};
-use super::worker::{self, Done, Work, Worker};
-use super::{FusedExec, batch, rebuild};
+use super::worker::{Work, Worker};
+use super::{FusedExec, rebuild, record_batch, step_input};
 use crate::Plan;
+use crate::table::{TableScan, decoded};
 
 /// The most input that a morsel holds on to, columns that pass through included.
 const MAX_MORSEL_BYTES: usize = 256 << 20;
@@ -26,51 +28,74 @@ const MAX_MORSEL_BYTES: usize = 256 << 20;
 /// Morsels start at one batch and grow by this factor, so that a `LIMIT` reads little.
 const MORSEL_GROWTH: usize = 4;
 
+type Batches<T> = Box<dyn Iterator<Item = T> + Send>;
+
 pub(super) fn execute(
     fused: &FusedExec,
     partition: usize,
     context: Arc<TaskContext>,
 ) -> Result<SendableRecordBatchStream> {
     let batch_rows = context.session_config().batch_size();
-    let source = match fused.series() {
-        Some(series) => Source::Series {
-            series: series.clone(),
-            rows: series.range(partition),
-            batch_rows: if fused.reduces() {
-                RUN_ROWS
-            } else {
-                batch_rows as u64
-            },
-            no_columns: Arc::new(Schema::empty()),
-        },
-        None => Source::Batches(fused.input().execute(partition, context.clone())?),
+    let (input, reduces) = (fused.input().clone(), fused.reduces());
+    let partitions = input.output_partitioning().partition_count();
+    let builds = fused
+        .rendezvous
+        .join(fused.joins_and_filters(), partitions, &context);
+    let mut worker = Worker::new(fused, partition, &context);
+    // A sort tightens its own filter on the scan by the rows that it sees, so it must see them early.
+    let coalesces = fused.filters() && !reduces && !fused.ends_in_top();
+    let coalescer =
+        coalesces.then(|| LimitedBatchCoalescer::new(fused.schema(), batch_rows, fused.fetch));
+    let (steps, metrics) = (
+        fused.steps.clone(),
+        BaselineMetrics::new(&fused.metrics, partition),
+    );
+    // The input starts after the builds, so that its scan has their filters.
+    let start = async move {
+        worker.bind(builds.await?);
+        let source = match worker.builds.iter().any(drops_every_row) {
+            true => Source::Stored(Box::new(std::iter::empty())),
+            false => Source::open(&input, partition, reduces, &context)?,
+        };
+        let partition = Partition {
+            running: Some((source, worker)),
+            work: None,
+            has_more: true,
+            morsel_rows: 1,
+            gathers: !input.boundedness().is_unbounded(),
+            last: None,
+            coalescer,
+            ready: VecDeque::new(),
+            error: None,
+            steps,
+            metrics,
+            context,
+        };
+        Ok::<_, DataFusionError>(futures::stream::try_unfold(
+            partition,
+            |mut partition| async { Ok(partition.next().await?.map(|batch| (batch, partition))) },
+        ))
     };
-    let coalesces = fused.filters() && !fused.reduces();
-    let partition = Partition {
-        source: Some(source),
-        worker: Some(Worker::new(fused, partition)?),
-        morsel_rows: 1,
-        gathers: !fused.input().boundedness().is_unbounded(),
-        reduces: fused.reduces(),
-        coalescer: coalesces
-            .then(|| LimitedBatchCoalescer::new(fused.schema(), batch_rows, fused.fetch)),
-        ready: VecDeque::new(),
-        error: None,
-        steps: fused.steps.clone(),
-        metrics: BaselineMetrics::new(&fused.metrics, partition),
-        context,
-    };
-    let batches = futures::stream::try_unfold(partition, |mut partition| async {
-        Ok(partition.next().await?.map(|batch| (batch, partition)))
-    });
+    let batches = futures::stream::once(start).try_flatten().fuse();
     Ok(Box::pin(RecordBatchStreamAdapter::new(
         fused.schema(),
-        batches.fuse(),
+        batches,
     )))
+}
+
+fn drops_every_row(side: &BuildSide) -> bool {
+    use JoinType as J;
+    side.rows() == 0
+        && !matches!(
+            side.join.join_type(),
+            J::Right | J::Full | J::RightAnti | J::RightMark
+        )
 }
 
 enum Source {
     Batches(SendableRecordBatchStream),
+    /// A table in memory, in its compact forms.
+    Stored(Batches<RecordBatch>),
     Series {
         series: SeriesExec,
         rows: Range<u64>,
@@ -80,19 +105,41 @@ enum Source {
 }
 
 impl Source {
+    fn open(
+        input: &Plan,
+        partition: usize,
+        reduces: bool,
+        context: &Arc<TaskContext>,
+    ) -> Result<Self> {
+        Ok(if let Some(series) = input.downcast_ref::<SeriesExec>() {
+            Self::Series {
+                series: series.clone(),
+                rows: series.range(partition),
+                batch_rows: match reduces {
+                    true => RUN_ROWS,
+                    false => context.session_config().batch_size() as u64,
+                },
+                no_columns: Arc::new(Schema::empty()),
+            }
+        } else if let Some(table) = TableScan::of(input) {
+            Self::Stored(Box::new(table.stored(partition)))
+        } else {
+            Self::Batches(input.execute(partition, context.clone())?)
+        })
+    }
+
     async fn next(&mut self) -> Option<Result<RecordBatch>> {
         match self {
             Self::Batches(stream) => stream.next().await,
+            Self::Stored(batches) => batches.next().map(Ok),
             Self::Series {
                 rows,
                 batch_rows,
                 no_columns,
                 ..
             } => {
-                // Nothing below yields, and a query can be cancelled only where it does.
-                tokio::task::consume_budget().await;
                 let rows = series::take(rows, *batch_rows)?;
-                Some(batch::record_batch(
+                Some(record_batch(
                     no_columns,
                     Vec::new(),
                     (rows.end - rows.start) as usize,
@@ -103,31 +150,38 @@ impl Source {
 
     fn position(&self) -> u64 {
         match self {
-            Self::Batches(_) => 0,
             Self::Series { rows, .. } => rows.start,
+            _ => 0,
         }
     }
 
     /// The input row at `row` of `work`, with all its columns.
-    fn row(&self, work: &Work, row: usize) -> Result<Vec<RecordBatch>> {
-        let position = work.first_row + row as u64;
-        match self {
-            Self::Batches(_) => Ok(worker::slice(&work.batches, row, row + 1)),
-            Self::Series { series, .. } => Ok(vec![series.batch(position..position + 1)?]),
+    fn row(&self, work: &Work, mut row: usize) -> Result<RecordBatch> {
+        if let Self::Series { series, .. } = self {
+            let position = work.first_row + row as u64;
+            return series.batch(position..position + 1);
         }
+        let mut batches = &work.batches[..];
+        while row >= batches[0].num_rows() {
+            (row, batches) = (row - batches[0].num_rows(), &batches[1..]);
+        }
+        Ok(batches[0].slice(row, 1))
     }
 }
 
 struct Partition {
     /// Dropped as soon as no more is needed, which stops the operators below.
-    source: Option<Source>,
-    /// Absent while it runs on another thread.
-    worker: Option<Worker>,
+    running: Option<(Source, Worker)>,
+    /// A morsel that a run has stopped in.
+    work: Option<Work>,
+    /// Whether the source may have more.
+    has_more: bool,
     /// The rows to gather for the next morsel.
     morsel_rows: usize,
     /// Whether a batch may wait for others. On an endless input, they might never come.
     gathers: bool,
-    reduces: bool,
+    /// What comes out once the input has ended.
+    last: Option<Batches<Result<RecordBatch>>>,
     coalescer: Option<LimitedBatchCoalescer>,
     ready: VecDeque<RecordBatch>,
     /// Raised once the rows before it have been handed on.
@@ -147,49 +201,65 @@ impl Partition {
             if let Some(batch) = coalesced.or_else(|| self.ready.pop_front()) {
                 return Ok(Some(batch.record_output(&self.metrics)));
             }
-            match self.source.take() {
-                Some(source) => self.advance(source).await?,
-                None => return self.error.take().map_or(Ok(None), Err),
+            // Not every source yields, and a query can be cancelled only where something does.
+            tokio::task::consume_budget().await;
+            if let Some((source, worker)) = self.running.take() {
+                self.advance(source, worker).await?;
+            } else if let Some(batch) = self.last.as_mut().and_then(Iterator::next) {
+                if self.push(vec![batch?])? {
+                    self.last = None;
+                }
+            } else if let Some(mut coalescer) = self.coalescer.take() {
+                coalescer.finish()?;
+                self.ready
+                    .extend(std::iter::from_fn(|| coalescer.next_completed_batch()));
+            } else {
+                return self.error.take().map_or(Ok(None), Err);
             }
         }
     }
 
-    /// Runs one morsel, and puts `source` back if there may be another.
-    async fn advance(&mut self, mut source: Source) -> Result<()> {
-        let (work, mut more) = self.gather(&mut source).await;
+    /// Makes one run, and puts `source` and `worker` back if there may be another.
+    async fn advance(&mut self, mut source: Source, mut worker: Worker) -> Result<()> {
+        let mut work = match self.work.take() {
+            Some(work) => work,
+            None => self.gather(&mut source).await,
+        };
         if !work.batches.is_empty() {
-            let (work, done) = self.run(work).await?;
-            if self.push(done.batches)? {
-                (more, self.error) = (false, None);
-            } else if let Some(row) = done.failed_row {
-                let error = replay(&self.steps, source.row(&work, row)?, &self.context).await;
-                (more, self.error) = (false, Some(error));
+            let batches;
+            (batches, worker, work) = self.run(worker, work).await?;
+            if self.push(batches)? {
+                self.error = None;
+                return Ok(());
+            } else if !work.is_done {
+                (self.work, self.running) = (Some(work), Some((source, worker)));
+                return Ok(());
+            } else if let Some(row) = work.failed_row {
+                let (row, builds) = (source.row(&work, row)?, worker.builds.clone());
+                self.error = Some(replay(&self.steps, row, &builds, &self.context).await);
+                return Ok(());
             }
         }
-        if more {
-            self.source = Some(source);
-        } else if let Some(coalescer) = &mut self.coalescer {
-            coalescer.finish()?;
-        } else if let (true, None, Some(worker)) = (self.reduces, &self.error, &self.worker) {
-            self.ready.push_back(worker.state()?);
+        if self.has_more {
+            self.running = Some((source, worker));
+        } else if self.error.is_none() {
+            let _timer = self.metrics.elapsed_compute().timer();
+            self.last = Some(Box::new(worker.finish()?));
         }
         Ok(())
     }
 
-    /// The next morsel, and whether the source may have more.
-    async fn gather(&mut self, source: &mut Source) -> (Work, bool) {
-        let mut work = Work {
-            batches: Vec::new(),
-            first_row: source.position(),
-        };
+    /// The next morsel.
+    async fn gather(&mut self, source: &mut Source) -> Work {
+        let mut work = Work::new(source.position());
         let (mut rows, mut bytes) = (0, 0);
         loop {
             let batch = match source.next().await {
                 Some(Ok(batch)) if batch.num_rows() == 0 => continue,
                 Some(Ok(batch)) => batch,
                 end => {
-                    self.error = end.and_then(Result::err);
-                    return (work, false);
+                    (self.error, self.has_more) = (end.and_then(Result::err), false);
+                    return work;
                 }
             };
             rows += batch.num_rows();
@@ -203,43 +273,50 @@ impl Partition {
             };
             work.batches.push(batch);
             if full {
-                return (work, true);
+                return work;
             }
         }
     }
 
-    async fn run(&mut self, work: Work) -> Result<(Work, Done)> {
-        let mut worker = self
-            .worker
-            .take()
-            .ok_or_else(|| internal_datafusion_err!("no worker"))?;
+    async fn run(
+        &mut self,
+        mut worker: Worker,
+        mut work: Work,
+    ) -> Result<(Vec<RecordBatch>, Worker, Work)> {
         let _timer = self.metrics.elapsed_compute().timer();
-        let blocks = worker.blocks();
-        let run = move || (worker.run(&work), worker, work);
-        let (done, worker, work) = match blocks {
+        let blocks = worker.seats.block();
+        let run = move || (worker.run(&mut work), worker, work);
+        let (batches, worker, work) = match blocks {
             false => run(),
             true => tokio::task::spawn_blocking(run)
                 .await
                 .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?,
         };
         if self.gathers {
-            let rows: usize = work.batches.iter().map(RecordBatch::num_rows).sum();
-            self.morsel_rows = worker.morsel_rows().min(rows.saturating_mul(MORSEL_GROWTH));
+            let grown = work.rows().saturating_mul(MORSEL_GROWTH);
+            self.morsel_rows = worker.seats.morsel_rows.min(grown);
         }
-        self.worker = Some(worker);
-        Ok((work, done?))
+        Ok((batches?, worker, work))
     }
 
     /// Queues `batches`. Returns whether the partition has all the rows that it should fetch.
     fn push(&mut self, batches: Vec<RecordBatch>) -> Result<bool> {
-        let Some(coalescer) = &mut self.coalescer else {
-            self.ready.extend(batches);
-            return Ok(false);
-        };
         let _timer = self.metrics.elapsed_compute().timer();
+        let most = self.context.session_config().batch_size();
         for batch in batches {
-            if coalescer.push_batch(batch)? == PushBatchStatus::LimitReached {
-                return Ok(true);
+            for start in (0..batch.num_rows()).step_by(most) {
+                let piece = match batch.num_rows() {
+                    rows if rows <= most => batch.clone(),
+                    rows => batch.slice(start, most.min(rows - start)),
+                };
+                match &mut self.coalescer {
+                    Some(coalescer) => {
+                        if coalescer.push_batch(piece)? == PushBatchStatus::LimitReached {
+                            return Ok(true);
+                        }
+                    }
+                    None => self.ready.push_back(piece),
+                }
             }
         }
         Ok(false)
@@ -249,13 +326,23 @@ impl Partition {
 /// The error that DataFusion raises for a row that failed in the kernel.
 async fn replay(
     steps: &[Plan],
-    row: Vec<RecordBatch>,
+    row: RecordBatch,
+    builds: &[BuildSide],
     context: &Arc<TaskContext>,
 ) -> DataFusionError {
     let replayed = async {
-        let input =
-            MemorySourceConfig::try_new_exec(&[row], steps[0].children()[0].schema(), None)?;
-        let top = rebuild(steps, input.clone())?.pop().unwrap_or(input);
+        let scan = |batch: RecordBatch| {
+            Ok(
+                MemorySourceConfig::try_new_exec(&[vec![batch.clone()]], batch.schema(), None)?
+                    as Plan,
+            )
+        };
+        let row = decoded(&row, &step_input(&steps[0]).schema());
+        let inputs = [row].into_iter().chain(builds.iter().map(BuildSide::batch));
+        let inputs = inputs
+            .map(|batch| scan(batch?))
+            .collect::<Result<Vec<_>>>()?;
+        let top = rebuild(steps, &inputs)?.pop().unwrap_or(inputs[0].clone());
         collect(top, context.clone()).await
     };
     // A math function's last bit can carry a value over an edge that DataFusion's stays short of.

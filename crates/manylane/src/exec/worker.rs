@@ -1,262 +1,304 @@
-//! Runs one partition's morsels on the pipeline's devices, in turn.
+//! Takes one partition's morsels through the pipeline's kernel.
 //!
-//! A morsel counts whole or not at all, so one that a GPU fails on is simply run again elsewhere.
+//! The kernel follows the data. It is lowered when the first morsel arrives, and again whenever one
+//! has NULLs or long decimals where those before had none.
 
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, RecordBatch};
-use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::buffer::Buffer;
+use datafusion::common::{Result, internal_err};
+use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
-use manylane_kernel::{DeviceError, Morsel, Outcome, RunStats, Runner, Scalar, Sink};
+use manylane_kernel::{Chunk, Groups, Morsel, Outcome, Rest, Sink, Table};
 
-use super::usage::{Ledger, Usage, lock};
-use super::{FusedExec, batch, relower};
-use crate::lower::{Argument, Lowering, Output, Variant, kernel_scalar};
-use crate::placement::{self, Placement, device_error};
-use crate::{DeviceName, Plan};
+use super::build::Builds;
+use super::feed::{Held, Sources, facts};
+use super::rows::Rows;
+use super::seats::{Bound, Seats};
+use super::top::{Leaders, TopExec};
+use super::totals::{Grouping, Totals};
+use super::{FusedExec, groups, relower};
+use crate::Plan;
+use crate::encoding::PerDictionary;
+use crate::lower::{Finish, Input, Lowering, Part, Source, TableInput, Variant, marks_build};
 
-/// The input of one run.
-#[derive(Debug)]
+/// The rows that an aggregate takes in one run, after which its query can be cancelled.
+const AGGREGATE_ROOM: usize = 1 << 22;
+
+/// A run that takes up a row again first goes over the turns that it has given. So the room grows
+/// with those, up to this many times its usual size.
+const MAX_ROOM_GROWTH: usize = 64;
+
+/// A morsel, and how far it has been taken.
+#[derive(Debug, Default)]
 pub(super) struct Work {
     /// For a series, these have no columns.
     pub batches: Vec<RecordBatch>,
     /// For a series, the position of the first row in it.
     pub first_row: u64,
-}
-
-/// What one run gave.
-#[derive(Debug, Default)]
-pub(super) struct Done {
-    /// The output of the rows before any that failed.
-    pub batches: Vec<RecordBatch>,
-    /// The position in the work of the first row that failed.
+    /// The first row that is known to fail. The rows before it still count, since a `LIMIT` above
+    /// may be satisfied with them.
     pub failed_row: Option<usize>,
+    pub is_done: bool,
+    rest: Rest,
+    /// The kernel's columns for each batch, from the first run on.
+    columns: Vec<Vec<Held>>,
 }
 
-/// A device, and the current kernel on it once that has been needed.
-struct Seat {
-    device: DeviceName,
-    runner: Option<Box<dyn Runner>>,
+impl Work {
+    pub(super) fn new(first_row: u64) -> Self {
+        Self {
+            first_row,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.batches.iter().map(RecordBatch::num_rows).sum()
+    }
 }
 
 pub(super) struct Worker {
     steps: Vec<Plan>,
-    schema: SchemaRef,
-    placement: Placement,
+    pub builds: Builds,
     variant: Variant,
-    lowering: Lowering,
-    seats: Vec<Seat>,
-    turn: usize,
-    morsel_rows: usize,
-    /// For an aggregate, each output so far. `None` is NULL.
-    totals: Vec<Option<Scalar>>,
-    ledger: Arc<Ledger>,
-    usage: Arc<Mutex<Usage>>,
+    current: Option<Arc<(Lowering, Vec<Table>)>>,
+    pub seats: Seats,
+    /// The codes in a join's keys of each dictionary that probes it.
+    key_codes: HashMap<Input, PerDictionary<Vec<u32>>>,
+    rows: Rows,
+    totals: Totals,
+    grouping: Grouping,
+    batch_rows: usize,
+    max_groups: usize,
 }
 
 impl Worker {
-    pub(super) fn new(fused: &FusedExec, partition: usize) -> Result<Self> {
-        let variant = fused.plain_variant();
-        let lowering = relower(&fused.steps, &variant)?;
-        let of_no_rows = |output: &Output| {
-            matches!(output, Output::Reduced { rows: None, .. }).then(|| Scalar::from(0_i64))
-        };
-        let seats = fused.placement.devices.iter().map(|&device| Seat {
-            device,
-            runner: None,
-        });
-        Ok(Self {
+    pub(super) fn new(fused: &FusedExec, partition: usize, context: &Arc<TaskContext>) -> Self {
+        let top = fused.top().downcast_ref::<TopExec>();
+        let relations = fused.children().into_iter();
+        let max_groups = fused.placement.max_groups;
+        Self {
             steps: fused.steps.clone(),
-            schema: fused.schema(),
-            placement: fused.placement.clone(),
-            totals: lowering.outputs.iter().map(of_no_rows).collect(),
-            variant,
-            lowering,
-            seats: seats.collect(),
-            turn: partition,
-            morsel_rows: 1,
-            ledger: fused.ledger.clone(),
-            usage: fused.ledger.open_account(),
-        })
-    }
-
-    /// Whether a run may wait for a driver.
-    pub(super) fn blocks(&self) -> bool {
-        self.seats.iter().any(|seat| seat.device != DeviceName::CPU)
-    }
-
-    /// The rows that the devices opened so far would like in a morsel.
-    pub(super) fn morsel_rows(&self) -> usize {
-        self.morsel_rows
-    }
-
-    pub(super) fn run(&mut self, work: &Work) -> Result<Done> {
-        self.admit_nulls(&work.batches)?;
-        let outcome = self.outcome(work)?;
-        let Outcome::Failed { row } = outcome else {
-            return Ok(Done {
-                batches: self.output(work, outcome)?,
-                failed_row: None,
-            });
-        };
-        // The rows before it still count: a LIMIT above may be satisfied with them.
-        let mut done = Done {
-            batches: Vec::new(),
-            failed_row: Some(row),
-        };
-        if row > 0 && matches!(self.lowering.kernel.sink(), Sink::Emit(_)) {
-            let before = Work {
-                batches: slice(&work.batches, 0, row),
-                first_row: work.first_row,
-            };
-            let outcome = self.outcome(&before)?;
-            done.batches = self.output(&before, outcome)?;
-        }
-        Ok(done)
-    }
-
-    /// An aggregate's partial state.
-    pub(super) fn state(&self) -> Result<RecordBatch> {
-        let fields = self.schema.fields().iter().zip(&self.totals);
-        let columns = fields.map(|(field, &total)| batch::reduced_array(field.data_type(), total));
-        batch::record_batch(&self.schema, columns.collect::<Result<_>>()?, 1)
-    }
-
-    /// Moves to a kernel that expects NULLs in every column where they have been seen.
-    fn admit_nulls(&mut self, batches: &[RecordBatch]) -> Result<()> {
-        let has_nulls = |&&index: &&usize| {
-            batches
-                .iter()
-                .any(|batch| batch.column(index).logical_null_count() > 0)
-        };
-        let new: Vec<usize> = self
-            .lowering
-            .reads
-            .difference(&self.variant.nullable)
-            .filter(has_nulls)
-            .copied()
-            .collect();
-        if new.is_empty() {
-            return Ok(());
-        }
-        self.variant.nullable.extend(new);
-        self.lowering = relower(&self.steps, &self.variant)?;
-        self.seats.iter_mut().for_each(|seat| seat.runner = None);
-        self.admit_nulls(batches)
-    }
-
-    fn outcome(&mut self, work: &Work) -> Result<Outcome> {
-        let inputs = &self.lowering.inputs;
-        let validities: Vec<_> = work
-            .batches
-            .iter()
-            .map(|b| batch::validities(b, inputs))
-            .collect();
-        let chunks = work.batches.iter().zip(&validities);
-        let chunks = chunks.map(|(batch, validities)| batch::chunk(batch, inputs, validities));
-        let morsel = Morsel {
-            first_row: work.first_row,
-            chunks: chunks.collect::<Result<_>>()?,
-        };
-        loop {
-            let seat = self.turn % self.seats.len();
-            let device = self.seats[seat].device;
-            match self.run_on(seat, &morsel)? {
-                Ok(outcome) => {
-                    self.turn = seat + 1;
-                    return Ok(outcome);
-                }
-                Err(error) if device != DeviceName::CPU && self.placement.has_cpu() => {
-                    let warning = format!("the CPU took over from {device}: {error}");
-                    if self.ledger.note_failure(device, &warning) {
-                        self.placement.warnings.send(&warning);
-                    }
-                    self.seats.remove(seat);
-                }
-                Err(error) => return Err(device_error(error)),
-            }
+            builds: Builds::default(),
+            variant: Variant {
+                is_running: true,
+                ..fused.plain_variant()
+            },
+            current: None,
+            seats: Seats::new(&fused.placement, &fused.ledger, partition),
+            key_codes: HashMap::new(),
+            rows: Rows {
+                schema: fused.schema(),
+                sources: relations.map(|plan| Sources::new(plan.schema())).collect(),
+                matches: Default::default(),
+                leaders: top.map(|top| Leaders::new(top.rows)),
+            },
+            totals: Totals::default(),
+            grouping: Grouping::new(max_groups, context),
+            batch_rows: context.session_config().batch_size(),
+            max_groups,
         }
     }
 
-    /// The inner error is the device's.
-    fn run_on(&mut self, seat: usize, morsel: &Morsel<'_>) -> Result<Result<Outcome, DeviceError>> {
-        let device = self.seats[seat].device;
-        let runner = match self.seats[seat].runner.take() {
-            Some(runner) => Ok(runner),
-            None => self.start(device, &self.arguments()?),
+    pub(super) fn bind(&mut self, builds: Builds) {
+        self.variant.joins = builds.iter().map(|side| side.keys.clone()).collect();
+        self.builds = builds;
+    }
+
+    /// Takes `work` as far as one run goes, and gives the output.
+    pub(super) fn run(&mut self, work: &mut Work) -> Result<Vec<RecordBatch>> {
+        let mut output = Vec::new();
+        if work.columns.is_empty() {
+            work.columns = self.prepare(&work.batches, &mut output)?;
+        }
+        let Some(current) = self.current.clone() else {
+            return internal_err!("a morsel was prepared for no kernel");
         };
-        Ok(runner.and_then(|runner| {
-            let mut stats = RunStats::default();
-            let outcome = self.seats[seat]
-                .runner
-                .insert(runner)
-                .run(morsel, &mut stats)?;
-            lock(&self.usage).record(device, morsel.rows(), &stats);
-            Ok(outcome)
-        }))
-    }
-
-    fn start(
-        &mut self,
-        name: DeviceName,
-        arguments: &[Scalar],
-    ) -> Result<Box<dyn Runner>, DeviceError> {
-        let started = Instant::now();
-        let device = placement::open(name)?;
-        let runner = device.compile(&self.lowering.kernel)?.start(arguments)?;
-        lock(&self.usage).compile_time += started.elapsed();
-        self.ledger.note_kernel(&self.lowering.kernel);
-        self.morsel_rows = self.morsel_rows.max(device.morsel_rows());
-        Ok(runner)
-    }
-
-    /// Scalar subqueries have their values by the time that the first batch arrives.
-    fn arguments(&self) -> Result<Vec<Scalar>> {
-        let one_row = batch::record_batch(&Arc::new(Schema::empty()), Vec::new(), 1)?;
-        let scalars = self.lowering.arguments.iter().map(|argument| {
-            let (Argument::Value(expr) | Argument::Validity(expr)) = argument;
-            let value = ScalarValue::try_from_array(&expr.evaluate(&one_row)?.into_array(1)?, 0)?;
-            match argument {
-                Argument::Validity(_) => Ok(Scalar::from(!value.is_null())),
-                Argument::Value(_) => {
-                    kernel_scalar(&value).map_err(|why| internal_datafusion_err!("{}", why.0))
-                }
-            }
+        let (lowering, tables) = &*current;
+        let chunks = work.batches.iter().zip(&work.columns);
+        let chunks = chunks.map(|(batch, columns)| Chunk {
+            rows: batch.num_rows(),
+            columns: columns.iter().map(Held::column).collect(),
         });
-        scalars.collect()
-    }
-
-    fn output(&mut self, work: &Work, outcome: Outcome) -> Result<Vec<RecordBatch>> {
-        let outputs = &self.lowering.outputs;
-        match (outcome, self.lowering.kernel.sink()) {
-            (Outcome::Emitted(emitted), _) => {
-                batch::emitted_batches(&self.schema, outputs, &work.batches, emitted)
+        let (start, end) = (work.rest, work.failed_row.unwrap_or(work.rows()));
+        let room = match lowering.finish {
+            Finish::Rows(_) => self.batch_rows.max(work.rows()),
+            Finish::Groups(_) => self.max_groups,
+            Finish::Totals(_) => AGGREGATE_ROOM,
+        };
+        let whole = Morsel {
+            threshold: (self.rows.leaders.as_ref()).map_or(u64::MAX, |leaders| leaders.threshold),
+            room: (start.skip as usize).clamp(room, room.saturating_mul(MAX_ROOM_GROWTH)),
+            ..Morsel::new(work.first_row, chunks.collect())
+        };
+        let bound = Bound {
+            kernel: &lowering.kernel,
+            arguments: &lowering.arguments,
+            tables,
+        };
+        let mut outcome = self
+            .seats
+            .run(&bound, &whole.part(lowering.kernel.columns(), start, end))?;
+        work.rest.row = end;
+        if let Outcome::Stopped(piece, Rest { row, skip }) = outcome {
+            let row = start.row + row;
+            (outcome, work.rest) = (*piece, Rest { row, skip });
+        }
+        work.is_done = work.rest.row == end;
+        match (outcome, &lowering.finish, lowering.kernel.sink()) {
+            (Outcome::Failed { row }, finish, _) => {
+                (work.failed_row, work.rest) = (Some(start.row + row), start);
+                work.is_done = row == 0 || !matches!(finish, Finish::Rows(_));
             }
-            (Outcome::Reduced(scalars), Sink::Reduce(reductions)) => {
-                for (output, total) in outputs.iter().zip(&mut self.totals) {
-                    if let Output::Reduced { value, rows } = *output
-                        && rows.is_none_or(|rows| scalars[rows].bits() > 0)
-                    {
-                        let (op, next) = (reductions[value].op, scalars[value]);
-                        *total = Some(total.map_or(next, |total| op.merge(total, next)));
+            (Outcome::Emitted(emitted), Finish::Rows(layout), _) => {
+                let inputs = (&work.batches[..], start.row..end);
+                output.extend(self.rows.batches(layout, &self.builds, inputs, emitted)?);
+            }
+            (Outcome::Reduced(results), Finish::Totals(totals), Sink::Reduce(reductions)) => {
+                self.totals.add(totals, reductions, &results);
+            }
+            (Outcome::Grouped(groups), ..) => {
+                self.hand_on(&groups, &mut output)?;
+                if self
+                    .grouping
+                    .is_full(work.rest.row - start.row, self.seats.held())
+                {
+                    self.flush(&mut output)?;
+                    if work.is_done {
+                        self.grouping.reset();
                     }
                 }
-                Ok(Vec::new())
             }
-            (outcome, _) => internal_err!("a kernel gave {outcome:?} out of turn"),
+            (outcome, ..) => return internal_err!("a kernel gave {outcome:?} out of turn"),
         }
+        Ok(output)
     }
-}
 
-/// The rows of `batches` from `start` up to `end`, counted across them all.
-pub(super) fn slice(batches: &[RecordBatch], start: usize, end: usize) -> Vec<RecordBatch> {
-    let mut passed = 0;
-    let parts = batches.iter().filter_map(|batch| {
-        let [from, to] = [start, end].map(|row| row.saturating_sub(passed).min(batch.num_rows()));
-        passed += batch.num_rows();
-        (from < to).then(|| batch.slice(from, to - from))
-    });
-    parts.collect()
+    /// What comes out once the input has ended.
+    pub(super) fn finish(mut self) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        let mut output = Vec::from_iter(self.totals.batch(&self.rows.schema)?);
+        self.flush(&mut output)?;
+        let marks = self
+            .builds
+            .last()
+            .is_some_and(|side| marks_build(&side.join));
+        let unmatched = marks.then(|| self.rows.matches.finish(self.builds, self.batch_rows));
+        Ok(output
+            .into_iter()
+            .map(Ok)
+            .chain(unmatched.flatten().into_iter().flatten()))
+    }
+
+    fn flush(&mut self, output: &mut Vec<RecordBatch>) -> Result<()> {
+        let held = self.seats.flush();
+        held.iter()
+            .try_for_each(|groups| self.hand_on(groups, output))
+    }
+
+    fn hand_on(&self, groups: &Groups, output: &mut Vec<RecordBatch>) -> Result<()> {
+        if let Some(Finish::Groups(layout)) = self.current.as_ref().map(|current| &current.0.finish)
+        {
+            let strings =
+                |source: &Source, codes| self.grouping.decode(&self.builds, source, codes);
+            output.extend(groups::batches(
+                &self.rows.schema,
+                layout,
+                groups,
+                &strings,
+            )?);
+        }
+        Ok(())
+    }
+
+    /// Moves to a kernel that fits `batches`, and gives its columns for each of them.
+    fn prepare(
+        &mut self,
+        batches: &[RecordBatch],
+        output: &mut Vec<RecordBatch>,
+    ) -> Result<Vec<Vec<Held>>> {
+        let mut arrays: HashMap<Source, Vec<ArrayRef>> = HashMap::new();
+        let mut newer = None;
+        if self.current.is_none() {
+            newer = Some(relower(&self.steps, &self.variant)?);
+        }
+        let current = self.current.clone();
+        while let Some(lowering) = newer
+            .as_ref()
+            .or(current.as_ref().map(|current| &current.0))
+            && self.observe(&lowering.sources, batches, &mut arrays)?
+        {
+            newer = Some(relower(&self.steps, &self.variant)?);
+        }
+        if let Some(lowering) = newer {
+            if current.is_none_or(|current| current.0.kernel != lowering.kernel) {
+                self.flush(output)?;
+                self.seats.clear();
+            }
+            let tables = lowering.tables.iter().map(|table| match table {
+                TableInput::Known(table) => Ok(table.clone()),
+                TableInput::Built(input) => {
+                    self.builds[input.source.relation - 1].table(input, &self.builds)
+                }
+            });
+            let tables = tables.collect::<Result<_>>()?;
+            self.current = Some(Arc::new((lowering, tables)));
+        }
+        let current = self.current.clone();
+        let inputs = current
+            .as_ref()
+            .map_or(&[][..], |current| &current.0.inputs);
+        let columns = (0..batches.len()).map(|batch| {
+            let part = |input: &Input| self.part(input, &arrays[&input.source][batch]);
+            inputs.iter().map(part).collect()
+        });
+        columns.collect()
+    }
+
+    /// Computes those of `sources` that are not in `arrays`. Returns whether any holds more than the
+    /// variant allows for.
+    fn observe(
+        &mut self,
+        sources: &[Source],
+        batches: &[RecordBatch],
+        arrays: &mut HashMap<Source, Vec<ArrayRef>>,
+    ) -> Result<bool> {
+        let mut has_grown = false;
+        for source in sources {
+            let known = self.variant.facts.get(source).copied();
+            let mut seen = known.unwrap_or_default();
+            if let Some(join) = source.relation.checked_sub(1).filter(|_| known.is_none()) {
+                seen = self.builds[join].source(source)?.1;
+            } else if source.relation == 0 && !arrays.contains_key(source) {
+                let of_batch = |batch: &RecordBatch| {
+                    let column = |index| Ok(batch.column(index).clone());
+                    self.rows.sources[0].get(source, batch.num_rows(), column)
+                };
+                let computed = batches.iter().map(of_batch).collect::<Result<Vec<_>>>()?;
+                seen = computed
+                    .iter()
+                    .fold(seen, |seen, array| seen.or(facts(array)));
+                arrays.insert(source.clone(), computed);
+            }
+            has_grown |= seen != known.unwrap_or_default();
+            if known != Some(seen) {
+                self.variant.facts.insert(source.clone(), seen);
+            }
+        }
+        Ok(has_grown)
+    }
+
+    fn part(&mut self, input: &Input, array: &ArrayRef) -> Result<Held> {
+        let codes = match input.part {
+            Part::Codes => self.grouping.encode(&input.source, array)?,
+            Part::KeyCodes { relation, key } => {
+                let known = self.key_codes.entry(input.clone()).or_default();
+                self.builds[relation - 1].strings[key].find(array, known)?
+            }
+            part => return Held::new(array, part),
+        };
+        Ok(Held::Values(Buffer::from_vec(codes)))
+    }
 }

@@ -9,6 +9,8 @@ use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
 use crate::fuse::{fuse, obstacle};
 use crate::lower::{Expr, is_leaf};
@@ -57,6 +59,12 @@ pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
             Some((AggregateMode::Final, true)) => {
                 "it merges one row from each partition".to_owned()
             }
+            _ if node.is::<SortExec>() && follows_top(node) => {
+                "it orders the rows that a kernel has kept".to_owned()
+            }
+            _ if node.is::<SortPreservingMergeExec>() => {
+                "it merges the sorted rows of all partitions".to_owned()
+            }
             _ if node.children().is_empty() => return Vec::new(),
             _ => whole.clone(),
         };
@@ -67,6 +75,17 @@ pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
         format!("{name}: {}: not fused: {why}", quote(expr))
     });
     lines.collect()
+}
+
+fn follows_top(mut node: &Plan) -> bool {
+    while let [input] = node.children()[..] {
+        match input.downcast_ref::<FusedExec>() {
+            Some(fused) => return fused.ends_in_top(),
+            None if is_unfused(input) => return false,
+            None => node = input,
+        }
+    }
+    false
 }
 
 /// The expressions of a filter, a projection or a scan that took one over, with what they read.

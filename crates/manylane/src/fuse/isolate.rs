@@ -18,7 +18,7 @@ use datafusion::physical_expr_common::physical_expr::{
     is_volatile, with_new_children_if_necessary,
 };
 
-use crate::lower::{Expr, Lowered, NotFused, check, is_leaf};
+use crate::lower::{Expr, Harm, Lowered, NotFused, check, harm, is_derived, is_leaf};
 
 /// The deepest expression that is fused. Lowering recurses, and must fit a thread's usual stack.
 const MAX_DEPTH: usize = 256;
@@ -47,7 +47,7 @@ pub(super) fn check_shape(expr: &Expr) -> Lowered<()> {
 /// Why `expr` as a whole has no kernel form, if it has none.
 pub(crate) fn obstacle(expr: &Expr, schema: &SchemaRef) -> Option<NotFused> {
     fn first(expr: &Expr, schema: &SchemaRef) -> Option<NotFused> {
-        match is_leaf(expr) {
+        match is_leaf(expr) || is_derived(expr, schema) {
             true => None,
             false => (check(expr, schema).err()).or_else(|| {
                 expr.children()
@@ -104,6 +104,14 @@ pub(super) fn hoist(
     if is_leaf(expr) {
         return Ok(expr.clone());
     }
+    if is_derived(expr, schema) {
+        return match conditional && harm(expr, schema) == Harm::Fails {
+            true => Err(NotFused(
+                "it might fail on strings that the query skips".to_owned(),
+            )),
+            false => Ok(expr.clone()),
+        };
+    }
     let known = below.exprs.len();
     let fused = check(expr, schema).and_then(|()| {
         let children = children(expr, conditional);
@@ -150,6 +158,17 @@ fn children(expr: &Expr, conditional: bool) -> impl Iterator<Item = (&Expr, bool
         || call.is_some_and(|call| call.fun().short_circuits());
     let children = expr.children().into_iter().enumerate();
     children.map(move |(index, child)| (child, conditional || lazy && index > 0))
+}
+
+/// Whether `expr` does more with strings than compare them, so that it should see few rows.
+pub(super) fn is_costly(expr: &Expr, schema: &SchemaRef) -> bool {
+    match is_derived(expr, schema) {
+        true => harm(expr, schema) > Harm::None,
+        false => expr
+            .children()
+            .into_iter()
+            .any(|child| is_costly(child, schema)),
+    }
 }
 
 /// Whether `expr` only compares and tests flat values.

@@ -1,4 +1,5 @@
-//! The fusion rule: replaces filters, projections and whole-table aggregates with [`FusedExec`].
+//! The fusion rule: replaces filters, projections, hash joins, aggregates and top-k sorts with
+//! [`FusedExec`].
 //!
 //! It works upwards. Each operator is [split](split::split) into the parts that have a kernel form
 //! and those that do not, and a part that has one joins the pipeline below it, or starts one.
@@ -14,17 +15,16 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
-use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
-use crate::exec::SeriesExec;
+use crate::exec::{SeriesExec, step_input, with_input};
 use crate::lower::{Lowered, NotFused, is_leaf};
 use crate::placement::Placement;
 use crate::settings::Settings;
-use crate::{FusedExec, Plan};
+use crate::{FusedExec, Plan, extremes};
 pub(crate) use isolate::obstacle;
 use split::{Part, split};
 
@@ -56,7 +56,11 @@ impl PhysicalOptimizerRule for Fusion {
                 Some(true) => 1,
                 _ => config.execution.target_partitions,
             };
-            Ok(fuse(&node, &placement, partitions).map_or(Transformed::no(node), Transformed::yes))
+            let node = match extremes::replace(&node)? {
+                Some(replaced) => Transformed::yes(replaced),
+                None => Transformed::no(node),
+            };
+            Ok(fuse(&node.data, &placement, partitions).map_or(node, Transformed::yes))
         };
         plan.transform_down_up(down, up).data()
     }
@@ -74,13 +78,13 @@ impl PhysicalOptimizerRule for Fusion {
 /// is split into at most `partitions`.
 pub(crate) fn fuse(node: &Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
     let parts = split(node)?;
-    let mut plan = node.children()[0].clone();
+    let mut plan = step_input(node).clone();
     if is_one_row(&plan) {
         return Err(NotFused("its input is a single row".to_owned()));
     }
     for part in parts {
         plan = match part {
-            Part::Host(node) => replace_children_if_necessary(node, vec![plan])?,
+            Part::Host(node) => with_input(&node, plan)?,
             Part::Kernel(step) => add_step(plan, step, placement, partitions)?,
         };
     }
@@ -100,7 +104,7 @@ fn add_step(input: Plan, step: Plan, placement: &Placement, partitions: usize) -
         return Ok(Arc::new(longer));
     }
     if only_renames(&step) {
-        return Ok(replace_children_if_necessary(step, vec![input])?);
+        return Ok(with_input(&step, input)?);
     }
     // A kernel takes in the renamings below it, so that it meets a series directly.
     let mut steps = vec![step];
@@ -112,7 +116,10 @@ fn add_step(input: Plan, step: Plan, placement: &Placement, partitions: usize) -
     if let Some(series) = SeriesExec::of(&input, partitions) {
         input = Arc::new(series);
     }
-    let steps = crate::exec::rebuild(&steps, input)?;
+    for step in &mut steps {
+        *step = with_input(step, input)?;
+        input = step.clone();
+    }
     Ok(Arc::new(FusedExec::try_new(steps, placement.clone())?))
 }
 

@@ -5,14 +5,20 @@ use std::sync::Arc;
 use datafusion::physical_expr::expressions::{Column, Literal};
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::{conjunction, split_conjunction};
-use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
+use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
-use super::isolate::{Columns, check_shape, hoist, lift};
+use super::isolate::{Columns, check_shape, hoist, is_costly, lift, obstacle};
 use crate::Plan;
-use crate::lower::{Expr, Lowered, NotFused, check_aggregate, is_leaf, kernel_type};
+use crate::exec::{TopExec, merged};
+use crate::lower::{Expr, Lowered, NotFused, check_aggregate, is_derived, is_leaf, kernel_type};
+
+/// The largest `LIMIT` of a top-k. Each partition keeps twice as many words.
+const MAX_TOP_ROWS: usize = 1 << 20;
 
 pub(super) enum Part {
     Kernel(Plan),
@@ -37,9 +43,61 @@ pub(super) fn split(node: &Plan) -> Lowered<Vec<Part>> {
         chain(projection.input()).projection(projection)
     } else if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
         chain(aggregate.input()).aggregate(aggregate)
+    } else if let Some(join) = node.downcast_ref::<HashJoinExec>() {
+        probe(join)
+    } else if let Some(sort) = node.downcast_ref::<SortExec>() {
+        top(sort).map(|top| vec![Part::Kernel(top), Part::Host(node.clone())])
     } else {
         Err(NotFused::no_form("this operator"))
     }
+}
+
+/// A join has one table for all partitions, and is fused whole or not at all.
+fn probe(join: &HashJoinExec) -> Lowered<Vec<Part>> {
+    if join.fetch().is_some() || join.left().boundedness().is_unbounded() {
+        return Err(NotFused::no_form(
+            "a join with a limit of its own or an endless build side",
+        ));
+    }
+    let keys = join
+        .on()
+        .iter()
+        .map(|(_, key)| (key, join.right().schema()));
+    let residual = join.filter().map(|f| (f.expression(), f.schema().clone()));
+    if let Some(why) = keys
+        .chain(residual)
+        .find_map(|(expr, schema)| obstacle(expr, &schema))
+    {
+        return Err(why);
+    }
+    let step = (join.builder())
+        .with_partition_mode(PartitionMode::CollectLeft)
+        .with_new_children(vec![merged(join.left().clone()), join.right().clone()])?
+        .recompute_properties();
+    Ok(vec![Part::Kernel(step.build_exec()?)])
+}
+
+/// The step that spares `sort` the rows which cannot be among its first.
+fn top(sort: &SortExec) -> Lowered<Plan> {
+    let (input, key) = (sort.input(), sort.expr().first());
+    let rows = (sort.fetch()).ok_or_else(|| NotFused::no_form("a sort without a LIMIT"))?;
+    if rows > MAX_TOP_ROWS {
+        return Err(NotFused(format!("its LIMIT is above {MAX_TOP_ROWS}")));
+    }
+    if input
+        .equivalence_properties()
+        .ordering_satisfy([key.clone()])?
+    {
+        return Err(NotFused(
+            "its input is in order of its first key".to_owned(),
+        ));
+    }
+    obstacle(&key.expr, &input.schema()).map_or(Ok(()), Err)?;
+    Ok(Arc::new(TopExec {
+        input: input.clone(),
+        key: key.clone(),
+        rows,
+    }))
 }
 
 impl Chain {
@@ -83,6 +141,7 @@ impl Chain {
             let mut hosted = self.host_columns();
             let conjuncts = rest.iter().enumerate();
             let fused: Vec<Expr> = conjuncts
+                .take_while(|(index, expr)| *index == 0 || !is_costly(expr, &schema))
                 .map_while(|(index, &expr)| hoist(expr, index > 0, &schema, &mut hosted).ok())
                 .collect();
             let (taken, left) = rest.split_at(fused.len().max(1));
@@ -131,7 +190,7 @@ impl Chain {
             let hoisted = hoist(expr, false, &schema, &mut hosted)?;
             let passes = expr.is::<Column>() || expr.is::<Literal>();
             let computes = is_leaf(&hoisted) == is_leaf(expr)
-                && kernel_type(&expr.data_type(&schema)?).is_ok();
+                && (is_derived(expr, &schema) || kernel_type(&expr.data_type(&schema)?).is_ok());
             if !(passes || computes) {
                 hosted.exprs.truncate(known);
             }
@@ -173,9 +232,18 @@ impl Chain {
                 .chain(filter)
                 .try_for_each(check_shape)?;
         }
+        let keys = aggregate.group_expr().expr();
+        keys.iter().try_for_each(|(key, _)| check_shape(key))?;
         check_aggregate(aggregate)?;
         let schema = aggregate.input().schema();
         let mut hosted = self.host_columns();
+        let keys = keys
+            .iter()
+            .map(|(key, name)| Ok((hoist(key, false, &schema, &mut hosted)?, name.clone())));
+        let keys = match keys.collect::<Lowered<Vec<_>>>()? {
+            none if none.is_empty() => aggregate.group_expr().clone(),
+            keys => PhysicalGroupBy::new_single(keys),
+        };
         let (mut fused_calls, mut fused_filters) = (Vec::new(), Vec::new());
         for (call, filter) in calls() {
             let mut fuse =
@@ -198,7 +266,7 @@ impl Chain {
         self.append(&hosted)?;
         let node = AggregateExec::try_new(
             *aggregate.mode(),
-            aggregate.group_expr().clone(),
+            keys,
             fused_calls,
             fused_filters,
             self.top.clone(),

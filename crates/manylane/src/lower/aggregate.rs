@@ -1,48 +1,113 @@
-//! Lowers whole-table aggregates to reductions that give DataFusion's partial states.
+//! Lowers aggregates to DataFusion's partial states. Those of a whole table become reductions, which
+//! run on vector units, if each call has one.
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::functions_aggregate::{average, count, min_max, sum};
+use datafusion::functions_aggregate::{
+    average, bool_and_or, count, min_max, stddev, sum, variance,
+};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
-use manylane_kernel::{ReduceOp, Reduction, Type, Value};
+use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
+use manylane_kernel::{ReduceOp, Reduction, Sink, Type, Value};
 
-use super::{Lowered, Lowerer, NotFused, Output, kernel_type};
+use super::decimal::digits;
+use super::{Expr, Finish, Lowered, Lowerer, NotFused, kernel_type, place};
+use crate::extremes::FloatExtreme;
 
-/// Whether `aggregate` has a kernel form if its arguments arrive as columns.
-pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
-    Lowerer::shallow(&aggregate.input().schema())
-        .aggregate(aggregate)
-        .map(drop)
+/// The kinds of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Function {
+    Count,
+    Sum,
+    Average,
+    Min,
+    Max,
+    /// Or a standard deviation.
+    Variance,
 }
 
-/// The place of `reduction` in the sink, which gets it if it is new.
-fn place(sink: &mut Vec<Reduction>, reduction: Reduction) -> usize {
-    sink.iter()
-        .position(|&known| known == reduction)
-        .unwrap_or_else(|| {
-            sink.push(reduction);
-            sink.len() - 1
-        })
+impl Function {
+    /// Goes by the implementation, so that a user's function with a built-in's name is left alone.
+    pub(super) fn of(call: &AggregateFunctionExpr) -> Lowered<Self> {
+        let name = call.fun().name();
+        if !call.order_bys().is_empty() {
+            return Err(NotFused::no_form(format_args!("{name} with ORDER BY")));
+        }
+        let known = [
+            (count::count_udaf(), Self::Count),
+            (sum::sum_udaf(), Self::Sum),
+            (average::avg_udaf(), Self::Average),
+            (min_max::min_udaf(), Self::Min),
+            (min_max::max_udaf(), Self::Max),
+            (FloatExtreme::udaf(false), Self::Min),
+            (FloatExtreme::udaf(true), Self::Max),
+            (bool_and_or::bool_and_udaf(), Self::Min),
+            (bool_and_or::bool_or_udaf(), Self::Max),
+            (variance::var_samp_udaf(), Self::Variance),
+            (variance::var_pop_udaf(), Self::Variance),
+            (stddev::stddev_udaf(), Self::Variance),
+            (stddev::stddev_pop_udaf(), Self::Variance),
+        ];
+        let found = known.into_iter().find(|(known, _)| **known == *call.fun());
+        let found = found.map(|(_, function)| function);
+        found
+            .filter(|&function| function == Self::Count || call.expressions().len() == 1)
+            .ok_or_else(|| NotFused::no_form(format_args!("the aggregate {name}")))
+    }
+}
+
+/// One column of a whole table's state: a reduction, by its place in the sink. It is NULL if the
+/// count at `rows` is zero.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Total {
+    pub value: usize,
+    pub rows: Option<usize>,
+}
+
+/// Whether `aggregate` has a kernel form if its keys and arguments arrive as columns.
+pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
+    let (input, keys) = (aggregate.input(), aggregate.group_expr());
+    let is_streamed = input.output_ordering().is_some()
+        && *aggregate.input_order_mode() != InputOrderMode::Linear;
+    let why = if *aggregate.mode() != AggregateMode::Partial {
+        "it merges the partial results of all partitions"
+    } else if keys.has_grouping_set() {
+        "GROUPING SETS, ROLLUP and CUBE have no kernel form"
+    } else if aggregate.limit_options().is_some() {
+        "it stops at the first groups that a LIMIT needs"
+    } else if !keys.is_true_no_grouping() && (is_streamed || input.boundedness().is_unbounded()) {
+        "its input comes in order, so it needs no table of groups"
+    } else {
+        return Lowerer::shallow(&input.schema())
+            .aggregate(aggregate)
+            .map(drop);
+    };
+    Err(NotFused(why.to_owned()))
 }
 
 impl Lowerer {
-    pub(super) fn aggregate(
-        &mut self,
-        aggregate: &AggregateExec,
-    ) -> Lowered<(Vec<Reduction>, Vec<Output>)> {
-        if !aggregate.group_expr().is_true_no_grouping() {
-            return Err(NotFused::no_form("grouping"));
-        }
-        if *aggregate.mode() != AggregateMode::Partial {
-            return Err(NotFused::no_form("the final stage of an aggregate"));
-        }
-        let (mut sink, mut outputs) = (Vec::new(), Vec::new());
-        for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
-            let mut mask = self.always;
-            if let Some(filter) = filter {
-                let filter = self.condition(filter, mask)?;
-                mask = self.is_true(&filter);
+    pub(super) fn aggregate(&mut self, aggregate: &AggregateExec) -> Lowered<(Sink, Finish)> {
+        let reduces = |call: &AggregateFunctionExpr| {
+            let mut types = call
+                .expressions()
+                .into_iter()
+                .map(|a| a.data_type(&self.schema));
+            match Function::of(call) {
+                _ if call.is_distinct() => false,
+                Ok(Function::Count) | Err(_) => true,
+                Ok(Function::Variance) => false,
+                Ok(_) => types.all(|ty| ty.is_ok_and(|ty| digits(&ty).is_none())),
             }
+        };
+        if !(aggregate.group_expr().is_true_no_grouping()
+            && aggregate.aggr_expr().iter().all(|call| reduces(call)))
+        {
+            let (sink, layout) = self.group(aggregate)?;
+            return Ok((sink, Finish::Groups(layout)));
+        }
+        let (mut sink, mut totals) = (Vec::new(), Vec::new());
+        for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
+            let mask = self.call_mask(filter.as_ref())?;
             let state = self.state(call, mask, &mut sink)?;
             if state.len() != call.state_fields()?.len() {
                 return Err(NotFused::no_form(format_args!(
@@ -50,66 +115,67 @@ impl Lowerer {
                     call.name()
                 )));
             }
-            outputs.extend(state);
+            totals.extend(state);
         }
-        Ok((sink, outputs))
+        Ok((Sink::Reduce(sink), Finish::Totals(totals)))
+    }
+
+    /// The rows that a call with this `FILTER` takes.
+    pub(super) fn call_mask(&mut self, filter: Option<&Expr>) -> Lowered<Value> {
+        let Some(filter) = filter else {
+            return Ok(self.always);
+        };
+        let filter = self.condition(filter, self.always)?;
+        Ok(self.is_true(&filter))
+    }
+
+    /// The rows of `mask` in which none of `arguments` is NULL.
+    pub(super) fn all_valid(&mut self, arguments: &[Expr], mask: Value) -> Lowered<Value> {
+        arguments.iter().try_fold(mask, |counted, argument| {
+            let valid = self.validity(argument, mask)?;
+            Ok(self.and(counted, valid))
+        })
     }
 
     fn state(
         &mut self,
         call: &AggregateFunctionExpr,
-        mut mask: Value,
+        mask: Value,
         sink: &mut Vec<Reduction>,
-    ) -> Lowered<Vec<Output>> {
-        let (function, arguments) = (call.fun(), call.expressions());
-        let name = function.name();
-        if call.is_distinct() {
-            return Err(NotFused::no_form(format_args!("{name}(DISTINCT)")));
-        }
-        if !call.order_bys().is_empty() {
-            return Err(NotFused::no_form(format_args!("{name} with ORDER BY")));
-        }
-        if *function == *count::count_udaf() {
-            let evaluated = mask;
-            for argument in &arguments {
-                let valid = self.validity(argument, evaluated)?;
-                mask = self.and(mask, valid);
+    ) -> Lowered<Vec<Total>> {
+        let (function, arguments) = (Function::of(call)?, call.expressions());
+        let count = |value| Total { value, rows: None };
+        let op = match function {
+            Function::Count | Function::Variance => {
+                let counted = self.all_valid(&arguments, mask)?;
+                return Ok(vec![count(place(sink, Reduction::count(counted)))]);
             }
-            let value = place(sink, Reduction::count(mask));
-            return Ok(vec![Output::Reduced { value, rows: None }]);
-        }
-        let is_average = *function == *average::avg_udaf();
-        let (op, argument) = match arguments.as_slice() {
-            [x] if is_average || *function == *sum::sum_udaf() => (ReduceOp::Sum, x),
-            [x] if *function == *min_max::min_udaf() => (ReduceOp::Min, x),
-            [x] if *function == *min_max::max_udaf() => (ReduceOp::Max, x),
-            _ => return Err(NotFused::no_form(format_args!("the aggregate {name}"))),
+            Function::Sum | Function::Average => ReduceOp::Sum,
+            Function::Min => ReduceOp::Min,
+            Function::Max => ReduceOp::Max,
         };
-        let a = self.operand(argument, mask)?;
+        let a = self.operand(&arguments[0], mask)?;
         let value = match kernel_type(&a.ty)? {
             Type::Bool => self.b.convert(a.value, Type::U8),
             _ => a.value,
         };
-        let keeps_type = *call.field().data_type() == a.ty;
+        let (is_average, keeps_type) = (
+            function == Function::Average,
+            *call.field().data_type() == a.ty,
+        );
         if !(keeps_type && op.accepts(self.b.ty(value))) || is_average && a.ty != DataType::Float64
         {
+            let name = call.fun().name();
             return Err(NotFused::no_form(format_args!("{name} of {}", a.ty)));
         }
         let mask = self.and(mask, a.valid);
         let rows = place(sink, Reduction::count(mask));
-        let value = place(sink, Reduction { op, value, mask });
-        let result = Output::Reduced {
-            value,
+        let result = Total {
+            value: place(sink, Reduction { op, value, mask }),
             rows: Some(rows),
         };
         Ok(match is_average {
-            true => vec![
-                Output::Reduced {
-                    value: rows,
-                    rows: None,
-                },
-                result,
-            ],
+            true => vec![count(rows), result],
             false => vec![result],
         })
     }

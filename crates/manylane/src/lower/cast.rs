@@ -1,23 +1,10 @@
 //! Lowers `CAST` and `TRY_CAST`, by Arrow's rules.
 
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::arrow::datatypes::DataType;
 use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
 
+use super::calendar::{CALENDAR_DAYS, SECONDS_PER_DAY, per_second};
 use super::{Expr, Lowered, Lowerer, NotFused, Operand, kernel_type};
-
-const SECONDS_PER_DAY: i128 = 86_400;
-
-/// The days since 1970 that Arrow's calendar covers: the years -262143 to 262142.
-const CALENDAR_DAYS: (i128, i128) = (-96_465_292, 95_026_236);
-
-fn per_second(unit: TimeUnit) -> i128 {
-    match unit {
-        TimeUnit::Second => 1,
-        TimeUnit::Millisecond => 1_000,
-        TimeUnit::Microsecond => 1_000_000,
-        TimeUnit::Nanosecond => 1_000_000_000,
-    }
-}
 
 impl Lowerer {
     /// A value that does not fit becomes NULL if `safe`, and otherwise fails its row.
@@ -34,6 +21,10 @@ impl Lowerer {
         let plain = |ty: &DataType| ty.is_numeric() || *ty == T::Boolean;
         let (value, fits) = match (&a.ty, to) {
             (from, to) if from == to => return Ok(a),
+            (from, to) if from.is_decimal() || to.is_decimal() => {
+                let (result, fits) = self.decimal_cast(&a, to)?;
+                return Ok(self.fitted(result, fits, safe, mask));
+            }
             (from, to) if plain(from) && plain(to) => self.number(a.value, target),
             (T::Date32, T::Int32 | T::Int64)
             | (T::Int32 | T::Int64, T::Date32)
@@ -57,7 +48,9 @@ impl Lowerer {
                 self.scale(days, SECONDS_PER_DAY * per_second(*unit))
             }
             (T::Timestamp(unit, None), T::Date32) => {
-                let days = self.floor_divide(a.value, SECONDS_PER_DAY * per_second(*unit));
+                let days = self
+                    .floor_divide(a.value, SECONDS_PER_DAY * per_second(*unit))
+                    .0;
                 // Arrow refuses a day outside its calendar even in TRY_CAST.
                 let known = self.within(days, CALENDAR_DAYS);
                 let unknown = self.not(known);
@@ -66,18 +59,17 @@ impl Lowerer {
             }
             (from, to) => return Err(NotFused::no_form(format_args!("casting {from} to {to}"))),
         };
-        let mut valid = a.valid;
+        Ok(self.fitted(Operand::new(value, a.valid, to.clone()), fits, safe, mask))
+    }
+
+    fn fitted(&mut self, mut result: Operand, fits: Value, safe: bool, mask: Value) -> Operand {
         if safe {
-            valid = self.and(valid, fits);
+            result.valid = self.and(result.valid, fits);
         } else {
             let overflows = self.not(fits);
-            self.fail(mask, valid, overflows);
+            self.fail(mask, result.valid, overflows);
         }
-        Ok(Operand {
-            value,
-            valid,
-            ty: to.clone(),
-        })
+        result
     }
 
     /// `a` as the type `to`, and whether it fits.
@@ -101,7 +93,7 @@ impl Lowerer {
     }
 
     /// Whether the integer `a` lies between two bounds, both included.
-    fn within(&mut self, a: Value, (low, high): (i128, i128)) -> Value {
+    pub(super) fn within(&mut self, a: Value, (low, high): (i128, i128)) -> Value {
         let (least, greatest) = self.b.ty(a).range();
         let mut fits = self.always;
         if low > least {
@@ -116,17 +108,9 @@ impl Lowerer {
     }
 
     /// The `I64` `a` times `factor`, and whether that fits.
-    fn scale(&mut self, a: Value, factor: i128) -> (Value, Value) {
+    pub(super) fn scale(&mut self, a: Value, factor: i128) -> (Value, Value) {
         let (least, greatest) = Type::I64.range();
         let fits = self.within(a, (least / factor, greatest / factor));
         (self.b.binary_with(BinaryOp::Mul, a, factor), fits)
-    }
-
-    fn floor_divide(&mut self, a: Value, divisor: i128) -> Value {
-        let quotient = self.b.binary_with(BinaryOp::Div, a, divisor);
-        let product = self.b.binary_with(BinaryOp::Mul, quotient, divisor);
-        let rounded_up = self.b.compare(CompareOp::Lt, a, product);
-        let correction = self.b.convert(rounded_up, self.b.ty(a));
-        self.b.binary(BinaryOp::Sub, quotient, correction)
     }
 }

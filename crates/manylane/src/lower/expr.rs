@@ -3,19 +3,24 @@
 //! Each function takes a `mask`: the rows on which DataFusion would evaluate the expression. Only
 //! those rows may fail.
 
-use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
-use datafusion::logical_expr::Operator;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::{ColumnarValue, Operator};
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr,
     Literal, NegativeExpr, NotExpr, TryCastExpr, lit,
 };
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
-use datafusion::physical_expr::{HigherOrderFunctionExpr, ScalarFunctionExpr};
-use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
+use datafusion::physical_expr::{HigherOrderFunctionExpr, PhysicalExpr, ScalarFunctionExpr};
+use manylane_kernel::{BinaryOp, Bind, CompareOp, Scalar, Type, UnaryOp, Value};
 
+use super::decimal::{NARROW_BITS, bits_of, digits};
+use super::time::interval;
 use super::{
-    Argument, Expr, Input, Lowered, Lowerer, NotFused, Operand, Slot, kernel_scalar, kernel_type,
+    Expr, Lowered, Lowerer, NotFused, Operand, Slot, is_derived, kernel_scalar, kernel_type,
 };
 
 /// The longest `IN` list that becomes a chain of comparisons. DataFusion hashes longer ones.
@@ -29,7 +34,17 @@ pub(crate) fn is_leaf(expr: &Expr) -> bool {
 /// The value of `expr`, if it is a literal other than NULL.
 pub(super) fn literal(expr: &Expr) -> Option<Scalar> {
     let value = expr.downcast_ref::<Literal>()?.value();
-    kernel_scalar(value).ok().filter(|_| !value.is_null())
+    kernel_scalar(value)
+        .ok()
+        .filter(|_| !value.is_null() && digits(&value.data_type()).is_none())
+}
+
+/// The value of a scalar subquery that has run.
+fn value_of(expr: &Expr) -> Result<ScalarValue> {
+    match expr.evaluate(&RecordBatch::new_empty(Arc::new(Schema::empty())))? {
+        ColumnarValue::Scalar(value) => Ok(value),
+        ColumnarValue::Array(array) => ScalarValue::try_from_array(&array, 0),
+    }
 }
 
 impl Lowerer {
@@ -40,16 +55,28 @@ impl Lowerer {
         } else if self.shallow {
             let ty = expr.data_type(&self.schema)?;
             let value = self.b.column(kernel_type(&ty)?);
-            Ok(Operand {
-                value,
-                valid: self.always,
-                ty,
-            })
-        } else if let Some(column) = expr.downcast_ref::<Column>() {
-            self.column(column.index())
+            Ok(Operand::new(value, self.always, ty))
+        } else if let Some(slot) = self.slot(expr) {
+            match slot.clone() {
+                Slot::Source(source) => {
+                    self.check_harm(&source, mask)?;
+                    self.read(&source)
+                }
+                Slot::Literal(value) => self.argument(&lit(value)),
+                Slot::Computed(operand) => Ok(operand),
+            }
+        } else if is_derived(expr, &self.schema) {
+            let source = self.derive(expr)?;
+            self.check_harm(&source, mask)?;
+            self.read(&source)
         } else {
             self.node(expr, mask)
         }
+    }
+
+    /// What `expr` stands for, if it is a column.
+    pub(super) fn slot(&self, expr: &Expr) -> Option<&Slot> {
+        self.slots.get(expr.downcast_ref::<Column>()?.index())
     }
 
     /// Lowers `expr` as a constant, if it is a literal for which `pays` holds.
@@ -60,11 +87,10 @@ impl Lowerer {
         pays: impl Fn(Scalar) -> bool,
     ) -> Lowered<Operand> {
         match literal(expr).filter(|&value| pays(value)) {
-            Some(value) => Ok(Operand {
-                value: self.b.constant(value),
-                valid: self.always,
-                ty: expr.data_type(&self.schema)?,
-            }),
+            Some(value) => {
+                let ty = expr.data_type(&self.schema)?;
+                Ok(Operand::new(self.b.constant(value), self.always, ty))
+            }
             None => self.operand(expr, mask),
         }
     }
@@ -77,51 +103,18 @@ impl Lowerer {
         if self.shallow && !expr.is::<ScalarSubqueryExpr>() {
             return Ok(self.always);
         }
-        let Some(column) = expr.downcast_ref::<Column>() else {
-            return Ok(self.operand(expr, mask)?.valid);
+        let source = match self.slot(expr) {
+            Some(Slot::Literal(value)) => return Ok(self.truth(!value.is_null())),
+            Some(Slot::Source(source)) => source.clone(),
+            _ if is_derived(expr, &self.schema) => self.derive(expr)?,
+            _ => return Ok(self.operand(expr, mask)?.valid),
         };
-        Ok(match self.slots[column.index()].clone() {
-            Slot::Input(index) => self.input_validity(index),
-            Slot::Literal(value) => self.truth(!value.is_null()),
-            Slot::Computed(operand) => operand.valid,
-        })
+        self.check_harm(&source, mask)?;
+        Ok(self.read_validity(&source))
     }
 
     fn truth(&self, holds: bool) -> Value {
         if holds { self.always } else { self.never }
-    }
-
-    fn column(&mut self, index: usize) -> Lowered<Operand> {
-        match self.slots[index].clone() {
-            Slot::Input(input) => {
-                let ty = self.schema.field(index).data_type().clone();
-                let value = self.input(Input::Values(input), kernel_type(&ty)?);
-                Ok(Operand {
-                    value,
-                    valid: self.input_validity(input),
-                    ty,
-                })
-            }
-            Slot::Literal(value) => self.argument(&lit(value)),
-            Slot::Computed(operand) => Ok(operand),
-        }
-    }
-
-    fn input(&mut self, input: Input, ty: Type) -> Value {
-        if let Some(&(_, value)) = self.inputs.iter().find(|(known, _)| *known == input) {
-            return value;
-        }
-        let value = self.b.column(ty);
-        self.inputs.push((input, value));
-        value
-    }
-
-    fn input_validity(&mut self, index: usize) -> Value {
-        self.reads.insert(index);
-        match self.variant.nullable.contains(&index) {
-            true => self.input(Input::Validity(index), Type::Bool),
-            false => self.always,
-        }
     }
 
     /// Literals are arguments, so that queries which differ only in them share a compiled kernel.
@@ -130,32 +123,38 @@ impl Lowerer {
             return Ok(operand.clone());
         }
         let ty = expr.data_type(&self.schema)?;
-        let kernel_ty = kernel_type(&ty)?;
-        let (value, valid) = match expr.downcast_ref::<Literal>().map(Literal::value) {
+        kernel_type(&ty)?;
+        let (scalar, valid) = match expr.downcast_ref::<Literal>().map(Literal::value) {
             Some(null) if null.is_null() => return self.null(&ty),
-            Some(ScalarValue::Boolean(Some(value))) => (self.truth(*value), self.always),
-            Some(_) => {
-                self.arguments.push(Argument::Value(expr.clone()));
-                (self.b.argument(kernel_ty), self.always)
+            Some(ScalarValue::Boolean(Some(value))) => {
+                return Ok(Operand::boolean(self.truth(*value), self.always));
             }
+            Some(value) => (value.clone(), self.always),
             None => {
-                self.arguments.push(Argument::Value(expr.clone()));
-                self.arguments.push(Argument::Validity(expr.clone()));
-                (self.b.argument(kernel_ty), self.b.argument(Type::Bool))
+                let value = match self.variant.is_running {
+                    true => value_of(expr)?,
+                    false => ScalarValue::try_from(&ty)?,
+                };
+                let valid = Bind::argument(self, (!value.is_null()).into());
+                (value, valid)
             }
         };
-        let operand = Operand { value, valid, ty };
+        let mut operand = Operand::new(Bind::argument(self, kernel_scalar(&scalar)?), valid, ty);
+        if let ScalarValue::Decimal128(digits, ..) = scalar {
+            // A trial must allow for any value of a subquery.
+            let digits = digits.unwrap_or(if self.variant.is_trial { i128::MAX } else { 0 });
+            operand.bits = bits_of(digits);
+            if operand.bits > NARROW_BITS {
+                operand.high = Some(Bind::argument(self, ((digits >> 64) as i64).into()));
+            }
+        }
         self.bound.push((expr.clone(), operand.clone()));
         Ok(operand)
     }
 
     fn null(&mut self, ty: &DataType) -> Lowered<Operand> {
         let value = self.b.constant(Scalar::from_bits(kernel_type(ty)?, 0));
-        Ok(Operand {
-            value,
-            valid: self.never,
-            ty: ty.clone(),
-        })
+        Ok(Operand::new(value, self.never, ty.clone()))
     }
 
     /// Lowers an expression that is no leaf.
@@ -198,10 +197,11 @@ impl Lowerer {
             let a = self.operand(negative.arg(), mask)?;
             match a.ty.is_signed_integer() || a.ty.is_floating() {
                 true => Ok(a.with_value(self.b.unary(UnaryOp::Neg, a.value))),
+                false if digits(&a.ty).is_some() => Ok(self.decimal_sign(&a, false, mask)),
                 false => Err(NotFused::no_form(format_args!("negating {}", a.ty))),
             }
         } else if expr.is::<LikeExpr>() {
-            Err(NotFused::no_form("LIKE"))
+            Err(NotFused::no_form("LIKE on what is not a column of strings"))
         } else if let Some(call) = expr.downcast_ref::<HigherOrderFunctionExpr>() {
             Err(NotFused::no_form(format_args!(
                 "the function {}",
@@ -228,14 +228,31 @@ impl Lowerer {
         if matches!(op, Operator::And | Operator::Or) {
             return self.connective(expr, mask);
         }
+        match (op, interval(expr.left()), interval(expr.right())) {
+            (Operator::Plus, Some(parts), None) => {
+                let a = self.operand(expr.right(), mask)?;
+                return self.add_interval(&a, parts, mask);
+            }
+            (Operator::Plus | Operator::Minus, None, Some(parts)) => {
+                let a = self.operand(expr.left(), mask)?;
+                let sign = if op == Operator::Minus { -1 } else { 1 };
+                return self.add_interval(&a, parts.map(|part| sign * part), mask);
+            }
+            _ => {}
+        }
         let a = self.operand(expr.left(), mask)?;
-        let divides = matches!(op, Operator::Divide | Operator::Modulo);
+        let divides = matches!(op, Operator::Divide | Operator::Modulo) && a.ty.is_integer();
         let b = self.constant_if(expr.right(), mask, |b| divides && b.ty().is_integer())?;
-        let result = match a.ty == b.ty {
-            true => self
-                .comparison(op, &a, &b)
-                .or_else(|| self.arithmetic(expr, &a, &b, mask)),
-            false => None,
+        let result = match (a.ty == b.ty).then(|| self.comparison(op, &a, &b)) {
+            Some(Some(compared)) => Some(compared),
+            _ if digits(&a.ty).is_some() => {
+                self.decimal_arithmetic(op, [&a, &b], expr.data_type(&self.schema)?, mask)
+            }
+            _ if matches!(a.ty, DataType::Timestamp(..)) => {
+                self.duration_arithmetic(op, [&a, &b], expr.data_type(&self.schema)?, mask)
+            }
+            Some(None) => self.arithmetic(expr, &a, &b, mask),
+            None => None,
         };
         result.ok_or_else(|| NotFused::no_form(format_args!("{} {op} {}", a.ty, b.ty)))
     }
@@ -265,15 +282,14 @@ impl Lowerer {
 
     fn comparison(&mut self, op: Operator, a: &Operand, b: &Operand) -> Option<Operand> {
         use Operator as O;
-        let (x, y) = (a.value, b.value);
         let value = match op {
             O::Eq | O::NotEq | O::IsDistinctFrom | O::IsNotDistinctFrom => {
-                self.b.compare(CompareOp::Eq, x, y)
+                self.compare(CompareOp::Eq, a, b)
             }
-            O::Lt => self.b.compare(CompareOp::Lt, x, y),
-            O::LtEq => self.b.compare(CompareOp::Le, x, y),
-            O::Gt => self.b.compare(CompareOp::Lt, y, x),
-            O::GtEq => self.b.compare(CompareOp::Le, y, x),
+            O::Lt => self.compare(CompareOp::Lt, a, b),
+            O::LtEq => self.compare(CompareOp::Le, a, b),
+            O::Gt => self.compare(CompareOp::Lt, b, a),
+            O::GtEq => self.compare(CompareOp::Le, b, a),
             _ => return None,
         };
         let mut result = Operand::boolean(value, self.and(a.valid, b.valid));
@@ -311,11 +327,11 @@ impl Lowerer {
         let (ty, valid) = (self.b.ty(a.value), self.and(a.valid, b.valid));
         if a.ty == DataType::Date32 && op == BinaryOp::Sub {
             let [a, b] = [a, b].map(|date| self.b.convert(date.value, Type::I64));
-            return Some(Operand {
-                value: self.b.binary(op, a, b),
+            return Some(Operand::new(
+                self.b.binary(op, a, b),
                 valid,
-                ty: DataType::Int64,
-            });
+                DataType::Int64,
+            ));
         }
         // Kernels wrap on overflow. An expression tells only through equality whether it would not.
         let wraps = *expr == expr.clone().with_fail_on_overflow(false);
@@ -332,11 +348,11 @@ impl Lowerer {
             }
             self.fail(mask, valid, undefined);
         }
-        Some(Operand {
-            value: self.b.binary(op, a.value, b.value),
+        Some(Operand::new(
+            self.b.binary(op, a.value, b.value),
             valid,
-            ty: a.ty.clone(),
-        })
+            a.ty.clone(),
+        ))
     }
 
     /// Lowers an expression that must have the type `ty`, or be the literal NULL.
@@ -367,7 +383,7 @@ impl Lowerer {
                 Some(base) => {
                     let compared = self.and(remaining, base.valid);
                     let when = self.typed(when, &base.ty, compared)?;
-                    let equal = self.identical(base.value, when.value);
+                    let equal = self.identical(base, &when);
                     Operand::boolean(equal, self.and(base.valid, when.valid))
                 }
             };
@@ -386,8 +402,7 @@ impl Lowerer {
             } else {
                 then.valid
             };
-            result.value = self.select(holds, then.value, result.value);
-            result.valid = self.select(holds, valid, result.valid);
+            result = self.choose(holds, &Operand { valid, ..then }, &result);
         }
         Ok(result)
     }
@@ -404,7 +419,7 @@ impl Lowerer {
             let unmatched = self.and_not(mask, found);
             let searching = self.and(unmatched, a.valid);
             let item = self.typed(item, &a.ty, searching)?;
-            let equal = self.b.compare(CompareOp::Eq, a.value, item.value);
+            let equal = self.compare(CompareOp::Eq, &a, &item);
             let equal = self.and(equal, item.valid);
             found = self.or(found, equal);
             all_valid = self.and(all_valid, item.valid);

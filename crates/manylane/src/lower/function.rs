@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::functions::{core, math};
+use datafusion::functions::{core, datetime, math};
 use datafusion::logical_expr::ScalarUDF;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use manylane_kernel::{BinaryOp, CompareOp, MathFunction, Scalar, Type, UnaryOp, Value};
 
+use super::decimal::digits;
 use super::expr::literal;
 use super::{Expr, Lowered, Lowerer, NotFused, Operand, kernel_type};
 
@@ -29,6 +30,9 @@ pub(crate) enum Builtin {
     Least,
     Greatest,
     NullIf,
+    DateTrunc,
+    DatePart,
+    DateBin,
 }
 
 impl Builtin {
@@ -64,6 +68,9 @@ impl Builtin {
                 (core::least(), B::Least),
                 (core::greatest(), B::Greatest),
                 (core::nullif(), B::NullIf),
+                (datetime::date_trunc(), B::DateTrunc),
+                (datetime::date_part(), B::DatePart),
+                (datetime::date_bin(), B::DateBin),
             ];
             builtins
                 .into_iter()
@@ -83,17 +90,25 @@ impl Lowerer {
         let Some((first, rest)) = call.args().split_first() else {
             return Err(NotFused::no_form(format_args!("{name} without arguments")));
         };
+        if let Builtin::DateTrunc | Builtin::DatePart | Builtin::DateBin = builtin {
+            let result = self.time_function(builtin, call.args(), mask)?;
+            let result = result.filter(|result| result.ty == *call.return_type());
+            return result.ok_or_else(|| NotFused::no_form(format_args!("{name} of {first}")));
+        }
         let a = self.operand(first, mask)?;
         let result = match (builtin, rest) {
             (Builtin::Least, _) => Some(self.extreme(BinaryOp::Min, a.clone(), rest, mask)?),
             (Builtin::Greatest, _) => Some(self.extreme(BinaryOp::Max, a.clone(), rest, mask)?),
             (Builtin::NullIf, [b]) => Some(self.null_if(&a, b, mask)?),
             (Builtin::Math(function), [b]) => self.binary_math(function, &a, b, mask)?,
-            (Builtin::Round | Builtin::Trunc, [digits]) => {
+            (Builtin::Round | Builtin::Trunc, [digits]) if !a.ty.is_decimal() => {
                 let digits = literal(digits).ok_or_else(|| {
                     NotFused::no_form(format_args!("{name} to a varying number of digits"))
                 })?;
                 self.round_to(builtin, &a, digits)
+            }
+            (Builtin::Abs, []) if digits(&a.ty).is_some() => {
+                Some(self.decimal_sign(&a, true, mask))
             }
             (_, []) if a.ty.is_floating() => self.float_function(builtin, &a, mask),
             (_, []) if a.ty.is_integer() => self.integer_function(builtin, &a, mask),
@@ -118,17 +133,29 @@ impl Lowerer {
         };
         for next in rest {
             let next = self.typed(next, &best.ty, mask)?;
-            let of_both = self.b.binary(op, best.value, next.value);
-            let so_far = self.select(next.valid, of_both, best.value);
-            best.value = self.select(best.valid, so_far, next.value);
-            best.valid = self.or(best.valid, next.valid);
+            let of_both = if best.ty.is_decimal() {
+                let is_less = self.compare(CompareOp::Lt, &best, &next);
+                let [then, otherwise] = if op == BinaryOp::Min {
+                    [&best, &next]
+                } else {
+                    [&next, &best]
+                };
+                self.choose(is_less, then, otherwise)
+            } else {
+                best.with_value(self.b.binary(op, best.value, next.value))
+            };
+            let so_far = self.choose(next.valid, &of_both, &best);
+            best = Operand {
+                valid: self.or(best.valid, next.valid),
+                ..self.choose(best.valid, &so_far, &next)
+            };
         }
         Ok(best)
     }
 
     fn null_if(&mut self, a: &Operand, b: &Expr, mask: Value) -> Lowered<Operand> {
         let b = self.typed(b, &a.ty, mask)?;
-        let equal = self.identical(a.value, b.value);
+        let equal = self.identical(a, &b);
         let equal = self.and(equal, b.valid);
         Ok(Operand {
             valid: self.and_not(a.valid, equal),
@@ -156,11 +183,7 @@ impl Lowerer {
             self.fail(mask, valid, undefined);
         }
         let value = self.b.math(function, a.value, b.value);
-        Ok(Some(Operand {
-            value,
-            valid,
-            ty: a.ty.clone(),
-        }))
+        Ok(Some(Operand::new(value, valid, a.ty.clone())))
     }
 
     /// DataFusion scales by a power of ten, rounds, and scales back, all in the float's own type.
@@ -224,7 +247,7 @@ impl Lowerer {
                 let is_number = self.b.compare(CompareOp::IeeeEq, x, x);
                 return Some(Operand::boolean(self.not(is_number), a.valid));
             }
-            Builtin::Math(_) | Builtin::Least | Builtin::Greatest | Builtin::NullIf => return None,
+            _ => return None,
         };
         Some(a.with_value(value))
     }

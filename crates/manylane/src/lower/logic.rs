@@ -2,7 +2,7 @@
 //! such while lowering goes on.
 
 use datafusion::arrow::datatypes::DataType;
-use manylane_kernel::{CompareOp, UnaryOp, Value};
+use manylane_kernel::{CompareOp, Type, Value};
 
 use super::{Lowerer, Operand};
 
@@ -62,16 +62,47 @@ impl Lowerer {
         self.and_not(a.valid, a.value)
     }
 
-    /// Equality as `NULLIF` and `CASE x WHEN` have it, where `-0.0` is not `0.0`.
-    pub(super) fn identical(&mut self, a: Value, b: Value) -> Value {
-        let [a, b] = [a, b].map(|value| match self.b.ty(value) {
-            ty if ty.is_float() => {
-                let value = self.b.unary(UnaryOp::Canonical, value);
-                self.b.bitcast(value, ty.unsigned())
-            }
-            _ => value,
+    /// `then` or `otherwise`, which have one type.
+    pub(super) fn choose(
+        &mut self,
+        condition: Value,
+        then: &Operand,
+        otherwise: &Operand,
+    ) -> Operand {
+        let high = then.high.or(otherwise.high).map(|_| {
+            let [then, otherwise] = [then, otherwise].map(|a| self.wide(a).high);
+            let high = self.select(condition, then, otherwise);
+            self.b.bitcast(high, Type::I64)
         });
-        self.b.compare(CompareOp::Eq, a, b)
+        Operand {
+            value: self.select(condition, then.value, otherwise.value),
+            high,
+            bits: then.bits.max(otherwise.bits),
+            valid: self.select(condition, then.valid, otherwise.valid),
+            ty: then.ty.clone(),
+        }
+    }
+
+    /// Compares the values of two operands of one type, whether they are NULL or not.
+    pub(super) fn compare(&mut self, op: CompareOp, a: &Operand, b: &Operand) -> Value {
+        if a.high.or(b.high).is_none() {
+            return self.b.compare(op, a.value, b.value);
+        }
+        let (x, y) = (self.wide(a), self.wide(b));
+        match op {
+            CompareOp::Eq | CompareOp::IeeeEq => x.equals(&mut self.b, y),
+            CompareOp::Lt | CompareOp::IeeeLt => x.is_below(&mut self.b, y, Type::I64),
+            CompareOp::Le | CompareOp::IeeeLe => {
+                let is_above = y.is_below(&mut self.b, x, Type::I64);
+                self.not(is_above)
+            }
+        }
+    }
+
+    /// Equality as `NULLIF` and `CASE x WHEN` have it, where `-0.0` is not `0.0`.
+    pub(super) fn identical(&mut self, a: &Operand, b: &Operand) -> Value {
+        let [a, b] = [a, b].map(|a| a.with_value(self.bits(a.value)));
+        self.compare(CompareOp::Eq, &a, &b)
     }
 
     /// Fails the rows of `mask` whose operands are `valid` and that meet `condition`.
@@ -85,12 +116,19 @@ impl Lowerer {
 }
 
 impl Operand {
-    pub(super) fn boolean(value: Value, valid: Value) -> Self {
+    /// A value of one word.
+    pub(super) fn new(value: Value, valid: Value, ty: DataType) -> Self {
         Self {
             value,
+            high: None,
+            bits: 0,
             valid,
-            ty: DataType::Boolean,
+            ty,
         }
+    }
+
+    pub(super) fn boolean(value: Value, valid: Value) -> Self {
+        Self::new(value, valid, DataType::Boolean)
     }
 
     /// Another value of this type, which is NULL where this one is.

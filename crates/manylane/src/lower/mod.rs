@@ -7,27 +7,42 @@
 //! kernel form, by lowering that node alone, so the two cannot disagree.
 
 mod aggregate;
+mod calendar;
 mod cast;
+mod decimal;
 mod expr;
 mod function;
+mod group;
+mod join;
 mod logic;
 mod pipeline;
+mod source;
+mod text;
+mod time;
 mod types;
+mod wide;
+mod word;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
-use manylane_kernel::{Builder, Kernel, Value};
+use manylane_kernel::{Builder, Kernel, Scalar, Value};
 
-pub(crate) use aggregate::check_aggregate;
+pub(crate) use aggregate::{Total, check_aggregate};
+pub(crate) use decimal::bits_of;
 pub(crate) use expr::is_leaf;
 pub(crate) use function::Builtin;
+pub(crate) use group::{Cell, Coding, GroupLayout, Word};
+pub(crate) use join::{Ending, JoinKeys, ends_pipeline, gives_only_build, marks_build};
 pub(crate) use pipeline::{lower, passthrough};
+pub(crate) use source::{Facts, Input, Part, Source, TableInput, Variant};
+pub(crate) use text::{Harm, harm, is_derived, is_text};
 pub(crate) use types::{kernel_scalar, kernel_type};
+pub(crate) use word::unrank;
 
 pub(crate) type Expr = Arc<dyn PhysicalExpr>;
 
@@ -49,43 +64,39 @@ impl From<DataFusionError> for NotFused {
 
 pub(crate) type Lowered<T> = Result<T, NotFused>;
 
-/// What is known of the input. Each variant of a pipeline is a kernel of its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Variant {
-    /// The input columns that may hold NULLs. The others cost no validity logic.
-    pub nullable: BTreeSet<usize>,
-    /// The start and step of the integer series that is the input, if it is one.
-    pub series: Option<(i64, i64)>,
-}
-
-/// Where one of the kernel's columns comes from, by the index of a column in the input batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Input {
-    Values(usize),
-    Validity(usize),
-}
-
-/// Where one of the kernel's arguments comes from: a literal or a scalar subquery.
-#[derive(Clone, Debug)]
-pub(crate) enum Argument {
-    Value(Expr),
-    Validity(Expr),
-}
-
 /// Where one of the pipeline's output columns comes from.
 #[derive(Clone, Debug)]
 pub(crate) enum Output {
-    /// An input column that goes round the kernel.
-    Input(usize),
+    /// It goes round the kernel.
+    Source(Source),
     /// The same value in every row.
     Literal(ScalarValue),
     /// Emitted columns, by their place in the sink.
     Emitted {
         values: usize,
+        high: Option<usize>,
         validity: Option<usize>,
     },
-    /// A reduction, by its place in the sink. It is NULL if the count at `rows` is zero.
-    Reduced { value: usize, rows: Option<usize> },
+}
+
+/// How emitted columns become batches.
+#[derive(Debug)]
+pub(crate) struct RowLayout {
+    pub outputs: Vec<Output>,
+    /// For each relation, the place in the sink of its row. That is left out if no output needs it,
+    /// and for the input if the kernel gives each row at most once.
+    pub rows: Vec<Option<usize>>,
+    pub ending: Option<Ending>,
+    /// For a top-k, the place in the sink of each row's place in the order.
+    pub order: Option<usize>,
+}
+
+/// How the sink's result becomes the pipeline's output.
+#[derive(Debug)]
+pub(crate) enum Finish {
+    Rows(RowLayout),
+    Totals(Vec<Total>),
+    Groups(GroupLayout),
 }
 
 /// A kernel, and how it connects to DataFusion's batches.
@@ -93,16 +104,21 @@ pub(crate) enum Output {
 pub(crate) struct Lowering {
     pub kernel: Kernel,
     pub inputs: Vec<Input>,
-    pub arguments: Vec<Argument>,
-    pub outputs: Vec<Output>,
-    /// The input columns whose NULLs matter to the kernel.
-    pub reads: BTreeSet<usize>,
+    pub tables: Vec<TableInput>,
+    pub arguments: Vec<Scalar>,
+    /// All that the kernel reads, or relies on the facts of.
+    pub sources: Vec<Source>,
+    pub finish: Finish,
 }
 
 /// A SQL value. Where `valid` is false, `value` is arbitrary.
 #[derive(Clone, Debug)]
 struct Operand {
     value: Value,
+    /// For a decimal that may not fit `value`, its high word.
+    high: Option<Value>,
+    /// A decimal's digits, as an integer, are at most `2^bits` in size.
+    bits: u32,
     valid: Value,
     ty: DataType,
 }
@@ -110,9 +126,16 @@ struct Operand {
 /// A column between two steps.
 #[derive(Clone, Debug)]
 enum Slot {
-    Input(usize),
+    Source(Source),
     Literal(ScalarValue),
     Computed(Operand),
+}
+
+/// The input, or the build side of a join.
+struct Relation {
+    schema: SchemaRef,
+    /// For a build side, the row that has been matched.
+    row: Option<Value>,
 }
 
 struct Lowerer {
@@ -123,10 +146,20 @@ struct Lowerer {
     /// The schema that the current step reads, and what each of its columns is.
     schema: SchemaRef,
     slots: Vec<Slot>,
-    inputs: Vec<(Input, Value)>,
-    arguments: Vec<Argument>,
+    relations: Vec<Relation>,
+    /// Whether any row may have been dropped so far, and whether before the current step.
+    has_dropped: bool,
+    had_dropped: bool,
+    /// The values of an [`Ending`].
+    ending: Option<(Option<Value>, Option<[Value; 2]>)>,
+    inputs: Vec<Input>,
+    tables: Vec<TableInput>,
+    arguments: Vec<Scalar>,
+    sources: Vec<Source>,
+    read: HashMap<Input, Value>,
     bound: Vec<(Expr, Operand)>,
-    reads: BTreeSet<usize>,
+    /// For a truncated time, the number of its bucket and the ticks in one.
+    buckets: HashMap<Value, (Value, u64)>,
     /// Whether an expression's children are taken as given, as [`check`] wants.
     shallow: bool,
 }
@@ -139,12 +172,19 @@ impl Lowerer {
             never: b.constant(false),
             b,
             variant,
-            slots: Vec::new(),
             schema,
+            slots: Vec::new(),
+            relations: Vec::new(),
+            has_dropped: false,
+            had_dropped: false,
+            ending: None,
             inputs: Vec::new(),
+            tables: Vec::new(),
             arguments: Vec::new(),
+            sources: Vec::new(),
+            read: HashMap::new(),
             bound: Vec::new(),
-            reads: BTreeSet::new(),
+            buckets: HashMap::new(),
             shallow: false,
         }
     }
@@ -155,6 +195,15 @@ impl Lowerer {
             ..Self::new(schema.clone(), Variant::default())
         }
     }
+}
+
+/// The place of `item` in `items`, which gets it if it is new.
+fn place<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    let known = items.iter().position(|known| *known == item);
+    known.unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
 }
 
 /// Whether the root of `expr`, which is no [leaf](is_leaf), has a kernel form if its children

@@ -6,7 +6,8 @@ use manylane_kernel::{Scalar, Type};
 
 use super::{Lowered, NotFused};
 
-/// The kernel type with the layout of `ty`. Dates and timestamps are their integers.
+/// The kernel type with the layout of `ty`. Dates, timestamps and durations are their integers, and
+/// a decimal is the low word of its digits.
 pub(crate) fn kernel_type(ty: &DataType) -> Lowered<Type> {
     Ok(match ty {
         DataType::Boolean => Type::Bool,
@@ -14,6 +15,7 @@ pub(crate) fn kernel_type(ty: &DataType) -> Lowered<Type> {
         DataType::Int16 => Type::I16,
         DataType::Int32 | DataType::Date32 => Type::I32,
         DataType::Int64 | DataType::Date64 | DataType::Timestamp(..) => Type::I64,
+        DataType::Duration(_) | DataType::Decimal128(_, 0..=38) => Type::I64,
         DataType::UInt8 => Type::U8,
         DataType::UInt16 => Type::U16,
         DataType::UInt32 => Type::U32,
@@ -39,6 +41,11 @@ pub(crate) fn kernel_scalar(value: &ScalarValue) -> Lowered<Scalar> {
         | S::TimestampMillisecond(Some(v), _)
         | S::TimestampMicrosecond(Some(v), _)
         | S::TimestampNanosecond(Some(v), _) => v.into(),
+        S::DurationSecond(Some(v))
+        | S::DurationMillisecond(Some(v))
+        | S::DurationMicrosecond(Some(v))
+        | S::DurationNanosecond(Some(v)) => v.into(),
+        S::Decimal128(Some(v), ..) => (v as i64).into(),
         S::UInt8(Some(v)) => v.into(),
         S::UInt16(Some(v)) => v.into(),
         S::UInt32(Some(v)) => v.into(),

@@ -56,6 +56,7 @@ fn describe(error: &DataFusionError) -> String {
             damaged("it is not a whole Arrow file")
         }
         E::Plan(text) | E::Execution(text) | E::Configuration(text) => text.clone(),
+        E::ResourcesExhausted(text) => format!("out of memory: {text}"),
         E::SchemaError(cause, _) => cause.to_string(),
         E::IoError(cause) if is_damage(cause) => damaged(cause),
         E::IoError(cause) => cause.to_string(),

@@ -21,6 +21,7 @@ use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
 
+use crate::memory::Pool;
 use crate::settings::Settings;
 use crate::{Options, Plan, accelerate, verify};
 pub use execution::Execution;
@@ -72,6 +73,7 @@ impl Session {
         // A remembered listing would hide the files that arrive later.
         let runtime = RuntimeEnvBuilder::new()
             .with_object_list_cache_limit(0)
+            .with_memory_pool(Arc::new(Pool::default()))
             .build_arc()?;
         let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
         context.add_analyzer_rule(Arc::new(negation::ArithmeticNegation));

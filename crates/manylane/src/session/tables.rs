@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{Result, plan_err};
-use datafusion::datasource::MemTable;
+use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::CreateMemoryTable;
-use datafusion::physical_plan::collect_partitioned;
 use datafusion::prelude::SessionContext;
 
 use super::files;
 use crate::Plan;
+use crate::memory::hold_all;
+use crate::table::Table;
 
 /// Creates the table. Returns the plan that filled it, unless it was there already.
 pub(super) async fn create(
@@ -52,30 +52,17 @@ pub(super) async fn create(
         .query_planner()
         .create_physical_plan(&query, &state)
         .await?;
-    let rows = collect_partitioned(plan.clone(), state.task_ctx()).await;
+    let consumer = MemoryConsumer::new(format!("the table {name}"));
+    let reservation = Arc::new(consumer.register(&state.runtime_env().memory_pool));
+    let rows = hold_all(&plan, &state.task_ctx(), &reservation).await;
     let rows = rows.map_err(|error| files::blame(error, &plan))?;
-    let partitions = spread(
-        rows.into_iter().flatten().collect(),
-        state.config().target_partitions(),
+    let (schema, defaults) = (
+        query.schema().inner().clone(),
+        table.column_defaults.into_iter().collect(),
     );
-    let provider = MemTable::try_new(query.schema().inner().clone(), partitions)?
-        .with_constraints(table.constraints)
-        .with_column_defaults(table.column_defaults.into_iter().collect());
+    let provider = Table::new(schema, table.constraints, defaults, reservation);
+    provider.fill(rows, &state).await?;
     context.deregister_table(name.clone())?;
     context.register_table(name, Arc::new(provider))?;
     Ok(Some(plan))
-}
-
-/// Cuts `batches` into at most `count` runs of about equal rows, so that every core has a share and
-/// the runs, one after another, keep the order.
-fn spread(batches: Vec<RecordBatch>, count: usize) -> Vec<Vec<RecordBatch>> {
-    let total: usize = batches.iter().map(RecordBatch::num_rows).sum();
-    let mut partitions = vec![Vec::new(); count.min(batches.len()).max(1)];
-    let (share, mut passed) = (total.div_ceil(partitions.len()), 0);
-    for batch in batches.into_iter().filter(|batch| batch.num_rows() > 0) {
-        let place = passed / share;
-        passed += batch.num_rows();
-        partitions[place].push(batch);
-    }
-    partitions
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayData, RecordBatch, make_array};
+use datafusion::arrow::array::{ArrayData, Decimal128Array, RecordBatch, StringArray, make_array};
 use datafusion::arrow::buffer::{Buffer, NullBuffer};
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Decimal128Type, DecimalType, TimeUnit};
 use datafusion::datasource::MemTable;
 use manylane_kernel::suite::{Rng, edge_values};
-use manylane_kernel::{ColumnBuf, Scalar};
+use manylane_kernel::{ColumnBuf, Scalar, Type};
 
 use crate::join;
 use crate::lower::kernel_type;
@@ -26,7 +27,14 @@ const TIME: SqlType = (
     "time",
     "TIMESTAMP",
 );
-const TYPES: [SqlType; 13] = [
+const MICROS: SqlType = (
+    DataType::Timestamp(TimeUnit::Microsecond, None),
+    "micros",
+    "TIMESTAMP(6)",
+);
+const DECIMAL: SqlType = (DataType::Decimal128(12, 2), "dec", "DECIMAL(12, 2)");
+const BIG: SqlType = (DataType::Decimal128(38, 6), "big", "DECIMAL(38, 6)");
+const TYPES: [SqlType; 16] = [
     BOOL,
     (DataType::Int8, "i8", "TINYINT"),
     (DataType::Int16, "i16", "SMALLINT"),
@@ -38,9 +46,36 @@ const TYPES: [SqlType; 13] = [
     (DataType::UInt64, "u64", "BIGINT UNSIGNED"),
     (DataType::Float32, "f32", "REAL"),
     F64,
+    DECIMAL,
+    BIG,
     DATE,
     TIME,
+    MICROS,
 ];
+
+const WORDS: [&str; 8] = [
+    "",
+    "a",
+    "b",
+    " Ab ",
+    "é%",
+    "twelve bytes",
+    "thirteen bytes",
+    "thirteen bytez",
+];
+
+/// The digits of a decimal with at most `precision` of them, and often just so many.
+fn digits(rng: &mut Rng, precision: u8) -> i128 {
+    let any = 1 + rng.below(precision.into()) as u32;
+    let bound = 10_i128.pow(rng.pick(&[1, 3, precision.into(), any]));
+    let [low, high] = [(); 2].map(|()| rng.scalar(Type::U64).as_int());
+    let size = match rng.below(8) {
+        0 => bound - 1,
+        1 => ((1 << rng.pick(&[31, 63, 64])) - rng.below(2) as i128) % bound,
+        _ => ((high >> 1) << 64 | low) % bound,
+    };
+    size * rng.pick(&[1, -1])
+}
 
 /// An `id`, and three columns of each type. The first holds every edge value, the second NULLs
 /// throughout, and the third NULLs only late, so that a pipeline changes its kernel as it runs.
@@ -66,7 +101,30 @@ pub fn table(rng: &mut Rng) -> Arc<MemTable> {
             let nulls = (0..ROWS)
                 .map(|row| row < nulls_from || rng.below(5) > 0)
                 .collect();
-            columns.push((format!("{prefix}_{suffix}"), array(ty, &values, nulls)));
+            let array = match *ty {
+                DataType::Decimal128(precision, _) => {
+                    // The third column is short at first, too.
+                    let most = |row| {
+                        if suffix == "c" && row < 1000 {
+                            4
+                        } else {
+                            precision
+                        }
+                    };
+                    let values = (0..ROWS).map(|row| digits(rng, most(row))).collect();
+                    Arc::new(Decimal128Array::new(values, Some(nulls)).with_data_type(ty.clone()))
+                }
+                _ => array(ty, &values, nulls),
+            };
+            columns.push((format!("{prefix}_{suffix}"), array));
+        }
+    }
+    let dictionary = DataType::Dictionary(DataType::Int16.into(), DataType::Utf8.into());
+    for (prefix, ty) in [("str", DataType::Utf8View), ("dict", dictionary)] {
+        for (suffix, nulls_from) in [("a", ROWS), ("b", 0), ("c", ROWS - 300)] {
+            let word = |row| (row < nulls_from || rng.below(5) > 0).then(|| rng.pick(&WORDS));
+            let words: StringArray = (0..ROWS).map(word).collect();
+            columns.push((format!("{prefix}_{suffix}"), cast(&words, &ty).unwrap()));
         }
     }
     let whole = RecordBatch::try_from_iter(columns).unwrap();
@@ -112,7 +170,7 @@ impl Generator {
             ]),
             _ => self.template(&ty.0),
         };
-        let (other, number) = (self.any_type(), self.rng.pick(&TYPES[..11]));
+        let (other, number) = (self.any_type(), self.rng.pick(&TYPES[..13]));
         let mut sql = String::from("(");
         for (index, piece) in template.split(['{', '}']).enumerate() {
             let depth = self.rng.below(depth).max(self.rng.below(depth));
@@ -126,7 +184,24 @@ impl Generator {
                 "k" => self.literal(&other),
                 "n" => self.expr(&number, depth),
                 "d" => self.expr(&DATE, depth),
-                "t" => self.expr(&TIME, depth),
+                "t" => {
+                    let ty = self.rng.pick(&[TIME, MICROS]);
+                    self.expr(&ty, depth)
+                }
+                "m" => self.expr(&DECIMAL, depth),
+                "s" => self.text(),
+                "w" => format!("'{}'", self.rng.pick(&WORDS)),
+                "part" => {
+                    let parts = "year quarter month week day doy dow isodow isoyear hour minute \
+                                 second millisecond microsecond";
+                    format!("'{}'", self.rng.pick(&Vec::from_iter(parts.split(' '))))
+                }
+                "span" => format!(
+                    "INTERVAL '{} {}'",
+                    1 + self.rng.below(40),
+                    self.rng
+                        .pick(&["months", "days", "hours", "nanoseconds", "years"])
+                ),
                 "0" => format!("CAST(0 AS {})", ty.2),
                 "divisor" => format!("CAST({} AS {})", 1 + self.rng.below(100), ty.2),
                 "digits" => (self.rng.below(8) as i64 - 3).to_string(),
@@ -141,7 +216,8 @@ impl Generator {
     }
 
     /// In braces: `x` and `y` have the wanted type, `p` is a condition, `o` and `k` share another
-    /// type, `n` is a number, `d` a date and `t` a timestamp. `y` may be a literal, and `k` is one.
+    /// type, `n` is a number, `m` a short decimal, `d` a date, `t` a timestamp and `s` a string. `y`
+    /// may be a literal, and `k` and the string `w` are.
     fn template(&mut self, ty: &DataType) -> &'static str {
         let (safe, risky): (&[&str], &[&str]) = match ty {
             DataType::Boolean => (
@@ -156,14 +232,41 @@ impl Generator {
                     "{o} IS {DISTINCT|NOT DISTINCT} FROM {o}",
                     "{o} {BETWEEN|NOT BETWEEN} {k} AND {o}",
                     "{o} {IN|NOT IN} ({k}, {k}, {k}, {k}, {k})",
-                    "CAST({n} AS BOOLEAN)",
+                    "CAST({n} AS DOUBLE) <> 0",
+                    "{s} {=|<>|<|LIKE|NOT LIKE} {w}",
+                    "{s} {IN|NOT IN} ({w}, {w}, {w}, {w})",
                 ],
                 &["{p} {AND|OR} {p}"],
             ),
-            DataType::Date32 => (&["CAST({t} AS DATE)"], &["CAST({t} AS DATE)"]),
-            DataType::Timestamp(..) => {
-                (&["TRY_CAST({d} AS TIMESTAMP)"], &["CAST({d} AS TIMESTAMP)"])
-            }
+            DataType::Date32 => (
+                &["CAST(TRY_CAST({t} AS TIMESTAMP) AS DATE)"],
+                &["CAST({t} AS DATE)", "{x} {+|-} {span}"],
+            ),
+            DataType::Timestamp(..) => (
+                &[
+                    "TRY_CAST({d} AS {type})",
+                    "date_bin({span}, {x})",
+                    "date_bin({span}, {x}, TIMESTAMP '1961-03-31T07:00:00')",
+                    // DataFusion's own subtraction overflows near the least time.
+                    "date_trunc('{microsecond|second|hour|day}', greatest({x}, CAST('1700-01-01' AS {type})))",
+                ],
+                &[
+                    "CAST({d} AS {type})",
+                    "{x} {+|-} {span}",
+                    "date_trunc('{week|month|quarter|year}', {x})",
+                ],
+            ),
+            DataType::Decimal128(..) => (
+                &[
+                    "TRY_CAST({n} AS {type})",
+                    "TRY_CAST({m} {+|-|*} {m} AS {type})",
+                    "TRY_CAST({m} * {m} * {m} AS {type})",
+                    "TRY_CAST({m} {/|%} nullif({m}, 0) AS {type})",
+                    "TRY_CAST({x} % nullif({y}, {0}) AS {type})",
+                    "{-|abs}({x})",
+                ],
+                &["CAST({x} {+|-|*|/|%} {y} AS {type})", "CAST({n} AS {type})"],
+            ),
             _ if ty.is_floating() => (
                 &[
                     "{x} {+|-|*|/|%} {y}",
@@ -188,12 +291,32 @@ impl Generator {
                     "{x} {/|%} {divisor}",
                     "{x} % nullif({y}, {0})",
                     "TRY_CAST({n} AS {type})",
+                    "TRY_CAST(date_part({part}, {t}) AS {type})",
+                    "TRY_CAST(date_part({part}, {d}) AS {type})",
                 ],
                 &["{x} {/|%} {y}", "abs({x})", "CAST({n} AS {type})"],
             ),
         };
         let fails = self.may_fail && self.rng.below(3) == 0;
         self.rng.pick(if fails { risky } else { safe })
+    }
+
+    /// An expression on one column of strings.
+    pub fn text(&mut self) -> String {
+        let column = [
+            self.rng.pick(&["str_", "dict_"]),
+            self.rng.pick(&["a", "b", "c"]),
+        ]
+        .concat();
+        let forms = [
+            "#",
+            "#",
+            "lower(#)",
+            "trim(#)",
+            "substr(#, 2, 11)",
+            "coalesce(#, 'a')",
+        ];
+        self.rng.pick(&forms).replace('#', &column)
     }
 
     fn column(&mut self, ty: &SqlType) -> String {
@@ -207,6 +330,13 @@ impl Generator {
             DataType::Boolean => (value.bits() == 1).to_string(),
             DataType::Date32 => (value.as_int() % 100_000).to_string(),
             DataType::Timestamp(..) => format!("'{}-01-01'", 1950 + self.rng.below(40)),
+            DataType::Decimal128(precision, scale) => {
+                let digits = digits(&mut self.rng, precision);
+                format!(
+                    "'{}'",
+                    Decimal128Type::format_decimal(digits, precision, scale)
+                )
+            }
             _ if ty.0.is_floating() => format!("'{:e}'", value.as_float()),
             _ => format!("'{}'", value.as_int()),
         };

@@ -5,8 +5,12 @@ mod expressions;
 mod limits;
 mod plans;
 mod property;
+mod relations;
 mod scripts;
+mod shapes;
 mod streams;
+mod tables;
+mod upstream;
 
 use std::collections::HashSet;
 use std::sync::{LazyLock, Mutex};
@@ -51,6 +55,10 @@ fn session(device: DeviceName) -> Session {
 /// Runs `test` with the stacks that the program has.
 fn block_on<T: Send>(test: impl AsyncFnOnce() -> T + Send) -> T {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if std::env::var_os("OCLGRIND_LOG").is_some() {
+        // Oclgrind runs one kernel at a time, and aborts if it is given two.
+        runtime.max_blocking_threads(1);
+    }
     let runtime = runtime
         .worker_threads(2)
         .enable_all()

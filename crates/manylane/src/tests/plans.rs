@@ -23,7 +23,7 @@ fn the_disc_query_is_one_pipeline() {
     physical_plan ProjectionExec: expr=[count(Int64(1))@0 as count(*)]
       AggregateExec: mode=Final, gby=[], aggr=[count(Int64(1))]
         FusedExec: device=cpu, steps=[filter(sqrt(power(x@0 - 25.6, 2) + power(y@1 - 12.8, 2)) < 15) -> aggregate(count(1))]
-          DataSourceExec: partitions=1, partition_sizes=[1]
+          DataSourceExec: format=memory, partitions=1, projection=[x, y]
 
     fusion AggregateExec: not fused: it merges one row from each partition
     ");
@@ -64,13 +64,13 @@ fn verbose_adds_the_ir_and_the_source() {
 
 #[test]
 fn what_is_left_has_a_reason() {
-    let sql = "SELECT upper(name), stddev(x) FROM points WHERE x > 1 AND name ~ 'a+' GROUP BY 1 ORDER BY 2";
+    let sql = "SELECT upper(name), median(x) FROM points WHERE x > 1 AND cbrt(y) < 9 GROUP BY 1 ORDER BY 2";
     assert_snapshot!(explain(sql).split_once("fusion ").unwrap().1, @r"
-    SortPreservingMergeExec: not fused: this operator has no kernel form
-    SortExec: not fused: this operator has no kernel form
-    AggregateExec: not fused: grouping has no kernel form
-    AggregateExec: not fused: grouping has no kernel form
-    FilterExec: name@1 ~ a+: not fused: the type Utf8View has no kernel form
+    SortPreservingMergeExec: not fused: it merges the sorted rows of all partitions
+    SortExec: not fused: a sort without a LIMIT has no kernel form
+    AggregateExec: not fused: it merges the partial results of all partitions
+    AggregateExec: not fused: the aggregate median has no kernel form
+    ProjectionExec: cbrt(y@1): not fused: the function cbrt has no kernel form
     ");
 }
 

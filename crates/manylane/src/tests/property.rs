@@ -1,4 +1,4 @@
-//! Random expressions over edge values give DataFusion's answer, and the same bits on every device.
+//! Random queries over edge values give DataFusion's answer, and the same bits on every device.
 //!
 //! `MANYLANE_TEST_SEEDS=1000..5000` draws other queries, for a longer search on the CPU.
 
@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use manylane_kernel::suite::Rng;
 
 use super::expressions::{Generator, ROWS, table};
-use super::{assert_ran, block_on, compile_for_cuda, devices, session, verify};
+use super::{assert_ran, block_on, cells, compile_for_cuda, devices, relations, session, verify};
 use crate::{Agreement, DeviceName, Session, message};
 
 /// The queries of each kind. A GPU's compiler takes about a second over one.
@@ -30,9 +30,13 @@ async fn answer(
     device: DeviceName,
     sql: &str,
     shared: bool,
-) -> Option<Vec<RecordBatch>> {
-    let mut execution = session.sql(sql).await.ok()?;
-    let batches = (&mut execution).try_collect().await;
+) -> Option<Vec<Vec<String>>> {
+    let Ok(mut execution) = session.sql(sql).await else {
+        let error = message(&verify(session, sql).await.unwrap_err());
+        assert!(!error.contains("verification"), "{sql}\n{error}");
+        return None;
+    };
+    let batches: Result<Vec<RecordBatch>, _> = (&mut execution).try_collect().await;
     if execution
         .pipelines()
         .all(|pipeline| pipeline.usage().rows.is_empty())
@@ -53,7 +57,12 @@ async fn answer(
             "{sql}\n{error}"
         ),
     }
-    batches.ok()
+    // The text of a float tells its bits, and kernels write only one NaN.
+    let mut rows = cells(&batches.ok()?);
+    if sql.contains("GROUP BY") || sql.contains(" l ") {
+        rows.sort();
+    }
+    Some(rows)
 }
 
 /// At least `answered` in 100 of the queries must run a kernel to its end.
@@ -134,6 +143,21 @@ fn aggregates() {
             g.condition(2)
         )
     });
+}
+
+#[test]
+fn groups() {
+    check(false, 85, relations::groups);
+}
+
+#[test]
+fn joins() {
+    check(false, 85, relations::joins);
+}
+
+#[test]
+fn top_k() {
+    check(false, 95, relations::top);
 }
 
 /// A few rows at a time, so that some queries fail and others only just do not.

@@ -86,14 +86,14 @@ macro_rules! topics {
     };
 }
 
-topics!(aggregates arithmetic casts errors floats logic mixed series statements);
+topics!(aggregates arithmetic casts decimals errors floats logic mixed pitfalls series statements times);
 
 #[test]
 fn a_sample_is_clean_under_oclgrind() {
     let opencl = "opencl".parse().unwrap();
     // Oclgrind cannot run some intrinsics that its own optimiser makes, such as `llvm.abs`.
     let log = oclgrind_log(&["--build-options", "-cl-opt-disable"], || {
-        ["aggregates", "logic", "errors"]
+        ["aggregates", "logic", "errors", "decimals"]
             .iter()
             .for_each(|t| run_file(t, opencl))
     });

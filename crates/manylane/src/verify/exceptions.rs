@@ -8,13 +8,14 @@ use datafusion::arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type}
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr::Case;
-use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction_owned};
+use datafusion::logical_expr::utils::{merge_schema, split_binary_owned, split_conjunction_owned};
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs,
     ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, binary_expr, lit,
 };
 use manylane_kernel::{MathFunction, Scalar, math};
 
+use crate::extremes::FloatExtreme;
 use crate::lower::{Builtin, kernel_type};
 use crate::rewrite::keeping_names;
 
@@ -24,14 +25,23 @@ const MAX_ULPS_APART: u64 = 2;
 /// `plan` has been optimised, and the result must not be optimised again.
 pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
     let rewrite_node = |node: LogicalPlan| {
-        let (LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::Aggregate(_)) =
-            node
-        else {
+        use LogicalPlan as P;
+        let (P::Filter(_) | P::Projection(_) | P::Aggregate(_) | P::Join(_)) = node else {
             return Ok(Transformed::no(node));
         };
-        let schema = node.inputs()[0].schema().clone();
-        let filters = matches!(node, LogicalPlan::Filter(_));
-        keeping_names(node, |expr| {
+        let schema = merge_schema(&node.inputs());
+        let filters = matches!(node, P::Filter(_));
+        let groups = matches!(&node, P::Aggregate(a) if !a.group_expr.is_empty());
+        let has_keys = groups || matches!(node, P::Join(_));
+        keeping_names(node, |mut expr| {
+            if groups {
+                expr = expr.transform(|expr| as_in_groups(expr, &schema))?.data;
+            }
+            let is_key = has_keys && !matches!(expr.clone().unalias(), Expr::AggregateFunction(_));
+            if is_key && expr.get_type(&schema).is_ok_and(|ty| ty.is_floating()) {
+                let key = rewrite(expr.unalias(), &schema)?;
+                return Ok(Transformed::yes(Shim::udf(Kind::OneNan).call(vec![key])));
+            }
             let expr = match filters {
                 true => {
                     let drops = |conjunct| Ok(rewrite(conjunct, &schema)?.is_not_true());
@@ -46,6 +56,19 @@ pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
     plan.clone()
         .transform_up_with_subqueries(rewrite_node)
         .data()
+}
+
+/// For a call on groups: our `min` and `max`, and arguments computed only where its `FILTER` holds.
+fn as_in_groups(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let ty = expr.get_type(schema);
+    if let (Expr::AggregateFunction(call), Ok(ty)) = (&mut expr, ty) {
+        call.func = FloatExtreme::replacing(&call.func, &ty).unwrap_or(call.func.clone());
+        if let (Some(filter), [argument]) = (&call.params.filter, &mut call.params.args[..]) {
+            let arm = (filter.clone(), Box::new(argument.clone()));
+            *argument = Expr::Case(Case::new(None, vec![arm], None));
+        }
+    }
+    Ok(Transformed::yes(expr))
 }
 
 fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {

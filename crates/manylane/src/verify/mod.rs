@@ -45,7 +45,10 @@ pub(crate) struct Verified {
 /// Runs `query`, and fails if plain DataFusion's answer is another.
 pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
     let optimized = state.optimize(query)?;
-    let mut plan = physical_plan(state, &optimized).await?;
+    let mut plan = match physical_plan(state, &optimized).await {
+        Ok(plan) => plan,
+        Err(error) => return Err(confirm_failure(state, &optimized, error).await),
+    };
     let answer = collect(plan.clone(), state.task_ctx()).await;
     let is_volatile = |node: &LogicalPlan| node.expressions().iter().any(Expr::is_volatile);
     if has(&optimized, is_volatile)? {

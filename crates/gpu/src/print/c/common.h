@@ -5,7 +5,12 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef float f32;
-#define BUFFERS GLOBAL u64* control, const GLOBAL u8* restrict in, GLOBAL u8* restrict out
+#define BUFFERS \
+    GLOBAL u64* control, const GLOBAL u8* restrict in, GLOBAL u8* restrict out, \
+    const GLOBAL u8* restrict tables
+#define PARAMETER(place) control[6 + place]
+#define COUNTER ((GLOBAL u32*)control + 1)
+#define TOP_BIT ((u64)1 << 63)
 // A column's place is the width of those before it: in bits for `in`, in bytes for `out`.
 #define LOAD(type, place) ((const GLOBAL type*)(in + stride / 8 * place))[row]
 #define LOAD_BIT(place) ((in[stride / 8 * place + row / 8] >> (row % 8)) & 1)
@@ -15,5 +20,5 @@ typedef float f32;
 #define READ_HEADER() \
     const u32 start = GROUP * (u32)control[2]; \
     const u32 end = min(start + (u32)control[2], (u32)control[1]); \
-    const u64 stride = control[3], first_row = control[4]
+    const u64 stride = control[3], first_row = control[4], threshold = control[5]
 #define FOR_EACH_ROW for (u32 row = start + LANE; row < end; row += LANES)

@@ -10,17 +10,17 @@
 // which of them are kept, and its high half how many were kept before them.
 KERNEL run(BUFFERS) {
     READ_HEADER();
-    const u64 kept_stride = control[5];
+    const u64 kept_stride = PARAMETER(0);
     FOR_EACH_ROW {
-        const u64 word = control[10 + row / 32];
+        const u64 word = PARAMETER(5 + row / 32);
         const u32 bit = 1U << (row % 32);
         if (((u32)word & bit) == 0) continue;
         const u32 position = (u32)(word >> 32) + popcount_u32((u32)word & (bit - 1));
         const GLOBAL u8* from = in;
         GLOBAL u8* to = out;
-        MOVE_COLUMNS(u64, control[6])
-        MOVE_COLUMNS(u32, control[7])
-        MOVE_COLUMNS(u16, control[8])
-        MOVE_COLUMNS(u8, control[9])
+        MOVE_COLUMNS(u64, PARAMETER(1))
+        MOVE_COLUMNS(u32, PARAMETER(2))
+        MOVE_COLUMNS(u16, PARAMETER(3))
+        MOVE_COLUMNS(u8, PARAMETER(4))
     }
 }

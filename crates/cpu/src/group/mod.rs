@@ -1,0 +1,132 @@
+//! The grouping sink: a table of groups that lasts from one morsel to the next.
+//!
+//! Groups lie one after another in the order of their arrival, each as its key and its state. An
+//! [index](index::Index) finds them, and can change its kind without moving them. A tile's rows
+//! are first given their groups' places, and then each fold takes one pass.
+
+mod index;
+
+use manylane_kernel::group::{Moments, wide};
+use manylane_kernel::{Fold, Groups};
+
+use crate::tile::Mask;
+use crate::{Isa, MAX_TILE_ROWS};
+use index::Index;
+
+pub(crate) struct GroupTable {
+    isa: Isa,
+    key_words: usize,
+    folds: Vec<Fold>,
+    /// The first is no group. Dropped rows are folded into it, which spares the loops a test.
+    groups: Groups,
+    index: Index,
+}
+
+impl GroupTable {
+    pub fn new(isa: Isa, key_words: usize, folds: &[Fold]) -> Self {
+        let mut groups = Groups::new(key_words, folds);
+        groups.words.resize(groups.stride, 0);
+        Self {
+            isa,
+            key_words,
+            folds: folds.to_vec(),
+            groups,
+            index: Index::default(),
+        }
+    }
+
+    /// The number of groups, and the table's size in bytes.
+    pub fn held(&self) -> (usize, usize) {
+        let len_bytes = 8 * self.groups.words.capacity() + self.index.len_bytes();
+        (self.groups.len() - 1, len_bytes)
+    }
+
+    /// Empties the table.
+    pub fn flush(&mut self) -> Groups {
+        let empty = Self::new(self.isa, self.key_words, &self.folds);
+        let mut groups = std::mem::replace(self, empty).groups;
+        let last = groups.words.len() - groups.stride;
+        groups.words.copy_within(last.., 0);
+        groups.words.truncate(last);
+        groups
+    }
+
+    /// Adds the rows that are `alive`. `operands` has the keys, then what each fold reads.
+    pub fn add(&mut self, operands: &[&[u64]], rows: usize, alive: &Mask) {
+        let (keys, mut operands) = operands.split_at(self.key_words);
+        let mut numbers = [0; MAX_TILE_ROWS];
+        let numbers = &mut numbers[..rows];
+        (self.index).number(self.isa, &mut self.groups, keys, alive, numbers);
+        let mut states = States {
+            stride: self.groups.stride,
+            words: &mut self.groups.words[self.key_words..],
+            numbers,
+        };
+        for fold in &self.folds {
+            let values = operands[0];
+            match fold {
+                Fold::Sum(_) => states.fold(values, |[sum], x| *sum = sum.wrapping_add(x)),
+                Fold::Max(_) => states.fold(values, |[greatest], x| *greatest = x.max(*greatest)),
+                Fold::FloatSum(_) => states.fold(values, |[sum], x| {
+                    *sum = (f64::from_bits(*sum) + f64::from_bits(x)).to_bits();
+                }),
+                Fold::WideSum(_) => states.fold(values, |state: &mut [u64; 2], x| {
+                    let sum = wide(state).wrapping_add((x as i64).into());
+                    *state = [sum as u64, (sum >> 64) as u64];
+                }),
+                Fold::Moments(..) => {
+                    operands = &operands[1..];
+                    let mut counts = operands[0].iter();
+                    states.fold(values, |state: &mut [u64; 4], x| {
+                        if counts.next().is_some_and(|&counts| counts != 0) {
+                            add_moment(state, f64::from_bits(x));
+                        }
+                    });
+                }
+            }
+            operands = &operands[1..];
+            states.words = &mut states.words[fold.words()..];
+        }
+    }
+}
+
+#[inline(always)]
+fn add_moment(state: &mut [u64; 4], value: f64) {
+    let mut moments = Moments::read(state);
+    if moments.count == 0 {
+        moments.origin = value;
+    }
+    let distance = value - moments.origin;
+    moments.count += 1;
+    moments.sum += distance;
+    moments.squares += distance * distance;
+    moments.write(state);
+}
+
+/// One fold's words of every group, and the group of each row.
+struct States<'a> {
+    /// From the fold's words in the first group to the end of the last group.
+    words: &'a mut [u64],
+    stride: usize,
+    numbers: &'a [u32],
+}
+
+impl States<'_> {
+    #[inline(never)]
+    fn fold<const WORDS: usize>(
+        &mut self,
+        values: &[u64],
+        mut add: impl FnMut(&mut [u64; WORDS], u64),
+    ) {
+        let (words, stride) = (self.words.as_mut_ptr(), self.stride);
+        for (&number, &value) in self.numbers.iter().zip(values) {
+            debug_assert!(number as usize * stride + WORDS <= self.words.len());
+            // SAFETY: the index gives only the numbers of groups that exist, and `WORDS` is the size
+            // of the fold whose words these are.
+            add(
+                unsafe { &mut *words.add(number as usize * stride).cast() },
+                value,
+            );
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Collects the rows that have passed all of a plan's steps.
+
+use manylane_kernel::{ColumnBuf, Emitted, Groups, Outcome, Scalar, Type};
+
+use crate::group::GroupTable;
+use crate::plan::{Live, Register};
+use crate::reduce::Reducer;
+use crate::tile::Tile;
+use crate::{Isa, bits, output};
+
+pub(crate) struct Total {
+    pub reducer: Reducer,
+    pub identity: Scalar,
+    pub value: Register,
+    pub mask: Register,
+    /// The bits of the result so far.
+    pub bits: u64,
+}
+
+pub(crate) enum Kind {
+    Emit {
+        outputs: Vec<(Register, Type)>,
+        /// Binding the arguments may have left the plan with no filter, and it must still report.
+        reports_kept: bool,
+        emitted: Emitted,
+    },
+    Reduce(Vec<Total>),
+    Group {
+        operands: Vec<Register>,
+        table: GroupTable,
+        none: Groups,
+    },
+}
+
+pub(crate) struct Sink {
+    pub isa: Isa,
+    /// The registers that it reads.
+    pub live: Live,
+    pub kind: Kind,
+}
+
+impl Sink {
+    /// Begins a morsel of `rows` rows.
+    pub fn start(&mut self, rows: usize) {
+        match &mut self.kind {
+            Kind::Emit {
+                outputs,
+                reports_kept,
+                emitted,
+            } => {
+                let columns = outputs.iter();
+                *emitted = Emitted {
+                    rows: 0,
+                    kept: reports_kept.then(|| output::with_capacity(Type::Bool, rows)),
+                    columns: (columns.map(|&(_, ty)| output::with_capacity(ty, rows))).collect(),
+                };
+            }
+            Kind::Reduce(totals) => totals.iter_mut().for_each(|t| t.bits = t.identity.bits()),
+            Kind::Group { .. } => {}
+        }
+    }
+
+    /// Takes the tile's rows that are alive.
+    ///
+    /// # Safety
+    /// The tile's registers hold the values of the plan that this sink was made with.
+    pub unsafe fn add(&mut self, tile: &mut Tile) {
+        let left = bits::count(self.isa, tile.alive());
+        let compacts = match self.kind {
+            Kind::Emit { .. } => left < tile.rows() && !self.live.is_empty(),
+            Kind::Reduce(_) => false,
+            // A dropped row costs a fold as much as one that is kept.
+            Kind::Group { .. } => 3 * left < 2 * tile.rows(),
+        };
+        if left == 0 {
+            return;
+        }
+        // SAFETY: the plan lists the live registers with their types. Each column and each reducer
+        // was made for its register's type, masks are booleans, and groups read only words.
+        unsafe {
+            if compacts {
+                tile.compact(&self.live);
+            }
+            match &mut self.kind {
+                Kind::Emit {
+                    outputs, emitted, ..
+                } => {
+                    for (&(register, _), column) in outputs.iter().zip(&mut emitted.columns) {
+                        output::append(self.isa, column, tile.source(register), left);
+                    }
+                    emitted.rows += left;
+                }
+                Kind::Reduce(totals) => {
+                    for total in totals {
+                        let chosen = &tile.rows_where(total.mask)[..tile.blocks()];
+                        let values = tile.source(total.value);
+                        total.bits = total.reducer.apply(total.bits, values, chosen);
+                    }
+                }
+                Kind::Group {
+                    operands, table, ..
+                } => {
+                    let operands: Vec<&[u64]> = operands.iter().map(|&r| tile.values(r)).collect();
+                    table.add(&operands, tile.rows(), tile.alive());
+                }
+            }
+        }
+    }
+
+    /// Ends a tile that began with `rows` rows.
+    pub fn end_tile(&mut self, tile: &Tile, rows: usize) {
+        if let Kind::Emit { emitted, .. } = &mut self.kind
+            && let Some(kept) = &mut emitted.kept
+        {
+            bits::append(kept, &tile.survivors(), rows);
+        }
+    }
+
+    /// The result of the morsel so far.
+    pub fn outcome(&mut self) -> Outcome {
+        match &mut self.kind {
+            Kind::Emit { emitted, .. } => {
+                let shrink = |column: &mut ColumnBuf| column.words.shrink_to_fit();
+                emitted.columns.iter_mut().for_each(shrink);
+                Outcome::Emitted(std::mem::take(emitted))
+            }
+            Kind::Reduce(totals) => {
+                let scalar = |t: &Total| Scalar::from_bits(t.identity.ty(), t.bits).canonical();
+                Outcome::Reduced(totals.iter().map(scalar).collect())
+            }
+            Kind::Group { none, .. } => Outcome::Grouped(none.clone()),
+        }
+    }
+
+    pub fn held(&self) -> (usize, usize) {
+        match &self.kind {
+            Kind::Group { table, .. } => table.held(),
+            _ => (0, 0),
+        }
+    }
+
+    pub fn flush(&mut self) -> Option<Groups> {
+        match &mut self.kind {
+            Kind::Group { table, .. } => Some(table.flush()),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,395 @@
+//! A join's index from keys to rows: how the host builds it, and the code that searches it.
+//!
+//! A key is one or more words. They are packed into one by their ranges, and where those are too
+//! wide, by their numbers in a hash table. The packed key gives its number among the distinct keys:
+//! directly, by its rank in a bitmap, or from a hash table. That number gives the rows.
+
+use crate::BinaryOp::{Add, And, Mul, Shl, Shr, Sub};
+use crate::table::home_slot;
+use crate::{Builder, CompareOp, NOT_FOUND, Scalar, Table, Type, UnaryOp, Value};
+
+/// The most rows of an index. Its tables are addressed by `U32`s, with two words to a hash slot.
+pub const MAX_INDEX_ROWS: usize = 1 << 30;
+
+/// A bitmap with ranks takes a quarter of a byte for each possible key. With this many of them for
+/// each row, it is no larger than a hash table.
+const BITMAP_KEYS_PER_ROW: u128 = 128;
+
+/// A bitmap of this many keys stays in the caches, and is used for far sparser keys.
+const CACHED_BITMAP_KEYS: u128 = 1 << 23;
+const CACHED_BITMAP_KEYS_PER_ROW: u128 = 1 << 14;
+
+/// The arguments and tables of the code that an index writes, in the order of their declaration.
+pub trait Bind {
+    /// The kernel being written.
+    fn builder(&mut self) -> &mut Builder;
+    /// Declares an argument that will have this value.
+    fn argument(&mut self, value: Scalar) -> Value;
+    /// Declares a table that will be this one.
+    fn table(&mut self, table: &Table) -> usize;
+}
+
+/// How one word joins the packed key.
+#[derive(Debug)]
+struct Digit {
+    /// Numbers the key so far, to make room.
+    renumber_key: Option<Table>,
+    /// Numbers the word, to make it fit.
+    renumber_word: Option<Table>,
+    least: u64,
+    /// The greatest word, less the least.
+    reach: u64,
+}
+
+/// How the packed key gives its number.
+#[derive(Debug)]
+enum Numbering {
+    /// Every key in the range is there.
+    Direct,
+    /// A word for every 32 keys: which are there, and in its high half how many come before them.
+    Ranks(Table),
+    Hash(Table),
+}
+
+/// The rows of a join's build side, by key.
+#[derive(Debug)]
+pub struct Index {
+    digits: Vec<Digit>,
+    numbering: Numbering,
+    /// Where each number's rows begin in `rows`, unless each has one.
+    starts: Option<Table>,
+    /// The rows in the order of their numbers, unless that is their own order.
+    rows: Option<Table>,
+}
+
+/// A key that has been looked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    /// Whether any row has it.
+    pub found: Value,
+    /// Its number, or for [`Numbering::Ranks`] its bit.
+    place: Value,
+    ranks: Option<Value>,
+}
+
+/// One of the rows of a key.
+#[derive(Clone, Copy, Debug)]
+pub struct Match {
+    /// The row, as a `U32`. It is arbitrary if the key was not found.
+    pub row: Value,
+    /// Whether no other follows.
+    pub is_last: Value,
+}
+
+impl Index {
+    /// The most bytes that [`new`](Self::new) needs for a while, beyond its arguments.
+    pub fn peak_bytes(rows: usize) -> usize {
+        rows * 80 + (CACHED_BITMAP_KEYS.min(rows as u128 * CACHED_BITMAP_KEYS_PER_ROW) / 4) as usize
+    }
+
+    /// Indexes at most [`MAX_INDEX_ROWS`] rows. `words` has a column for each word of the key, and
+    /// at least one. `rows` names the row of each key, if that is not its position.
+    pub fn new(words: Vec<Vec<u64>>, rows: Option<Vec<u32>>) -> Self {
+        let (digits, keys, range) = pack(words);
+        let count = keys.len() as u128;
+        let bitmap_keys = (count * BITMAP_KEYS_PER_ROW)
+            .max((count * CACHED_BITMAP_KEYS_PER_ROW).min(CACHED_BITMAP_KEYS))
+            .min(1 << 32);
+        let (numbering, numbers, distinct) = if range <= bitmap_keys {
+            rank(&keys, range as usize)
+        } else {
+            let (table, numbers, distinct) = number(&keys);
+            (Numbering::Hash(table), numbers, distinct)
+        };
+        drop(keys);
+        let (starts, mut order) = arrange(&numbers, distinct);
+        if let Some(rows) = rows {
+            order = Some(match order {
+                Some(order) => order.into_iter().map(|at| rows[at as usize]).collect(),
+                None => rows,
+            });
+        }
+        Self {
+            digits,
+            numbering,
+            starts: starts.map(|starts| Table::new(Type::U32, starts)),
+            rows: order.map(|order| Table::new(Type::U32, order)),
+        }
+    }
+
+    /// The size of its tables.
+    pub fn len_bytes(&self) -> usize {
+        let numbering = match &self.numbering {
+            Numbering::Direct => None,
+            Numbering::Ranks(table) | Numbering::Hash(table) => Some(table),
+        };
+        let digits = self.digits.iter();
+        let digits = digits.flat_map(|digit| [&digit.renumber_key, &digit.renumber_word]);
+        let tables = digits.chain([&self.starts, &self.rows]).flatten();
+        tables.chain(numbering).map(|t| t.bytes().len()).sum()
+    }
+
+    /// How keys are found, in a word.
+    pub fn method(&self) -> &'static str {
+        match self.numbering {
+            Numbering::Direct => "direct",
+            Numbering::Ranks(_) => "bitmap",
+            Numbering::Hash(_) => "hash",
+        }
+    }
+
+    /// Writes the code that looks for the key whose words, as `U64`s, are `words`.
+    pub fn probe(&self, bind: &mut impl Bind, words: &[Value]) -> Probe {
+        let mut found = bind.builder().constant(true);
+        let mut key = bind.builder().constant(0_u64);
+        let find = |bind: &mut _, table: &Table, word, found: &mut Value| {
+            let table = Bind::table(bind, table);
+            let b: &mut Builder = Bind::builder(bind);
+            let number = b.find(table, word);
+            let is_there = b.compare_with(CompareOp::Lt, number, NOT_FOUND.into());
+            *found = b.and(*found, is_there);
+            b.convert(number, Type::U64)
+        };
+        for (digit, &word) in self.digits.iter().zip(words) {
+            if let Some(table) = &digit.renumber_key {
+                key = find(bind, table, key, &mut found);
+            }
+            let word = match &digit.renumber_word {
+                Some(table) => find(bind, table, word, &mut found),
+                None => word,
+            };
+            let [least, reach] = [digit.least, digit.reach].map(|n| bind.argument(n.into()));
+            let b = bind.builder();
+            let offset = b.binary(Sub, word, least);
+            let in_range = b.compare(CompareOp::Le, offset, reach);
+            found = b.and(found, in_range);
+            let radix = b.binary_with(Add, reach, 1);
+            let shifted = b.binary(Mul, key, radix);
+            key = b.binary(Add, shifted, offset);
+        }
+        let mut ranks = None;
+        let mut place = bind.builder().convert(key, Type::U32);
+        match &self.numbering {
+            Numbering::Direct => {}
+            Numbering::Hash(table) => {
+                let number = find(bind, table, key, &mut found);
+                place = bind.builder().convert(number, Type::U32);
+            }
+            Numbering::Ranks(table) => {
+                let table = bind.table(table);
+                let b = bind.builder();
+                let position = b.binary_with(Shr, place, 5);
+                let word = *ranks.insert(b.lookup(table, position));
+                let (one, present) = (b.constant(1_u32), b.convert(word, Type::U32));
+                place = b.binary(Shl, one, place);
+                let bit = b.and(present, place);
+                let is_there = b.compare(CompareOp::Eq, bit, place);
+                found = b.and(found, is_there);
+            }
+        }
+        Probe {
+            found,
+            place,
+            ranks,
+        }
+    }
+
+    /// Writes the code that repeats the row for each match of `probe`. It is taken once where
+    /// `probe.found` is false, which the caller may have narrowed.
+    pub fn matches(&self, bind: &mut impl Bind, probe: Probe) -> Match {
+        self.rows_of(bind, probe, true)
+    }
+
+    /// Writes the code that gives only the first match of `probe`.
+    pub fn first_match(&self, bind: &mut impl Bind, probe: Probe) -> Match {
+        self.rows_of(bind, probe, false)
+    }
+
+    /// Calls `f` with the first row of each key, and each of its other rows.
+    pub fn for_each_duplicate(&self, mut f: impl FnMut(usize, usize)) {
+        let [starts, rows] = [&self.starts, &self.rows].map(|table| {
+            table
+                .as_ref()
+                .map(|t| bytemuck::cast_slice::<u8, u32>(t.bytes()))
+        });
+        let row = |at: u32| rows.map_or(at, |rows| rows[at as usize]) as usize;
+        for range in starts.unwrap_or_default().windows(2) {
+            (range[0] + 1..range[1]).for_each(|at| f(row(range[0]), row(at)));
+        }
+    }
+
+    fn rows_of(&self, bind: &mut impl Bind, probe: Probe, repeats: bool) -> Match {
+        let b = bind.builder();
+        let mut position = probe.place;
+        if let Some(word) = probe.ranks {
+            let lower = b.binary_with(Sub, probe.place, 1);
+            let present = b.convert(word, Type::U32);
+            let lower = b.binary(And, present, lower);
+            let within = b.unary(UnaryOp::CountOnes, lower);
+            let before = b.binary_with(Shr, word, 32);
+            let before = b.convert(before, Type::U32);
+            position = b.binary(Add, before, within);
+        }
+        let mut is_last = b.constant(true);
+        if let Some(starts) = &self.starts {
+            let starts = bind.table(starts);
+            let b = bind.builder();
+            let next = b.binary_with(Add, position, 1);
+            let [start, end] = [position, next].map(|at| b.lookup(starts, at));
+            position = start;
+            if repeats {
+                let (count, one) = (b.binary(Sub, end, start), b.constant(1_u32));
+                let count = b.select(probe.found, count, one);
+                let turn = b.each(count);
+                let taken = b.binary(Add, turn, one);
+                is_last = b.compare(CompareOp::Eq, taken, count);
+                position = b.binary(Add, start, turn);
+            }
+        }
+        if let Some(rows) = &self.rows {
+            let rows = bind.table(rows);
+            position = bind.builder().lookup(rows, position);
+        }
+        Match {
+            row: position,
+            is_last,
+        }
+    }
+}
+
+/// Each key as one word, and the bound that they all lie below.
+fn pack(words: Vec<Vec<u64>>) -> (Vec<Digit>, Vec<u64>, u128) {
+    const WORD: u128 = 1 << 64;
+    let renumber = |words: &mut Vec<u64>| {
+        let (table, numbers, distinct) = number(words);
+        *words = numbers.into_iter().map(u64::from).collect();
+        (Some(table), distinct.max(1) as u128)
+    };
+    let (mut digits, mut keys, mut range) = (Vec::new(), Vec::new(), 1_u128);
+    for mut column in words {
+        // As signed numbers, so that small negative ones lie beside small positive ones.
+        let signed: &[i64] = bytemuck::cast_slice(&column);
+        let mut least = signed.iter().copied().min().unwrap_or(0) as u64;
+        let greatest = signed.iter().copied().max().unwrap_or(0) as u64;
+        let mut radix = u128::from(greatest.wrapping_sub(least)) + 1;
+        let (mut renumber_key, mut renumber_word) = (None, None);
+        if range.saturating_mul(radix) > WORD && range > 1 << 32 {
+            (renumber_key, range) = renumber(&mut keys);
+        }
+        if range * radix > WORD {
+            (renumber_word, radix) = renumber(&mut column);
+            least = 0;
+        }
+        column
+            .iter_mut()
+            .for_each(|word| *word = word.wrapping_sub(least));
+        for (word, key) in column.iter_mut().zip(&keys) {
+            *word += key.wrapping_mul(radix as u64);
+        }
+        (keys, range) = (column, range * radix);
+        digits.push(Digit {
+            renumber_key,
+            renumber_word,
+            least,
+            reach: (radix - 1) as u64,
+        });
+    }
+    (digits, keys, range)
+}
+
+/// Numbers keys that lie below `range` by their order. Also gives the count of distinct ones.
+fn rank(keys: &[u64], range: usize) -> (Numbering, Vec<u32>, usize) {
+    let mut words = vec![0_u64; range.div_ceil(32)];
+    keys.iter()
+        .for_each(|key| words[(key / 32) as usize] |= 1 << (key % 32));
+    let mut distinct = 0;
+    for word in &mut words {
+        let present = word.count_ones();
+        *word |= distinct << 32;
+        distinct += u64::from(present);
+    }
+    if distinct as usize == range {
+        let numbers = keys.iter().map(|&key| key as u32);
+        return (Numbering::Direct, numbers.collect(), range);
+    }
+    let numbers = keys.iter().map(|key| {
+        let word = words[(key / 32) as usize];
+        (word >> 32) as u32 + (word as u32 & ((1 << (key % 32)) - 1)).count_ones()
+    });
+    let numbers = numbers.collect();
+    let ranks = Numbering::Ranks(Table::new(Type::U64, words));
+    (ranks, numbers, distinct as usize)
+}
+
+/// Numbers keys as they first appear, in a table for `Op::Find`. Also gives their count.
+fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
+    /// Many rows may have few keys, so a table starts no larger than this and grows.
+    const MAX_FIRST_SLOTS: usize = 1 << 21;
+    fn slot_of(slots: &mut [[u64; 2]], key: u64) -> &mut [u64; 2] {
+        let mask = slots.len() - 1;
+        let mut at = home_slot(key) & mask;
+        while slots[at][1] != 0 && slots[at][0] != key {
+            at = (at + 1) & mask;
+        }
+        &mut slots[at]
+    }
+    let mut slots = vec![
+        [0; 2];
+        (2 * keys.len() + 1)
+            .next_power_of_two()
+            .min(MAX_FIRST_SLOTS)
+    ];
+    let mut distinct = 0;
+    let numbers = keys.iter().map(|&key| {
+        if 2 * distinct >= slots.len() {
+            let larger = vec![[0; 2]; 2 * slots.len()];
+            for slot in std::mem::replace(&mut slots, larger) {
+                if slot[1] != 0 {
+                    *slot_of(&mut slots, slot[0]) = slot;
+                }
+            }
+        }
+        let slot = slot_of(&mut slots, key);
+        if slot[1] == 0 {
+            distinct += 1;
+            *slot = [key, distinct as u64];
+        }
+        slot[1] as u32 - 1
+    });
+    let numbers = numbers.collect();
+    (Table::new(Type::U64, slots), numbers, distinct)
+}
+
+/// Where each number's positions begin, if any has several, and the positions in the order of their
+/// numbers, if that is not their own. Those of one number keep their order.
+fn arrange(numbers: &[u32], distinct: usize) -> (Option<Vec<u32>>, Option<Vec<u32>>) {
+    let (is_unique, is_sorted) = (distinct == numbers.len(), numbers.is_sorted());
+    if is_unique && is_sorted {
+        return (None, None);
+    }
+    let mut order = vec![0; if is_sorted { 0 } else { numbers.len() }];
+    if is_unique {
+        (0..)
+            .zip(numbers)
+            .for_each(|(at, &number)| order[number as usize] = at);
+        return (None, Some(order));
+    }
+    // Each entry is first a count, then where its number's positions end, then where they begin.
+    let mut starts = vec![0_u32; distinct + 1];
+    numbers
+        .iter()
+        .for_each(|&number| starts[number as usize] += 1);
+    let mut total = 0;
+    for start in &mut starts {
+        total += *start;
+        *start = total;
+    }
+    for (at, &number) in numbers.iter().enumerate().rev() {
+        let start = &mut starts[number as usize];
+        *start -= 1;
+        if !is_sorted {
+            order[*start as usize] = at as u32;
+        }
+    }
+    (Some(starts), (!is_sorted).then_some(order))
+}

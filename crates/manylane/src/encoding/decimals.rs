@@ -1,0 +1,84 @@
+//! Between `Decimal128` and the shorter integers that hold its digits.
+//!
+//! A short column is a `Decimal32` or a `Decimal64` with no scale, whose precision is that of its
+//! largest value. So its size is known without reading it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
+use datafusion::arrow::buffer::Buffer;
+use datafusion::arrow::datatypes::{DataType, Decimal32Type, Decimal64Type, Decimal128Type};
+
+use crate::lower::bits_of;
+
+/// The most [`bits_of`] any value in `array`, if it holds decimals.
+pub(crate) fn bits(array: &dyn Array) -> u32 {
+    match *array.data_type() {
+        DataType::Decimal32(digits, _) | DataType::Decimal64(digits, _) => {
+            bits_of(10_i128.pow(digits.into()))
+        }
+        DataType::Decimal128(..) => {
+            let values = array.as_primitive::<Decimal128Type>().values().iter();
+            bits_of(values.fold(0, |all, value| all | value ^ value >> 127))
+        }
+        _ => 0,
+    }
+}
+
+/// `part` of each of the decimals in `array`.
+fn map<T>(array: &dyn Array, part: impl Fn(i128) -> T) -> Vec<T> {
+    if let Some(array) = array.as_primitive_opt::<Decimal32Type>() {
+        array.values().iter().map(|&v| part(v.into())).collect()
+    } else if let Some(array) = array.as_primitive_opt::<Decimal64Type>() {
+        array.values().iter().map(|&v| part(v.into())).collect()
+    } else {
+        let values = array.as_primitive::<Decimal128Type>().values();
+        values.iter().map(|&v| part(v)).collect()
+    }
+}
+
+pub(crate) fn low_half_words(array: &dyn Array) -> Buffer {
+    match array.as_primitive_opt::<Decimal32Type>() {
+        Some(array) => array.values().inner().clone(),
+        None => Buffer::from_vec(map(array, |value| value as i32)),
+    }
+}
+
+pub(crate) fn low_words(array: &dyn Array) -> Buffer {
+    match array.as_primitive_opt::<Decimal64Type>() {
+        Some(array) => array.values().inner().clone(),
+        None => Buffer::from_vec(map(array, |value| value as i64)),
+    }
+}
+
+pub(crate) fn high_words(array: &dyn Array) -> Buffer {
+    Buffer::from_vec(map(array, |value| (value >> 64) as i64))
+}
+
+/// `array` as the `Decimal128` type `ty`.
+pub(super) fn widen(array: &dyn Array, ty: &DataType) -> ArrayRef {
+    let values = map(array, |value| value).into();
+    let wide = PrimitiveArray::<Decimal128Type>::new(values, array.nulls().cloned());
+    Arc::new(wide.with_data_type(ty.clone()))
+}
+
+/// The arrays of one column in a shorter form, if they all fit one.
+pub(crate) fn shorten(arrays: &[ArrayRef]) -> Option<Vec<ArrayRef>> {
+    let bits = arrays
+        .iter()
+        .map(|array| bits(array))
+        .max()
+        .filter(|&bits| bits < 60)?;
+    let digits = (1_u64 << bits).ilog10() as u8 + 1;
+    let short = |array: &ArrayRef| -> ArrayRef {
+        let nulls = array.nulls().cloned();
+        if digits <= 9 {
+            let short = PrimitiveArray::<Decimal32Type>::new(low_half_words(array).into(), nulls);
+            Arc::new(short.with_data_type(DataType::Decimal32(digits, 0)))
+        } else {
+            let short = PrimitiveArray::<Decimal64Type>::new(low_words(array).into(), nulls);
+            Arc::new(short.with_data_type(DataType::Decimal64(digits, 0)))
+        }
+    };
+    Some(arrays.iter().map(short).collect())
+}

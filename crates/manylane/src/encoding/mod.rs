@@ -1,0 +1,74 @@
+//! The compact forms that a column may have in place of its declared type.
+//!
+//! A table in memory holds repetitive strings as a dictionary, and short decimals in 32 or 64 bits.
+//! A [`FusedExec`](crate::FusedExec) takes such arrays as they are, and [`decode`]s only what comes
+//! out. No other operator sees them.
+
+pub(crate) mod decimals;
+mod strings;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, downcast_dictionary_array};
+use datafusion::arrow::compute::{cast, take};
+use datafusion::arrow::datatypes::{ArrowNativeType, DataType};
+use datafusion::common::Result;
+
+pub(crate) use strings::Strings;
+
+/// `array` in the type `ty` that it stands for.
+pub(crate) fn decode(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
+    Ok(match array.as_any_dictionary_opt() {
+        _ if array.data_type() == ty => array.clone(),
+        Some(dictionary) => decode(&take(dictionary.values(), dictionary.keys(), None)?, ty)?,
+        None if ty.is_decimal() => decimals::widen(array, ty),
+        None => cast(array, ty)?,
+    })
+}
+
+/// For each row of a dictionary array, the entry for its key. NULL takes the last of `entries`,
+/// which has one more than the dictionary has values.
+pub(crate) fn by_key<T: Copy>(array: &dyn Array, entries: &[T]) -> Vec<T> {
+    let last = entries.len() - 1;
+    let mut rows: Vec<T> = downcast_dictionary_array!(
+        array => array.keys().values().iter().map(|key| entries[key.as_usize().min(last)]).collect(),
+        other => unreachable!("{other} is no dictionary")
+    );
+    if let Some(nulls) = array.nulls().filter(|nulls| nulls.null_count() > 0) {
+        (!nulls.inner())
+            .set_indices()
+            .for_each(|row| rows[row] = entries[last]);
+    }
+    rows
+}
+
+/// What has been worked out from the last dictionary seen, which the next batch may share.
+pub(crate) struct PerDictionary<T>(Option<(ArrayRef, T)>);
+
+impl<T> Default for PerDictionary<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T> PerDictionary<T> {
+    /// Whether `values` are worth going through for `rows` rows.
+    pub(crate) fn pays(&self, values: &ArrayRef, rows: usize) -> bool {
+        self.has(values) || values.len() <= 4 * rows
+    }
+
+    fn has(&self, values: &ArrayRef) -> bool {
+        (self.0.as_ref()).is_some_and(|(known, _)| known.to_data().ptr_eq(&values.to_data()))
+    }
+
+    pub(crate) fn get(
+        &mut self,
+        values: &ArrayRef,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<&T> {
+        let has = self.has(values);
+        let entry = match self.0.take().filter(|_| has) {
+            Some(entry) => entry,
+            None => (values.clone(), make()?),
+        };
+        Ok(&self.0.insert(entry).1)
+    }
+}
