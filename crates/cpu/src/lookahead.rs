@@ -4,6 +4,7 @@
 //! Requests spread over all the steps keep it busy: on Zen 5, the `features` workload takes a
 //! quarter less time.
 
+use manylane_kernel::table::prefetch;
 use manylane_kernel::{Column, Type};
 
 use crate::{BLOCK_ROWS, MAX_TILE_ROWS};
@@ -62,17 +63,4 @@ impl Lookahead {
             }
         }
     }
-}
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(crate) fn prefetch(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

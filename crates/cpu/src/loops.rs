@@ -9,7 +9,6 @@ use std::slice;
 use manylane_kernel::math::{Function, Pair};
 use manylane_kernel::{Table, table};
 
-use crate::lookahead::prefetch;
 use crate::number::Number;
 use crate::{BLOCK_ROWS, Isa};
 
@@ -122,7 +121,7 @@ pub(crate) fn find(isa: Isa, table: &Table) -> Loop {
                         (table::home_slot(keys[row]) & slots.len().wrapping_sub(1)) as u32;
                 }
                 for &home in &*output {
-                    prefetch(slots.as_ptr().addr() + 16 * home as usize);
+                    table::prefetch(slots.as_ptr().addr() + 16 * home as usize);
                 }
                 for row in 0..BLOCK_ROWS {
                     output[row] = table::find(slots, output[row] as usize, keys[row]);

@@ -5,7 +5,9 @@
 
 use std::time::Instant;
 
-use manylane_kernel::{DeviceError, Groups, Morsel, Outcome, Rest, RunStats, Runner, Type};
+use manylane_kernel::{
+    DeviceError, Groups, Holding, Morsel, Outcome, Rest, RunStats, Runner, Type,
+};
 
 use crate::lookahead::Lookahead;
 use crate::plan::{Live, Plan, Register, Role, Step};
@@ -61,7 +63,7 @@ impl Runner for TileRunner {
         Ok(outcome)
     }
 
-    fn held(&self) -> (usize, usize) {
+    fn held(&self) -> Holding {
         self.state.sink.held()
     }
 

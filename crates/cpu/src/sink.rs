@@ -1,6 +1,6 @@
 //! Collects the rows that have passed all of a plan's steps.
 
-use manylane_kernel::{ColumnBuf, Emitted, Groups, Outcome, Scalar, Type};
+use manylane_kernel::{ColumnBuf, Emitted, Groups, Holding, Outcome, Scalar, Type};
 
 use crate::group::GroupTable;
 use crate::plan::{Live, Register};
@@ -132,10 +132,10 @@ impl Sink {
         }
     }
 
-    pub fn held(&self) -> (usize, usize) {
+    pub fn held(&self) -> Holding {
         match &self.kind {
             Kind::Group { table, .. } => table.held(),
-            _ => (0, 0),
+            _ => Holding::default(),
         }
     }
 

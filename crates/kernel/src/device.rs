@@ -54,16 +54,26 @@ pub trait Runner: Send {
     /// gives an error has counted no row, so it can be repeated on another device.
     fn run(&mut self, morsel: &Morsel<'_>, stats: &mut RunStats) -> Result<Outcome, DeviceError>;
 
-    /// The number of groups that it keeps from one run to the next, and their size in bytes. Only
-    /// a device that cannot be lost keeps any.
-    fn held(&self) -> (usize, usize) {
-        (0, 0)
+    /// The groups that it keeps from one run to the next. Only a device that cannot be lost keeps any.
+    fn held(&self) -> Holding {
+        Holding::default()
     }
 
     /// Gives up the groups that it holds.
     fn flush(&mut self) -> Option<Groups> {
         None
     }
+}
+
+/// How much a runner holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// The number of groups.
+    pub groups: usize,
+    /// The rows that were folded into them.
+    pub rows: usize,
+    /// The size of their table.
+    pub len_bytes: usize,
 }
 
 /// What runs have cost.

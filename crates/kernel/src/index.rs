@@ -5,7 +5,7 @@
 //! directly, by its rank in a bitmap, or from a hash table. That number gives the rows.
 
 use crate::BinaryOp::{Add, And, Mul, Shl, Shr, Sub};
-use crate::table::home_slot;
+use crate::table::{home_slot, prefetch};
 use crate::{Builder, CompareOp, NOT_FOUND, Scalar, Table, Type, UnaryOp, Value};
 
 /// The most rows of an index. Its tables are addressed by `U32`s, with two words to a hash slot.
@@ -84,7 +84,7 @@ pub struct Match {
 impl Index {
     /// The most bytes that [`new`](Self::new) needs for a while, beyond its arguments.
     pub fn peak_bytes(rows: usize) -> usize {
-        rows * 80 + (CACHED_BITMAP_KEYS.min(rows as u128 * CACHED_BITMAP_KEYS_PER_ROW) / 4) as usize
+        rows * 96 + (CACHED_BITMAP_KEYS.min(rows as u128 * CACHED_BITMAP_KEYS_PER_ROW) / 4) as usize
     }
 
     /// Indexes at most [`MAX_INDEX_ROWS`] rows. `words` has a column for each word of the key, and
@@ -324,7 +324,8 @@ fn rank(keys: &[u64], range: usize) -> (Numbering, Vec<u32>, usize) {
 /// Numbers keys as they first appear, in a table for `Op::Find`. Also gives their count.
 fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
     /// Many rows may have few keys, so a table starts no larger than this and grows.
-    const MAX_FIRST_SLOTS: usize = 1 << 21;
+    const MAX_FIRST_SLOTS: usize = 1 << 19;
+    const PREFETCHED_KEYS: usize = 24;
     fn slot_of(slots: &mut [[u64; 2]], key: u64) -> &mut [u64; 2] {
         let mask = slots.len() - 1;
         let mut at = home_slot(key) & mask;
@@ -340,9 +341,19 @@ fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
             .min(MAX_FIRST_SLOTS)
     ];
     let mut distinct = 0;
-    let numbers = keys.iter().map(|&key| {
+    let numbers = keys.iter().enumerate().map(|(row, &key)| {
+        if let Some(&ahead) = keys.get(row + PREFETCHED_KEYS) {
+            prefetch(slots.as_ptr().addr() + 16 * (home_slot(ahead) & (slots.len() - 1)));
+        }
         if 2 * distinct >= slots.len() {
-            let larger = vec![[0; 2]; 2 * slots.len()];
+            // As large as it will need to be if new keys go on coming at this rate.
+            let expected = distinct as u64 * keys.len() as u64 / row as u64;
+            let larger = vec![
+                [0; 2];
+                (2 * expected as usize + 1)
+                    .next_power_of_two()
+                    .max(2 * slots.len())
+            ];
             for slot in std::mem::replace(&mut slots, larger) {
                 if slot[1] != 0 {
                     *slot_of(&mut slots, slot[0]) = slot;

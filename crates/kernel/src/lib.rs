@@ -51,7 +51,7 @@ mod verify;
 
 pub use builder::Builder;
 pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, Rest};
-pub use device::{Device, DeviceError, Program, RunStats, Runner};
+pub use device::{Device, DeviceError, Holding, Program, RunStats, Runner};
 pub use group::{Fold, Groups};
 pub use index::{Bind, Index, MAX_INDEX_ROWS, Match, Probe};
 pub use kernel::{Instruction, Kernel, ReduceOp, Reduction, Sink, Value};

@@ -5,9 +5,8 @@
 //! outgrown, so its cost is spread over the groups that came since.
 
 use manylane_kernel::Groups;
-use manylane_kernel::table::mix;
+use manylane_kernel::table::{mix, prefetch};
 
-use crate::lookahead::prefetch;
 use crate::tile::Mask;
 use crate::{Isa, MAX_TILE_ROWS};
 
@@ -46,6 +45,17 @@ impl Index {
         match self {
             Self::Array { cells, .. } => 4 * cells.len(),
             Self::Hash { slots } => 8 * slots.len(),
+        }
+    }
+
+    /// An index of no groups, with this one's slots if it is a hash table.
+    pub fn emptied(&mut self) -> Self {
+        match std::mem::take(self) {
+            Self::Hash { mut slots } => {
+                slots.fill(0);
+                Self::Hash { slots }
+            }
+            Self::Array { .. } => Self::default(),
         }
     }
 

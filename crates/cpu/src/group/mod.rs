@@ -7,11 +7,13 @@
 mod index;
 
 use manylane_kernel::group::{Moments, wide};
-use manylane_kernel::{Fold, Groups};
+use manylane_kernel::{Fold, Groups, Holding};
 
 use crate::tile::Mask;
-use crate::{Isa, MAX_TILE_ROWS};
+use crate::{Isa, MAX_TILE_ROWS, bits};
 use index::Index;
+
+const SMALL_GROUPS: usize = 1 << 16;
 
 pub(crate) struct GroupTable {
     isa: Isa,
@@ -20,6 +22,7 @@ pub(crate) struct GroupTable {
     /// The first is no group. Dropped rows are folded into it, which spares the loops a test.
     groups: Groups,
     index: Index,
+    rows: usize,
 }
 
 impl GroupTable {
@@ -32,18 +35,25 @@ impl GroupTable {
             folds: folds.to_vec(),
             groups,
             index: Index::default(),
+            rows: 0,
         }
     }
 
-    /// The number of groups, and the table's size in bytes.
-    pub fn held(&self) -> (usize, usize) {
-        let len_bytes = 8 * self.groups.words.capacity() + self.index.len_bytes();
-        (self.groups.len() - 1, len_bytes)
+    pub fn held(&self) -> Holding {
+        Holding {
+            groups: self.groups.len() - 1,
+            rows: self.rows,
+            len_bytes: 8 * self.groups.words.capacity() + self.index.len_bytes(),
+        }
     }
 
-    /// Empties the table.
+    /// Empties the table. One that is small keeps its size, since it is likely to be flushed often.
     pub fn flush(&mut self) -> Groups {
-        let empty = Self::new(self.isa, self.key_words, &self.folds);
+        let mut empty = Self::new(self.isa, self.key_words, &self.folds);
+        if self.groups.len() <= SMALL_GROUPS {
+            empty.groups.words.reserve(self.groups.words.len());
+            empty.index = self.index.emptied();
+        }
         let mut groups = std::mem::replace(self, empty).groups;
         let last = groups.words.len() - groups.stride;
         groups.words.copy_within(last.., 0);
@@ -54,6 +64,7 @@ impl GroupTable {
     /// Adds the rows that are `alive`. `operands` has the keys, then what each fold reads.
     pub fn add(&mut self, operands: &[&[u64]], rows: usize, alive: &Mask) {
         let (keys, mut operands) = operands.split_at(self.key_words);
+        self.rows += bits::count(self.isa, alive);
         let mut numbers = [0; MAX_TILE_ROWS];
         let numbers = &mut numbers[..rows];
         (self.index).number(self.isa, &mut self.groups, keys, alive, numbers);

@@ -18,6 +18,9 @@ pub(super) fn simplify(b: &mut Builder, Instruction { op, ty }: Instruction) -> 
         {
             Some(b.constant(false))
         }
+        Op::Compare(op, x, y) if x == y && !b.ty(x).is_float() => {
+            Some(b.constant(op != CompareOp::Lt))
+        }
         Op::Select(_, x, y) if x == y => Some(x),
         Op::Select(condition, x, y) => select(b, condition, x, y),
         // An effect has no users, so returning its operand just deletes it.

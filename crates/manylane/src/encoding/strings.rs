@@ -6,9 +6,12 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, MAX_INLINE_VIEW_LEN, St
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, resources_err};
 use manylane_kernel::NOT_FOUND;
-use manylane_kernel::table::mix;
+use manylane_kernel::table::{mix, prefetch};
 
 use super::{PerDictionary, by_key, decode};
+
+/// A table of up to this many slots is in cache.
+const SPARSE_SLOTS: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(crate) struct Strings {
@@ -39,6 +42,8 @@ struct Sought<'a> {
     /// All of a string that its head does not hold.
     long: Option<&'a str>,
     hash: u64,
+    row: usize,
+    is_null: bool,
 }
 
 impl<'a> Sought<'a> {
@@ -48,6 +53,8 @@ impl<'a> Sought<'a> {
             return Self {
                 head: view,
                 long: None,
+                row,
+                is_null: false,
                 hash: mix(view as u64 ^ mix((view >> 64) as u64)),
             };
         }
@@ -57,6 +64,8 @@ impl<'a> Sought<'a> {
         Self {
             head: u128::from(view as u64),
             long: Some(text),
+            row,
+            is_null: false,
             hash: words.fold(view as u64, |hash, word| {
                 mix(hash ^ u64::from_le_bytes(*word))
             }),
@@ -98,10 +107,15 @@ impl Strings {
             return resources_err!("a key has more than 2,000 million distinct strings");
         }
         codes(array, known, |views| {
-            each_row(views, |row, sought| match self.search(&sought) {
-                Ok(code) => code,
-                Err(slot) => self.add(slot, &sought, views.value(row)),
-            })
+            let mut codes = Vec::with_capacity(views.len());
+            for_each_block(views, |block| {
+                self.prefetch(block);
+                codes.extend(block.iter().map(|sought| match self.search(sought) {
+                    Ok(code) => code,
+                    Err(slot) => self.add(slot, sought, views.value(sought.row)),
+                }));
+            });
+            codes
         })
     }
 
@@ -112,13 +126,52 @@ impl Strings {
         known: &mut PerDictionary<Vec<u32>>,
     ) -> Result<Vec<u32>> {
         codes(array, known, |views| {
-            each_row(views, |_, sought| self.search(&sought).unwrap_or(NOT_FOUND))
+            let mut codes = Vec::with_capacity(views.len());
+            for_each_block(views, |block| {
+                self.prefetch(block);
+                codes.extend(
+                    block
+                        .iter()
+                        .map(|sought| self.search(sought).unwrap_or(NOT_FOUND)),
+                );
+            });
+            codes
         })
+    }
+
+    /// Asks for all that a search for each of `block` will read, a level at a time.
+    #[inline(always)]
+    fn prefetch(&self, block: &[Sought<'_>]) {
+        if self.slots.len() <= SPARSE_SLOTS {
+            return;
+        }
+        let slot = |sought: &Sought<'_>| {
+            &self.slots[(sought.hash >> 32) as usize & (self.slots.len() - 1)]
+        };
+        block
+            .iter()
+            .for_each(|sought| prefetch(std::ptr::from_ref(slot(sought)).addr()));
+        let likely = || {
+            let alike = block
+                .iter()
+                .filter(|sought| (slot(sought) ^ sought.hash) >> 32 == 0);
+            alike.map(|sought| *slot(sought) as u32 as usize)
+        };
+        for code in likely() {
+            prefetch(self.heads.as_ptr().addr() + 16 * code);
+            prefetch(self.ends.as_ptr().addr() + 8 * code);
+        }
+        likely().for_each(|code| {
+            prefetch(self.text.as_ptr().addr() + self.ends[code.saturating_sub(1)])
+        });
     }
 
     /// The string's code, or else the slot where it belongs.
     #[inline(always)]
     fn search(&self, sought: &Sought<'_>) -> Result<u32, usize> {
+        if sought.is_null {
+            return Ok(0);
+        }
         let mut at = (sought.hash >> 32) as usize;
         loop {
             at &= self.slots.len() - 1;
@@ -138,7 +191,6 @@ impl Strings {
 
     #[inline(never)]
     fn add(&mut self, slot: usize, sought: &Sought<'_>, text: &str) -> u32 {
-        const SPARSE_SLOTS: usize = 1 << 16;
         let code = self.heads.len();
         self.heads.push(sought.head);
         self.text += text;
@@ -179,17 +231,19 @@ fn codes(
 }
 
 #[inline(always)]
-fn each_row<'a>(
-    array: &'a StringViewArray,
-    mut code: impl FnMut(usize, Sought<'a>) -> u32,
-) -> Vec<u32> {
+fn for_each_block<'a>(array: &'a StringViewArray, mut f: impl FnMut(&[Sought<'a>])) {
+    const BLOCK_ROWS: usize = 64;
     let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
-    let rows = array.views().iter().enumerate();
-    rows.map(
-        |(row, &view)| match nulls.is_some_and(|nulls| nulls.is_null(row)) {
-            true => 0,
-            false => code(row, Sought::new(array, row, view)),
-        },
-    )
-    .collect()
+    let mut block = Vec::with_capacity(BLOCK_ROWS);
+    for (index, views) in array.views().chunks(BLOCK_ROWS).enumerate() {
+        block.clear();
+        block.extend((index * BLOCK_ROWS..).zip(views).map(|(row, &view)| {
+            let is_null = nulls.is_some_and(|nulls| nulls.is_null(row));
+            Sought {
+                is_null,
+                ..Sought::new(array, row, if is_null { 0 } else { view })
+            }
+        }));
+        f(&block);
+    }
 }

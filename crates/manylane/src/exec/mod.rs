@@ -7,6 +7,7 @@ mod batch;
 mod build;
 mod display;
 mod feed;
+mod grouping;
 mod groups;
 mod outer;
 mod pushdown;
@@ -37,7 +38,7 @@ use datafusion::physical_plan::filter_pushdown::{
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
+use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::{
     ExecutionPlan, PlanProperties, SortOrderPushdownResult, apply_expression_roots,
 };
@@ -174,6 +175,14 @@ impl FusedExec {
 
     fn own_filters(&self) -> impl Iterator<Item = &Published> {
         self.published.get().into_iter().flatten().flatten()
+    }
+
+    /// About how many rows a partition takes, if it groups them and DataFusion can tell.
+    fn rows_to_group(&self) -> Option<usize> {
+        let input = Some(self.input()).filter(|_| self.reduces())?;
+        let statistics = StatisticsContext::new().compute(input.as_ref(), &StatisticsArgs::new());
+        let rows = *statistics.ok()?.num_rows.get_value()?;
+        Some(rows / input.properties().partitioning.partition_count().max(1))
     }
 
     fn input(&self) -> &Plan {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use datafusion::common::Result;
 use manylane_kernel::{
-    DeviceError, Groups, Kernel, Morsel, Outcome, RunStats, Runner, Scalar, Table,
+    DeviceError, Groups, Holding, Kernel, Morsel, Outcome, RunStats, Runner, Scalar, Table,
 };
 
 use super::usage::{Ledger, Usage, lock};
@@ -58,14 +58,14 @@ impl Seats {
         self.seats.iter().any(|seat| seat.device != DeviceName::CPU)
     }
 
-    /// The groups that the devices hold, and their size in bytes.
-    pub(super) fn held(&self) -> (usize, usize) {
-        let held = self
+    /// The groups that the CPU holds. No other device does.
+    pub(super) fn held(&self) -> Holding {
+        let cpu = self
             .seats
             .iter()
-            .flat_map(|seat| &seat.runner)
-            .map(|runner| runner.held());
-        held.fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1))
+            .find(|seat| seat.device == DeviceName::CPU);
+        let runner = cpu.and_then(|seat| seat.runner.as_ref());
+        runner.map(|runner| runner.held()).unwrap_or_default()
     }
 
     pub(super) fn flush(&mut self) -> Vec<Groups> {

@@ -15,10 +15,11 @@ use manylane_kernel::{Chunk, Groups, Morsel, Outcome, Rest, Sink, Table};
 
 use super::build::Builds;
 use super::feed::{Held, Sources, facts};
+use super::grouping::Grouping;
 use super::rows::Rows;
 use super::seats::{Bound, Seats};
 use super::top::{Leaders, TopExec};
-use super::totals::{Grouping, Totals};
+use super::totals::Totals;
 use super::{FusedExec, groups, relower};
 use crate::Plan;
 use crate::encoding::PerDictionary;
@@ -97,7 +98,7 @@ impl Worker {
                 leaders: top.map(|top| Leaders::new(top.rows)),
             },
             totals: Totals::default(),
-            grouping: Grouping::new(max_groups, context),
+            grouping: Grouping::new(max_groups, fused.rows_to_group(), context),
             batch_rows: context.session_config().batch_size(),
             max_groups,
         }

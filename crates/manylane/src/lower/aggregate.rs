@@ -69,10 +69,21 @@ pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
     let (input, keys) = (aggregate.input(), aggregate.group_expr());
     let is_streamed = input.output_ordering().is_some()
         && *aggregate.input_order_mode() != InputOrderMode::Linear;
+    let distinct = aggregate
+        .aggr_expr()
+        .iter()
+        .filter(|call| call.is_distinct());
+    let distinct = distinct.map(|call| call.expressions());
     let why = if *aggregate.mode() != AggregateMode::Partial {
         "it merges the partial results of all partitions"
     } else if keys.has_grouping_set() {
         "GROUPING SETS, ROLLUP and CUBE have no kernel form"
+    } else if keys.is_true_no_grouping()
+        && distinct
+            .clone()
+            .any(|a| Some(&a) != distinct.clone().next().as_ref())
+    {
+        "a set for each DISTINCT value is smaller than one of their combinations"
     } else if aggregate.limit_options().is_some() {
         "it stops at the first groups that a LIMIT needs"
     } else if !keys.is_true_no_grouping() && (is_streamed || input.boundedness().is_unbounded()) {

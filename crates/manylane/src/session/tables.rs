@@ -60,8 +60,7 @@ pub(super) async fn create(
         query.schema().inner().clone(),
         table.column_defaults.into_iter().collect(),
     );
-    let provider = Table::new(schema, table.constraints, defaults, reservation);
-    provider.fill(rows, &state).await?;
+    let provider = Table::new(schema, table.constraints, defaults, rows, reservation);
     context.deregister_table(name.clone())?;
     context.register_table(name, Arc::new(provider))?;
     Ok(Some(plan))

@@ -1,47 +1,41 @@
-//! Chooses the compact form of each column.
+//! Chooses the compact form of a column.
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, DictionaryArray, RecordBatch, UInt16Array};
+use datafusion::arrow::array::{ArrayRef, DictionaryArray, UInt16Array};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 
 use crate::encoding::{PerDictionary, Strings, decimals, decode};
-use crate::memory::spawn;
 
 /// A smaller table is read in less time than a query takes to plan.
-const MIN_ROWS: usize = 1 << 16;
+pub(super) const MIN_ROWS: usize = 1 << 16;
 
 /// A dictionary has at least this many rows for each value.
 const ROWS_PER_VALUE: usize = 8;
 
-/// `batches`, whose columns have their declared types, with those that have a compact form in it.
-pub(super) async fn compact(batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-    let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
-    let may_shrink =
-        |array: &ArrayRef| array.data_type().is_string() || array.data_type().is_decimal();
-    if rows < MIN_ROWS || !batches[0].columns().iter().any(may_shrink) {
-        return Ok(batches);
-    }
-    let schema = batches[0].schema();
-    let tasks = (0..schema.fields().len()).map(|index| {
-        let arrays: Vec<ArrayRef> = batches.iter().map(|b| b.column(index).clone()).collect();
-        spawn(async move {
-            let compact = match arrays[0].data_type() {
-                DataType::Decimal128(..) => decimals::shorten(&arrays),
-                ty if ty.is_string() => dictionary(&arrays, rows)?,
-                _ => None,
-            };
-            Ok(compact.unwrap_or(arrays))
-        })
-    });
-    let columns = futures::future::try_join_all(tasks).await?;
-    let batch = |index: usize| {
-        let named = schema.fields().iter().zip(&columns);
-        let named = named.map(|(field, arrays)| (field.name(), arrays[index].clone()));
-        Ok(RecordBatch::try_from_iter(named)?)
+/// Gives those of a column's `arrays` that still have its type `ty` a compact form, if they have one.
+/// Returns whether they do.
+pub(super) fn compact(arrays: &mut [ArrayRef], ty: &DataType) -> Result<bool> {
+    let is_plain = |array: &ArrayRef| array.data_type() == ty;
+    let plain: Vec<ArrayRef> = arrays
+        .iter()
+        .filter(|array| is_plain(array))
+        .cloned()
+        .collect();
+    let rows = plain.iter().map(|array| array.len()).sum();
+    let compact = match ty {
+        _ if rows < MIN_ROWS => None,
+        DataType::Decimal128(..) => decimals::shorten(&plain),
+        _ if ty.is_string() => dictionary(&plain, rows)?,
+        _ => None,
     };
-    (0..batches.len()).map(batch).collect()
+    let has_shrunk = compact.is_some();
+    let places = arrays.iter_mut().filter(|array| is_plain(array));
+    places
+        .zip(compact.into_iter().flatten())
+        .for_each(|(old, new)| *old = new);
+    Ok(has_shrunk)
 }
 
 /// The arrays as keys into one dictionary, unless too many of their strings are distinct.

@@ -2,8 +2,8 @@
 //! reserved from the memory pool.
 
 mod compact;
+mod contents;
 mod scan;
-mod statistics;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -22,79 +22,51 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
-use tokio::sync::RwLock;
+use tokio::sync::Mutex;
 
 use crate::Plan;
 use crate::memory::{Meter, hold};
 use crate::settings::Settings;
+use contents::Contents;
 pub(crate) use scan::{TableScan, decoded};
-use statistics::Contents;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Table {
     schema: SchemaRef,
     constraints: Constraints,
     defaults: HashMap<String, Expr>,
-    contents: Arc<RwLock<Contents>>,
-    reservation: Arc<MemoryReservation>,
+    contents: Arc<Mutex<Contents>>,
 }
 
 impl Table {
-    /// A table that must be [filled](Self::fill) before it is read.
+    /// `reservation` already covers `batches`.
     pub(crate) fn new(
         schema: SchemaRef,
         constraints: Constraints,
         defaults: HashMap<String, Expr>,
+        batches: Vec<RecordBatch>,
         reservation: Arc<MemoryReservation>,
     ) -> Self {
         Self {
+            contents: Arc::new(Contents::new(schema.clone(), batches, reservation).into()),
             schema,
             constraints,
             defaults,
-            contents: Arc::default(),
-            reservation,
         }
-    }
-
-    /// Gives a new table its rows.
-    pub(crate) async fn fill(&self, batches: Vec<RecordBatch>, state: &dyn Session) -> Result<()> {
-        let batches = self.stored(batches, state).await?;
-        *self.contents.write().await.batches_mut(&self.schema) = batches;
-        Ok(())
-    }
-
-    /// `batches` as all of the table's rows are to be kept. Only kernels gain from compact forms.
-    async fn stored(
-        &self,
-        mut batches: Vec<RecordBatch>,
-        state: &dyn Session,
-    ) -> Result<Vec<RecordBatch>> {
-        if Settings::active(state.config_options()).is_some() {
-            batches = compact::compact(batches).await?;
-        }
-        let mut meter = Meter::default();
-        let len_bytes = batches.iter().map(|batch| meter.add(batch.columns())).sum();
-        self.reservation.try_resize(len_bytes)?;
-        Ok(batches)
     }
 
     /// Has DataFusion's own kind of table make a change, which it does while it plans one.
-    async fn change(
-        &self,
-        state: &dyn Session,
-        change: impl AsyncFnOnce(&MemTable) -> Result<Plan>,
-    ) -> Result<Plan> {
-        let mut contents = self.contents.write().await;
-        let (copy, mut meter) = (self.reservation.new_empty(), Meter::default());
+    async fn change(&self, change: impl AsyncFnOnce(&MemTable) -> Result<Plan>) -> Result<Plan> {
+        let mut contents = self.contents.lock().await;
+        let (copy, mut meter) = (contents.reservation.new_empty(), Meter::default());
         let plain = contents.batches().iter().map(|batch| {
-            let plain = scan::decoded(batch, &self.schema)?;
+            let plain = decoded(batch, &self.schema)?;
             copy.try_grow(meter.add(plain.columns()))?;
             Ok(plain)
         });
         let plain = MemTable::try_new(self.schema(), vec![plain.collect::<Result<_>>()?])?;
         let plan = change(&plain).await?;
-        let changed = std::mem::take(&mut *plain.batches[0].write().await);
-        *contents.batches_mut(&self.schema) = self.stored(changed, state).await?;
+        contents.replace(std::mem::take(&mut *plain.batches[0].write().await));
         Ok(plan)
     }
 }
@@ -127,10 +99,15 @@ impl TableProvider for Table {
         let all = || (0..self.schema.fields().len()).collect();
         let columns: Vec<usize> = projection.cloned().unwrap_or_else(all);
         let partitions = state.config().target_partitions();
+        // Only kernels gain from compact forms.
+        let compacts = Settings::active(state.config_options()).is_some();
+        let mut contents = self.contents.lock().await;
+        let statistics = contents.prepare(&columns, compacts).await?;
         let scan = TableScan::new(
-            &*self.contents.read().await,
+            contents.batches(),
             &self.schema,
             &columns,
+            statistics,
             partitions,
         )?;
         Ok(DataSourceExec::from_data_source(scan))
@@ -150,10 +127,8 @@ impl TableProvider for Table {
     }
 
     async fn delete_from(&self, state: &dyn Session, filters: Vec<Expr>) -> Result<Plan> {
-        self.change(state, async move |plain| {
-            plain.delete_from(state, filters).await
-        })
-        .await
+        self.change(async move |plain| plain.delete_from(state, filters).await)
+            .await
     }
 
     async fn update(
@@ -162,10 +137,8 @@ impl TableProvider for Table {
         assignments: Vec<(String, Expr)>,
         filters: Vec<Expr>,
     ) -> Result<Plan> {
-        self.change(state, async move |plain| {
-            plain.update(state, assignments, filters).await
-        })
-        .await
+        self.change(async move |plain| plain.update(state, assignments, filters).await)
+            .await
     }
 }
 
@@ -188,19 +161,12 @@ impl DataSink for Append {
     async fn write_all(
         &self,
         rows: SendableRecordBatchStream,
-        context: &Arc<TaskContext>,
+        _context: &Arc<TaskContext>,
     ) -> Result<u64> {
-        let reservation = self.0.reservation.new_empty();
-        let mut new = hold(rows, &reservation).await?;
+        let reservation = self.0.contents.lock().await.reservation.new_empty();
+        let new = hold(rows, &reservation).await?;
         let count = new.iter().map(|batch| batch.num_rows() as u64).sum();
-        if Settings::active(context.session_config().options()).is_some() {
-            new = compact::compact(new).await?;
-        }
-        let mut meter = Meter::default();
-        let mut contents = self.0.contents.write().await;
-        reservation.free();
-        (self.0.reservation).try_grow(new.iter().map(|batch| meter.add(batch.columns())).sum())?;
-        contents.batches_mut(&self.0.schema).extend(new);
+        self.0.contents.lock().await.append(new, &reservation);
         Ok(count)
     }
 }

@@ -8,7 +8,7 @@ use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
+use datafusion::common::{ColumnStatistics, Result, Statistics};
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::EquivalenceProperties;
@@ -18,7 +18,6 @@ use datafusion::physical_plan::execution_plan::SchedulingType;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayFormatType, Partitioning};
 
-use super::statistics::Contents;
 use crate::Plan;
 use crate::encoding::decode;
 use crate::exec::record_batch;
@@ -35,14 +34,13 @@ pub(crate) struct TableScan {
 
 impl TableScan {
     pub(super) fn new(
-        contents: &Contents,
+        batches: &[RecordBatch],
         schema: &SchemaRef,
         columns: &[usize],
+        column_statistics: Vec<ColumnStatistics>,
         partitions: usize,
     ) -> Result<Self> {
-        let of_column = |&index: &usize| contents.column(index, schema.field(index).data_type());
-        let column_statistics = columns.iter().map(of_column).collect::<Result<_>>()?;
-        let (schema, batches) = (Arc::new(schema.project(columns)?), contents.batches());
+        let schema = Arc::new(schema.project(columns)?);
         let total: usize = batches.iter().map(RecordBatch::num_rows).sum();
         let mut partitions = vec![Vec::new(); partitions.min(batches.len()).max(1)];
         let (share, mut passed) = (total.div_ceil(partitions.len()), 0);

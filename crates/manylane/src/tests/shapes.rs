@@ -122,6 +122,21 @@ fn a_tiny_table_flushes_and_loses_no_row() {
     });
 }
 
+/// The table is soon flushed after every morsel, and the strings are no longer compared.
+#[test]
+fn keys_that_hardly_repeat_are_still_merged() {
+    block_on(async || {
+        let sql = "SELECT count(*), max(n), count(s) FROM (SELECT s, count(*) AS n FROM
+            (SELECT nullif('key ' || value % 119999, 'key 7') AS s FROM range(120000 + 9))
+            GROUP BY s, length(s))";
+        for device in devices() {
+            let session = session(device);
+            session.sql("SET manylane.threads = 1").await.unwrap();
+            assert_eq!(checked(&session, device, sql).await, ["119999 2 119998"]);
+        }
+    });
+}
+
 #[test]
 fn devices_share_groups_and_joins() {
     block_on(async || {

@@ -30,6 +30,7 @@ fn compact_columns_keep_their_types_and_values() {
         for device in devices() {
             let session = session(device);
             session.sql(TABLE).await.unwrap();
+            checked(&session, device, "SELECT * FROM t WHERE id % 9999 = 0").await;
             // A row is 8 bytes of id, two keys of 2 and a price of 4, where it would be over 60.
             assert!((16 * 70000..20 * 70000).contains(&reserved(&session)));
             let types = "SELECT arrow_typeof(digits), arrow_typeof(price), name FROM t LIMIT 1";

@@ -1,0 +1,151 @@
+//! A table's rows, and what is done to a column when a query first reads it.
+//!
+//! It is given its compact form then, so that a result which is only stored or copied out does not
+//! pay for that. It also gets statistics, by which DataFusion builds each join on the smaller side.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::stats::Precision;
+use datafusion::common::{ColumnStatistics, Result};
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
+use datafusion::logical_expr::Accumulator;
+use futures::future::try_join_all;
+
+use super::compact::{MIN_ROWS, compact};
+use crate::memory::{Meter, spawn};
+
+#[derive(Debug)]
+pub(super) struct Contents {
+    schema: SchemaRef,
+    batches: Vec<RecordBatch>,
+    /// For each column that has been read since the rows changed.
+    statistics: Vec<Option<ColumnStatistics>>,
+    pub reservation: Arc<MemoryReservation>,
+}
+
+impl Contents {
+    /// `reservation` already covers `batches`.
+    pub(super) fn new(
+        schema: SchemaRef,
+        batches: Vec<RecordBatch>,
+        reservation: Arc<MemoryReservation>,
+    ) -> Self {
+        Self {
+            statistics: vec![None; schema.fields().len()],
+            schema,
+            batches,
+            reservation,
+        }
+    }
+
+    pub(super) fn batches(&self) -> &[RecordBatch] {
+        &self.batches
+    }
+
+    /// Adds rows, and takes over the `reservation` that covers them.
+    pub(super) fn append(&mut self, batches: Vec<RecordBatch>, reservation: &MemoryReservation) {
+        self.reservation.grow(reservation.free());
+        self.batches.extend(batches);
+        self.statistics.fill(None);
+    }
+
+    pub(super) fn replace(&mut self, batches: Vec<RecordBatch>) {
+        self.batches = batches;
+        self.statistics.fill(None);
+        self.measure();
+    }
+
+    fn measure(&self) {
+        let mut meter = Meter::default();
+        let len_bytes = self.batches.iter().map(|batch| meter.add(batch.columns()));
+        self.reservation.resize(len_bytes.sum());
+    }
+
+    /// The statistics of `columns`, which are made compact if `compacts` and there is room to.
+    pub(super) async fn prepare(
+        &mut self,
+        columns: &[usize],
+        compacts: bool,
+    ) -> Result<Vec<ColumnStatistics>> {
+        let new: Vec<usize> = columns
+            .iter()
+            .copied()
+            .filter(|&c| self.statistics[c].is_none())
+            .collect();
+        let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
+        let room = self.reservation.new_empty();
+        let tasks = new.iter().map(|&index| {
+            let ty = self.schema.field(index).data_type().clone();
+            let mut arrays: Vec<_> = self
+                .batches
+                .iter()
+                .map(|b| b.column(index).clone())
+                .collect();
+            let compacts = compacts && room.try_grow(8 * rows).is_ok();
+            let work = async move {
+                let has_shrunk = compacts && compact(&mut arrays, &ty)?;
+                Ok((statistics(&arrays, &ty)?, has_shrunk.then_some(arrays)))
+            };
+            async move {
+                if rows < MIN_ROWS {
+                    work.await
+                } else {
+                    spawn(work).await
+                }
+            }
+        });
+        let mut shrunk = vec![None; self.statistics.len()];
+        for (&index, (statistics, arrays)) in new.iter().zip(try_join_all(tasks).await?) {
+            (self.statistics[index], shrunk[index]) = (Some(statistics), arrays);
+        }
+        if shrunk.iter().any(Option::is_some) {
+            for (place, batch) in self.batches.iter_mut().enumerate() {
+                let columns = self
+                    .schema
+                    .fields()
+                    .iter()
+                    .zip(batch.columns())
+                    .zip(&shrunk);
+                *batch = RecordBatch::try_from_iter(columns.map(|((field, old), new)| {
+                    (
+                        field.name(),
+                        new.as_ref().map_or(old, |new| &new[place]).clone(),
+                    )
+                }))?;
+            }
+            self.measure();
+        }
+        Ok(columns
+            .iter()
+            .flat_map(|&c| self.statistics[c].clone())
+            .collect())
+    }
+}
+
+fn statistics(arrays: &[ArrayRef], ty: &DataType) -> Result<ColumnStatistics> {
+    let nulls = arrays.iter().map(|array| array.logical_null_count()).sum();
+    let mut column = ColumnStatistics::new_unknown().with_null_count(Precision::Exact(nulls));
+    let dictionaries = arrays
+        .iter()
+        .filter_map(|array| array.as_any_dictionary_opt());
+    if let Some(distinct) = dictionaries.map(|d| d.values().len()).max() {
+        column.distinct_count = Precision::Inexact(distinct);
+    } else if ty.is_integer() || *ty == DataType::Date32 {
+        let (mut least, mut greatest) =
+            (MinAccumulator::try_new(ty)?, MaxAccumulator::try_new(ty)?);
+        for array in arrays.chunks(1) {
+            least.update_batch(array)?;
+            greatest.update_batch(array)?;
+        }
+        let (least, greatest) = (least.evaluate()?, greatest.evaluate()?);
+        if !least.is_null() {
+            // As estimates, so that no query is answered from them.
+            column.min_value = Precision::Inexact(least);
+            column.max_value = Precision::Inexact(greatest);
+        }
+    }
+    Ok(column)
+}
