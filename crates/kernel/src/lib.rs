@@ -1,4 +1,5 @@
-//! manylane's kernel IR: straight-line, typed, single-assignment code over one row, then a sink.
+//! manylane's kernel IR: typed, single-assignment code over one row, then a sink. It has no
+//! branches, and its only loop is [`Op::Each`].
 //!
 //! This crate knows nothing of SQL, NULL, DataFusion or drivers. Every operation is total, so a
 //! back end may compute it for any row; a row that should raise an error says so with

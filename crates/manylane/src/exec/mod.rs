@@ -2,6 +2,14 @@
 //!
 //! It keeps the DataFusion operators that it replaces, as its *steps*. They say what its ordering,
 //! partitioning and statistics are, and they word the error when a row fails.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `stream`, `worker`, `seats` | One partition: its morsels, its kernel and its devices |
+//! | `feed`, `series` | What goes into a kernel |
+//! | `build`, `outer`, `pushdown` | The build sides of joins, their unmatched rows and their filters |
+//! | `rows`, `top`, `totals`, `grouping`, `groups`, `batch` | What comes out of a kernel |
+//! | `usage`, `display` | What `EXPLAIN` shows |
 
 mod batch;
 mod build;
