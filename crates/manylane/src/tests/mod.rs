@@ -9,6 +9,7 @@ mod relations;
 mod scripts;
 mod shapes;
 mod streams;
+mod sweeps;
 mod tables;
 mod upstream;
 
