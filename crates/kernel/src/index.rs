@@ -4,6 +4,8 @@
 //! wide, by their numbers in a hash table. The packed key gives its number among the distinct keys:
 //! directly, by its rank in a bitmap, or from a hash table. That number gives the rows.
 
+use std::convert::Infallible;
+
 use crate::BinaryOp::{Add, And, Mul, Shl, Shr, Sub};
 use crate::table::{home_slot, prefetch};
 use crate::{Builder, CompareOp, NOT_FOUND, Scalar, Table, Type, UnaryOp, Value};
@@ -28,6 +30,9 @@ pub trait Bind {
     /// Declares a table that will be this one.
     fn table(&mut self, table: &Table) -> usize;
 }
+
+/// Grants so many more bytes, or says why not.
+type Reserve<'a, E> = &'a dyn Fn(usize) -> Result<(), E>;
 
 /// How one word joins the packed key.
 #[derive(Debug)]
@@ -82,23 +87,31 @@ pub struct Match {
 }
 
 impl Index {
-    /// The most bytes that [`new`](Self::new) needs for a while, beyond its arguments.
-    pub fn peak_bytes(rows: usize) -> usize {
-        rows * 96 + (CACHED_BITMAP_KEYS.min(rows as u128 * CACHED_BITMAP_KEYS_PER_ROW) / 4) as usize
-    }
-
     /// Indexes at most [`MAX_INDEX_ROWS`] rows. `words` has a column for each word of the key, and
     /// at least one. `rows` names the row of each key, if that is not its position.
     pub fn new(words: Vec<Vec<u64>>, rows: Option<Vec<u32>>) -> Self {
-        let (digits, keys, range) = pack(words);
+        let Ok(index) = Self::within(words, rows, &|_| Ok::<(), Infallible>(()));
+        index
+    }
+
+    /// Like [`new`](Self::new), but first asks `reserve` for the bytes of each large allocation.
+    pub fn within<E>(
+        words: Vec<Vec<u64>>,
+        rows: Option<Vec<u32>>,
+        reserve: Reserve<'_, E>,
+    ) -> Result<Self, E> {
+        // The keys' numbers. Their rows take the place of the keys themselves.
+        reserve(4 * words[0].len())?;
+        let (digits, keys, range) = pack(words, reserve)?;
         let count = keys.len() as u128;
         let bitmap_keys = (count * BITMAP_KEYS_PER_ROW)
             .max((count * CACHED_BITMAP_KEYS_PER_ROW).min(CACHED_BITMAP_KEYS))
             .min(1 << 32);
         let (numbering, numbers, distinct) = if range <= bitmap_keys {
+            reserve(range as usize / 4)?;
             rank(&keys, range as usize)
         } else {
-            let (table, numbers, distinct) = number(&keys);
+            let (table, numbers, distinct) = number(&keys, reserve)?;
             (Numbering::Hash(table), numbers, distinct)
         };
         drop(keys);
@@ -109,12 +122,12 @@ impl Index {
                 None => rows,
             });
         }
-        Self {
+        Ok(Self {
             digits,
             numbering,
             starts: starts.map(|starts| Table::new(Type::U32, starts)),
             rows: order.map(|order| Table::new(Type::U32, order)),
-        }
+        })
     }
 
     /// The size of its tables.
@@ -127,15 +140,6 @@ impl Index {
         let digits = digits.flat_map(|digit| [&digit.renumber_key, &digit.renumber_word]);
         let tables = digits.chain([&self.starts, &self.rows]).flatten();
         tables.chain(numbering).map(|t| t.bytes().len()).sum()
-    }
-
-    /// How keys are found, in a word.
-    pub fn method(&self) -> &'static str {
-        match self.numbering {
-            Numbering::Direct => "direct",
-            Numbering::Ranks(_) => "bitmap",
-            Numbering::Hash(_) => "hash",
-        }
     }
 
     /// Writes the code that looks for the key whose words, as `U64`s, are `words`.
@@ -258,12 +262,15 @@ impl Index {
 }
 
 /// Each key as one word, and the bound that they all lie below.
-fn pack(words: Vec<Vec<u64>>) -> (Vec<Digit>, Vec<u64>, u128) {
+fn pack<E>(
+    words: Vec<Vec<u64>>,
+    reserve: Reserve<'_, E>,
+) -> Result<(Vec<Digit>, Vec<u64>, u128), E> {
     const WORD: u128 = 1 << 64;
     let renumber = |words: &mut Vec<u64>| {
-        let (table, numbers, distinct) = number(words);
+        let (table, numbers, distinct) = number(words, reserve)?;
         *words = numbers.into_iter().map(u64::from).collect();
-        (Some(table), distinct.max(1) as u128)
+        Ok((Some(table), distinct.max(1) as u128))
     };
     let (mut digits, mut keys, mut range) = (Vec::new(), Vec::new(), 1_u128);
     for mut column in words {
@@ -274,10 +281,10 @@ fn pack(words: Vec<Vec<u64>>) -> (Vec<Digit>, Vec<u64>, u128) {
         let mut radix = u128::from(greatest.wrapping_sub(least)) + 1;
         let (mut renumber_key, mut renumber_word) = (None, None);
         if range.saturating_mul(radix) > WORD && range > 1 << 32 {
-            (renumber_key, range) = renumber(&mut keys);
+            (renumber_key, range) = renumber(&mut keys)?;
         }
         if range * radix > WORD {
-            (renumber_word, radix) = renumber(&mut column);
+            (renumber_word, radix) = renumber(&mut column)?;
             least = 0;
         }
         column
@@ -294,7 +301,7 @@ fn pack(words: Vec<Vec<u64>>) -> (Vec<Digit>, Vec<u64>, u128) {
             reach: (radix - 1) as u64,
         });
     }
-    (digits, keys, range)
+    Ok((digits, keys, range))
 }
 
 /// Numbers keys that lie below `range` by their order. Also gives the count of distinct ones.
@@ -322,7 +329,7 @@ fn rank(keys: &[u64], range: usize) -> (Numbering, Vec<u32>, usize) {
 }
 
 /// Numbers keys as they first appear, in a table for `Op::Find`. Also gives their count.
-fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
+fn number<E>(keys: &[u64], reserve: Reserve<'_, E>) -> Result<(Table, Vec<u32>, usize), E> {
     /// Many rows may have few keys, so a table starts no larger than this and grows.
     const MAX_FIRST_SLOTS: usize = 1 << 19;
     const PREFETCHED_KEYS: usize = 24;
@@ -334,26 +341,22 @@ fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
         }
         &mut slots[at]
     }
-    let mut slots = vec![
-        [0; 2];
+    let allocate = |len: usize| reserve(16 * len).map(|()| vec![[0; 2]; len]);
+    let mut slots = allocate(
         (2 * keys.len() + 1)
             .next_power_of_two()
-            .min(MAX_FIRST_SLOTS)
-    ];
-    let mut distinct = 0;
-    let numbers = keys.iter().enumerate().map(|(row, &key)| {
+            .min(MAX_FIRST_SLOTS),
+    )?;
+    let (mut numbers, mut distinct) = (Vec::with_capacity(keys.len()), 0);
+    for (row, &key) in keys.iter().enumerate() {
         if let Some(&ahead) = keys.get(row + PREFETCHED_KEYS) {
             prefetch(slots.as_ptr().addr() + 16 * (home_slot(ahead) & (slots.len() - 1)));
         }
         if 2 * distinct >= slots.len() {
             // As large as it will need to be if new keys go on coming at this rate.
             let expected = distinct as u64 * keys.len() as u64 / row as u64;
-            let larger = vec![
-                [0; 2];
-                (2 * expected as usize + 1)
-                    .next_power_of_two()
-                    .max(2 * slots.len())
-            ];
+            let len = (2 * expected as usize + 1).next_power_of_two();
+            let larger = allocate(len.max(2 * slots.len()))?;
             for slot in std::mem::replace(&mut slots, larger) {
                 if slot[1] != 0 {
                     *slot_of(&mut slots, slot[0]) = slot;
@@ -365,10 +368,9 @@ fn number(keys: &[u64]) -> (Table, Vec<u32>, usize) {
             distinct += 1;
             *slot = [key, distinct as u64];
         }
-        slot[1] as u32 - 1
-    });
-    let numbers = numbers.collect();
-    (Table::new(Type::U64, slots), numbers, distinct)
+        numbers.push(slot[1] as u32 - 1);
+    }
+    Ok((Table::new(Type::U64, slots), numbers, distinct))
 }
 
 /// Where each number's positions begin, if any has several, and the positions in the order of their

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
 use datafusion::arrow::buffer::{Buffer, NullBuffer};
 use datafusion::arrow::compute::concat;
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{DataFusionError, JoinType, NullEquality, Result, resources_err};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
@@ -21,12 +21,14 @@ use super::feed::{Held, Sources, facts};
 use super::pushdown::Published;
 use super::usage::lock;
 use super::{build_input, record_batch};
-use crate::encoding::{PerDictionary, Strings, decimals};
+use crate::encoding::{PerDictionary, Strings, decimals, decode};
 use crate::lower::{Facts, Input, JoinKeys, Part, Source, is_text};
 use crate::memory::{Meter, hold_all, spawn};
 
 /// The first rows of a column tell whether its strings repeat enough to be worth comparing.
 const SAMPLE_ROWS: usize = 4096;
+
+const PIECE_ROWS: usize = 8192;
 
 pub(super) struct BuildSide {
     pub join: Arc<HashJoinExec>,
@@ -112,8 +114,7 @@ impl BuildSide {
         let ends_in_null = matches!(join.join_type(), JoinType::Right | JoinType::Full);
         let columns = unite(&schema, batches, ends_in_null, &reservation).await?;
         let held_bytes = Meter::default().add(&columns);
-        reservation
-            .try_resize(held_bytes + Index::peak_bytes(rows) + 8 * rows * join.on().len())?;
+        reservation.try_resize(held_bytes + 8 * rows * join.on().len())?;
 
         let batch = without_null_row(&schema, &columns, rows)?;
         let keys = join
@@ -149,8 +150,9 @@ impl BuildSide {
             }
             rows
         });
-        let index = Index::new(words, indexed);
         let of_strings: usize = strings.iter().map(Strings::len_bytes).sum();
+        reservation.try_grow(of_strings)?;
+        let index = Index::within(words, indexed, &|len_bytes| reservation.try_grow(len_bytes))?;
         reservation.try_resize(held_bytes + index.len_bytes() + of_strings)?;
         Ok(Self {
             join,
@@ -194,8 +196,30 @@ impl BuildSide {
         if let Some(known) = arrays.get(source) {
             return Ok(known.clone());
         }
-        let column = |index: usize| Ok(self.columns[index].clone());
-        let array = sources.get(source, self.columns[0].len(), column)?;
+        let array = match source.column() {
+            Some(index) => self.columns[index].clone(),
+            // A piece at a time, since an expression's inner strings may be long.
+            None => {
+                let (len, mut meter) = (self.columns[0].len(), Meter::default());
+                let pieces = (0..len.max(1)).step_by(PIECE_ROWS).map(|start| {
+                    let rows = PIECE_ROWS.min(len - start);
+                    let column = |index: usize| Ok(self.columns[index].slice(start, rows));
+                    let piece = sources.get(source, rows, column)?;
+                    self.reservation
+                        .try_grow(meter.add(std::slice::from_ref(&piece)))?;
+                    decode(
+                        &piece,
+                        if is_text(&source.ty) {
+                            &DataType::Utf8View
+                        } else {
+                            &source.ty
+                        },
+                    )
+                });
+                let pieces = pieces.collect::<Result<Vec<_>>>()?;
+                concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?
+            }
+        };
         let facts = facts(&array);
         arrays.insert(source.clone(), (array.clone(), facts));
         Ok((array, facts))
@@ -254,10 +278,16 @@ async fn unite(
 ) -> Result<Vec<ArrayRef>> {
     /// Fewer rows are copied in less time than a task takes to start.
     const PARALLEL_ROWS: usize = 1 << 16;
-    if batches.len() + usize::from(ends_in_null) > 1 {
-        reservation.try_grow(reservation.size())?;
-    }
     let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
+    if batches.len() + usize::from(ends_in_null) > 1 {
+        // The text of views is shared, not copied.
+        let arrays = batches.iter().flat_map(RecordBatch::columns);
+        let copied = arrays.map(|array| match array.data_type() {
+            DataType::Utf8View | DataType::BinaryView => Ok(16 * array.len()),
+            _ => array.to_data().get_slice_memory_size(),
+        });
+        reservation.try_grow(copied.sum::<Result<_, _>>()?)?;
+    }
     let tasks = schema.fields().iter().enumerate().map(|(index, field)| {
         let mut arrays: Vec<_> = batches.iter().map(|b| b.column(index).clone()).collect();
         arrays.extend(ends_in_null.then(|| new_null_array(field.data_type(), 1)));

@@ -1,5 +1,6 @@
 //! Turns what a kernel has emitted into batches, fetching the columns that went round it.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
@@ -24,6 +25,21 @@ pub(super) struct Rows {
     pub sources: Vec<Sources>,
     pub matches: Matches,
     pub leaders: Option<Leaders>,
+    pub batch_rows: usize,
+    pub pending: Option<Pending>,
+}
+
+/// An input batch, which of its rows come out, and how many.
+type Piece = (RecordBatch, Choice, usize);
+
+/// One run's rows, while some have not been made into batches.
+pub(super) struct Pending {
+    pieces: VecDeque<Piece>,
+    written: usize,
+    sunk: Sunk,
+    /// For each output that was emitted.
+    computed: Vec<Option<ArrayRef>>,
+    comes_out: Option<BooleanBuffer>,
 }
 
 /// Some of a relation's rows.
@@ -85,14 +101,14 @@ impl Sunk {
 }
 
 impl Rows {
-    /// The batches of `emitted`, which came from the rows in `range` of `inputs`.
-    pub(super) fn batches(
+    /// Takes in `emitted`, which came from the rows in `range` of `inputs`.
+    pub(super) fn accept(
         &mut self,
         layout: &RowLayout,
         builds: &[BuildSide],
         (inputs, range): (&[RecordBatch], Range<usize>),
         emitted: Emitted,
-    ) -> Result<Vec<RecordBatch>> {
+    ) -> Result<()> {
         let columns = emitted
             .columns
             .into_iter()
@@ -117,14 +133,14 @@ impl Rows {
                 self.matches.mark(side, &sunk.rows(place));
             }
             if gives_only_build(&side.join) {
-                return Ok(Vec::new());
+                return Ok(());
             }
         }
         if let (Some(place), Some(leaders)) = (layout.order, &mut self.leaders) {
             comes_out = Some(leaders.admit(sunk.words(place)));
         }
         if sunk.1 == 0 {
-            return Ok(Vec::new());
+            return Ok(());
         }
 
         let computed = layout.outputs.iter().zip(self.schema.fields());
@@ -142,58 +158,78 @@ impl Rows {
         let kept = emitted
             .kept
             .map(|kept| BooleanBuffer::new(Buffer::from_vec(kept.words), 0, kept.rows));
-        let (mut batches, mut written) = (Vec::new(), 0);
-        for (input, choice, rows) in pieces(layout, inputs, range, kept, &sunk) {
-            let of_build = |place: &Option<usize>| {
-                place.map_or(Choice::All, |at| {
-                    Choice::Listed(UInt32Array::new(sunk.rows(at).slice(written, rows), None))
-                })
-            };
-            let choices: Vec<Choice> = [choice]
-                .into_iter()
-                .chain(layout.rows[1..].iter().map(of_build))
-                .collect();
-            let outputs = layout.outputs.iter().zip(&computed);
-            let columns = outputs.map(|(output, computed)| match (output, computed) {
-                (Output::Source(source), _) => {
-                    let relation = source.relation;
-                    let columns = relation
-                        .checked_sub(1)
-                        .map_or(input.columns(), |at| &builds[at].columns);
-                    let column = |index: usize| choices[relation].of(&columns[index]);
-                    decode(
-                        &self.sources[relation].get(source, rows, column)?,
-                        &source.ty,
-                    )
-                }
-                (Output::Literal(value), _) => value.to_array_of_size(rows),
-                (_, computed) => Ok(computed
-                    .as_ref()
-                    .expect("it was made above")
-                    .slice(written, rows)),
-            });
-            let mut batch = record_batch(&self.schema, columns.collect::<Result<_>>()?, rows)?;
-            if let Some(comes_out) = &comes_out {
-                batch = filter_record_batch(
-                    &batch,
-                    &BooleanArray::new(comes_out.slice(written, rows), None),
-                )?;
+        self.pending = Some(Pending {
+            pieces: pieces(layout, inputs, range, kept, &sunk, self.batch_rows),
+            written: 0,
+            sunk,
+            computed,
+            comes_out,
+        });
+        Ok(())
+    }
+
+    /// The next batch of what was accepted. Its columns are fetched only now, since a join may repeat
+    /// a long string in every row.
+    pub(super) fn next(
+        &mut self,
+        layout: &RowLayout,
+        builds: &[BuildSide],
+    ) -> Result<Option<RecordBatch>> {
+        let Some(mut pending) = self.pending.take() else {
+            return Ok(None);
+        };
+        let Some((input, choice, rows)) = pending.pieces.pop_front() else {
+            return Ok(None);
+        };
+        let start = pending.written;
+        let of_build = layout.rows[1..].iter().map(|place| {
+            let listed = place.map(|at| pending.sunk.rows(at).slice(start, rows));
+            listed.map_or(Choice::All, |rows| {
+                Choice::Listed(UInt32Array::new(rows, None))
+            })
+        });
+        let choices: Vec<Choice> = [choice].into_iter().chain(of_build).collect();
+        let outputs = layout.outputs.iter().zip(&pending.computed);
+        let columns = outputs.map(|(output, computed)| match (output, computed) {
+            (Output::Source(source), _) => {
+                let relation = source.relation;
+                let columns = relation
+                    .checked_sub(1)
+                    .map_or(input.columns(), |at| &builds[at].columns);
+                let column = |index: usize| choices[relation].of(&columns[index]);
+                decode(
+                    &self.sources[relation].get(source, rows, column)?,
+                    &source.ty,
+                )
             }
-            batches.extend((batch.num_rows() > 0).then_some(batch));
-            written += rows;
+            (Output::Literal(value), _) => value.to_array_of_size(rows),
+            (_, computed) => Ok(computed
+                .as_ref()
+                .expect("it was accepted")
+                .slice(start, rows)),
+        });
+        let mut batch = record_batch(&self.schema, columns.collect::<Result<_>>()?, rows)?;
+        if let Some(comes_out) = &pending.comes_out {
+            batch = filter_record_batch(
+                &batch,
+                &BooleanArray::new(comes_out.slice(start, rows), None),
+            )?;
         }
-        Ok(batches)
+        pending.written += rows;
+        self.pending = (!pending.pieces.is_empty()).then_some(pending);
+        Ok(Some(batch))
     }
 }
 
-/// Each input batch that has given rows, with which they are and how many.
+/// Cuts the emitted rows by the input batch that they came from, and to a batch's length.
 fn pieces(
     layout: &RowLayout,
     inputs: &[RecordBatch],
     range: Range<usize>,
     kept: Option<BooleanBuffer>,
     sunk: &Sunk,
-) -> Vec<(RecordBatch, Choice, usize)> {
+    batch_rows: usize,
+) -> VecDeque<Piece> {
     let passing = layout.outputs.iter();
     let passing = passing.filter(|o| matches!(o, Output::Source(source) if source.relation == 0));
     let (passing, listed) = (
@@ -201,9 +237,14 @@ fn pieces(
         layout.rows[0].map(|place| sunk.rows(place)),
     );
     if passing == 0 {
-        return vec![(inputs[0].clone(), Choice::All, sunk.1)];
+        let lengths = (0..sunk.1)
+            .step_by(batch_rows)
+            .map(|start| batch_rows.min(sunk.1 - start));
+        return lengths
+            .map(|rows| (inputs[0].clone(), Choice::All, rows))
+            .collect();
     }
-    let (mut pieces, mut start) = (Vec::new(), 0);
+    let (mut pieces, mut start) = (VecDeque::new(), 0);
     for input in inputs {
         let end = start + input.num_rows();
         let (from, to) = (
@@ -213,19 +254,18 @@ fn pieces(
         if let Some(listed) = &listed {
             let [first, last] =
                 [start, end].map(|bound| listed.partition_point(|&row| (row as usize) < bound));
-            let rows = listed[first..last].iter().map(|row| row - start as u32);
-            pieces.push((
-                input.clone(),
-                Choice::Listed(UInt32Array::from_iter_values(rows)),
-                last - first,
-            ));
+            pieces.extend(listed[first..last].chunks(batch_rows).map(|rows| {
+                let listed =
+                    UInt32Array::from_iter_values(rows.iter().map(|row| row - start as u32));
+                (input.clone(), Choice::Listed(listed), rows.len())
+            }));
         } else if from < to {
             let input = if to - from < end - start {
                 input.slice(from - start, to - from)
             } else {
                 input.clone()
             };
-            pieces.push(match &kept {
+            pieces.push_back(match &kept {
                 Some(kept) => {
                     let kept = BooleanArray::new(kept.slice(from - range.start, to - from), None);
                     let filter = FilterBuilder::new(&kept);

@@ -231,7 +231,7 @@ impl Partition {
             if self.push(batches)? {
                 self.error = None;
                 return Ok(());
-            } else if !work.is_done {
+            } else if !worker.has_done(&work) {
                 (self.work, self.running) = (Some(work), Some((source, worker)));
                 return Ok(());
             } else if let Some(row) = work.failed_row {
@@ -302,21 +302,14 @@ impl Partition {
     /// Queues `batches`. Returns whether the partition has all the rows that it should fetch.
     fn push(&mut self, batches: Vec<RecordBatch>) -> Result<bool> {
         let _timer = self.metrics.elapsed_compute().timer();
-        let most = self.context.session_config().batch_size();
-        for batch in batches {
-            for start in (0..batch.num_rows()).step_by(most) {
-                let piece = match batch.num_rows() {
-                    rows if rows <= most => batch.clone(),
-                    rows => batch.slice(start, most.min(rows - start)),
-                };
-                match &mut self.coalescer {
-                    Some(coalescer) => {
-                        if coalescer.push_batch(piece)? == PushBatchStatus::LimitReached {
-                            return Ok(true);
-                        }
+        for batch in batches.into_iter().filter(|batch| batch.num_rows() > 0) {
+            match &mut self.coalescer {
+                Some(coalescer) => {
+                    if coalescer.push_batch(batch)? == PushBatchStatus::LimitReached {
+                        return Ok(true);
                     }
-                    None => self.ready.push_back(piece),
                 }
+                None => self.ready.push_back(batch),
             }
         }
         Ok(false)

@@ -42,7 +42,7 @@ pub(super) struct Work {
     /// The first row that is known to fail. The rows before it still count, since a `LIMIT` above
     /// may be satisfied with them.
     pub failed_row: Option<usize>,
-    pub is_done: bool,
+    is_done: bool,
     rest: Rest,
     /// The kernel's columns for each batch, from the first run on.
     columns: Vec<Vec<Held>>,
@@ -72,7 +72,6 @@ pub(super) struct Worker {
     rows: Rows,
     totals: Totals,
     grouping: Grouping,
-    batch_rows: usize,
     max_groups: usize,
 }
 
@@ -96,10 +95,11 @@ impl Worker {
                 sources: relations.map(|plan| Sources::new(plan.schema())).collect(),
                 matches: Default::default(),
                 leaders: top.map(|top| Leaders::new(top.rows)),
+                batch_rows: context.session_config().batch_size(),
+                pending: None,
             },
             totals: Totals::default(),
             grouping: Grouping::new(max_groups, fused.rows_to_group(), context),
-            batch_rows: context.session_config().batch_size(),
             max_groups,
         }
     }
@@ -109,7 +109,12 @@ impl Worker {
         self.builds = builds;
     }
 
-    /// Takes `work` as far as one run goes, and gives the output.
+    /// Whether `work` has given all of its output.
+    pub(super) fn has_done(&self, work: &Work) -> bool {
+        work.is_done && self.rows.pending.is_none()
+    }
+
+    /// Gives the next of `work`'s output, after a run if the last one's has all been given.
     pub(super) fn run(&mut self, work: &mut Work) -> Result<Vec<RecordBatch>> {
         let mut output = Vec::new();
         if work.columns.is_empty() {
@@ -119,6 +124,11 @@ impl Worker {
             return internal_err!("a morsel was prepared for no kernel");
         };
         let (lowering, tables) = &*current;
+        if let Finish::Rows(layout) = &lowering.finish
+            && let Some(batch) = self.rows.next(layout, &self.builds)?
+        {
+            return Ok(vec![batch]);
+        }
         let chunks = work.batches.iter().zip(&work.columns);
         let chunks = chunks.map(|(batch, columns)| Chunk {
             rows: batch.num_rows(),
@@ -126,7 +136,7 @@ impl Worker {
         });
         let (start, end) = (work.rest, work.failed_row.unwrap_or(work.rows()));
         let room = match lowering.finish {
-            Finish::Rows(_) => self.batch_rows.max(work.rows()),
+            Finish::Rows(_) => self.rows.batch_rows.max(work.rows()),
             Finish::Groups(_) => self.max_groups,
             Finish::Totals(_) => AGGREGATE_ROOM,
         };
@@ -156,7 +166,8 @@ impl Worker {
             }
             (Outcome::Emitted(emitted), Finish::Rows(layout), _) => {
                 let inputs = (&work.batches[..], start.row..end);
-                output.extend(self.rows.batches(layout, &self.builds, inputs, emitted)?);
+                self.rows.accept(layout, &self.builds, inputs, emitted)?;
+                output.extend(self.rows.next(layout, &self.builds)?);
             }
             (Outcome::Reduced(results), Finish::Totals(totals), Sink::Reduce(reductions)) => {
                 self.totals.add(totals, reductions, &results);
@@ -186,7 +197,7 @@ impl Worker {
             .builds
             .last()
             .is_some_and(|side| marks_build(&side.join));
-        let unmatched = marks.then(|| self.rows.matches.finish(self.builds, self.batch_rows));
+        let unmatched = marks.then(|| self.rows.matches.finish(self.builds, self.rows.batch_rows));
         Ok(output
             .into_iter()
             .map(Ok)

@@ -6,7 +6,7 @@ use datafusion::functions_aggregate::{
     average, bool_and_or, count, min_max, stddev, sum, variance,
 };
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 use manylane_kernel::{ReduceOp, Reduction, Sink, Type, Value};
 
@@ -67,14 +67,14 @@ pub(crate) struct Total {
 /// Whether `aggregate` has a kernel form if its keys and arguments arrive as columns.
 pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
     let (input, keys) = (aggregate.input(), aggregate.group_expr());
-    let is_streamed = input.output_ordering().is_some()
+    let is_streamed = input.equivalence_properties().output_ordering().is_some()
         && *aggregate.input_order_mode() != InputOrderMode::Linear;
     let distinct = aggregate
         .aggr_expr()
         .iter()
         .filter(|call| call.is_distinct());
     let distinct = distinct.map(|call| call.expressions());
-    let why = if *aggregate.mode() != AggregateMode::Partial {
+    let why = if aggregate.mode().input_mode() == AggregateInputMode::Partial {
         "it merges the partial results of all partitions"
     } else if keys.has_grouping_set() {
         "GROUPING SETS, ROLLUP and CUBE have no kernel form"
@@ -89,9 +89,11 @@ pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
     } else if !keys.is_true_no_grouping() && (is_streamed || input.boundedness().is_unbounded()) {
         "its input comes in order, so it needs no table of groups"
     } else {
-        return Lowerer::shallow(&input.schema())
-            .aggregate(aggregate)
-            .map(drop);
+        Lowerer::shallow(&input.schema()).aggregate(aggregate)?;
+        match aggregate.mode() {
+            AggregateMode::Partial => return Ok(()),
+            _ => "DataFusion has made its two stages one",
+        }
     };
     Err(NotFused(why.to_owned()))
 }

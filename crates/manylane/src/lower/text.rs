@@ -191,6 +191,10 @@ impl Lowerer {
             _ => false,
         };
         match harm(expr, &schema) {
+            // New strings for a whole build side could be far larger than it is.
+            Harm::TakesTime if !of_input && is_text(&source.ty) => Err(NotFused(
+                "an expression on strings would run on rows that no probe matches".to_owned(),
+            )),
             Harm::Fails if self.has_dropped || mask != self.always || !of_input => Err(NotFused(
                 "an expression on strings might fail on rows that the query drops".to_owned(),
             )),

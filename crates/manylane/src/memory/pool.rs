@@ -58,6 +58,21 @@ fn kind(reservation: &MemoryReservation) -> usize {
     reservation.consumer().can_spill().into()
 }
 
+/// What DataFusion's consumer of this name is, to someone who writes SQL.
+fn describe(name: &str) -> &str {
+    let known = [
+        ("Aggregate", "an aggregate"),
+        ("Sort", "a sort"),
+        ("TopK", "a sort"),
+        ("Join", "a join"),
+    ];
+    let is_ours = name.starts_with(char::is_lowercase);
+    let found = known
+        .iter()
+        .find(|(part, _)| !is_ours && name.contains(part));
+    found.map_or(name, |(_, plain)| plain)
+}
+
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
@@ -89,9 +104,13 @@ impl MemoryPool for Pool {
         let mut state = self.state();
         if let Some(limit) = state.limit.filter(|_| additional > 0) {
             let shared = limit.saturating_sub(state.reserved[0]);
+            let free = shared.saturating_sub(state.reserved[1]);
+            let share = (shared / state.spillers.max(1)).saturating_sub(reservation.size());
             let left = match reservation.consumer().can_spill() {
-                true => (shared / state.spillers.max(1)).saturating_sub(reservation.size()),
-                false => shared.saturating_sub(state.reserved[1]),
+                // It has nothing to spill, so it may take more than its share for a start.
+                true if reservation.size() == 0 => share.max(free),
+                true => share,
+                false => free,
             };
             if additional > left {
                 let [held, additional, left, limit] =
@@ -99,7 +118,7 @@ impl MemoryPool for Pool {
                 return resources_err!(
                     "{} holds {held} and needs {additional} more, but the memory limit of {limit} \
                      leaves it {left}; raise --memory, use fewer threads, or drop a table",
-                    reservation.consumer().name()
+                    describe(reservation.consumer().name())
                 );
             }
         }

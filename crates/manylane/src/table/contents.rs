@@ -52,16 +52,11 @@ impl Contents {
         self.statistics.fill(None);
     }
 
-    pub(super) fn replace(&mut self, batches: Vec<RecordBatch>) {
+    pub(super) fn replace(&mut self, batches: Vec<RecordBatch>) -> Result<()> {
+        self.reservation.try_resize(len_bytes(&batches))?;
         self.batches = batches;
         self.statistics.fill(None);
-        self.measure();
-    }
-
-    fn measure(&self) {
-        let mut meter = Meter::default();
-        let len_bytes = self.batches.iter().map(|batch| meter.add(batch.columns()));
-        self.reservation.resize(len_bytes.sum());
+        Ok(())
     }
 
     /// The statistics of `columns`, which are made compact if `compacts` and there is room to.
@@ -116,13 +111,18 @@ impl Contents {
                     )
                 }))?;
             }
-            self.measure();
+            self.reservation.resize(len_bytes(&self.batches));
         }
         Ok(columns
             .iter()
             .flat_map(|&c| self.statistics[c].clone())
             .collect())
     }
+}
+
+fn len_bytes(batches: &[RecordBatch]) -> usize {
+    let mut meter = Meter::default();
+    batches.iter().map(|batch| meter.add(batch.columns())).sum()
 }
 
 fn statistics(arrays: &[ArrayRef], ty: &DataType) -> Result<ColumnStatistics> {

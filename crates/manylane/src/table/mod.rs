@@ -59,6 +59,10 @@ impl Table {
     async fn change(&self, change: impl AsyncFnOnce(&MemTable) -> Result<Plan>) -> Result<Plan> {
         let mut contents = self.contents.lock().await;
         let (copy, mut meter) = (contents.reservation.new_empty(), Meter::default());
+        // Only the columns that must be decoded take more room.
+        for batch in contents.batches() {
+            meter.add(batch.columns());
+        }
         let plain = contents.batches().iter().map(|batch| {
             let plain = decoded(batch, &self.schema)?;
             copy.try_grow(meter.add(plain.columns()))?;
@@ -66,7 +70,8 @@ impl Table {
         });
         let plain = MemTable::try_new(self.schema(), vec![plain.collect::<Result<_>>()?])?;
         let plan = change(&plain).await?;
-        contents.replace(std::mem::take(&mut *plain.batches[0].write().await));
+        drop(copy);
+        contents.replace(std::mem::take(&mut *plain.batches[0].write().await))?;
         Ok(plan)
     }
 }

@@ -130,3 +130,18 @@ fn a_device_without_f64_declines_with_the_reason() {
         });
     });
 }
+
+#[test]
+fn groups_that_come_in_order_are_streamed() {
+    block_on(async || {
+        let sql = format!("SELECT value, count(*) FROM {ENDLESS} GROUP BY 1 ORDER BY 1 LIMIT 2");
+        let session = session(DeviceName::CPU);
+        session.sql("SET manylane.threads = 1").await.unwrap();
+        assert!(
+            text(&session, &format!("EXPLAIN {sql}"))
+                .await
+                .contains("comes in order")
+        );
+        assert_eq!(text(&session, &sql).await, "1 1\n2 1");
+    });
+}

@@ -167,3 +167,36 @@ fn under_a_limit_groups_spill_and_tables_are_refused() {
         }
     });
 }
+
+#[test]
+fn a_limit_leaves_room_for_what_fits() {
+    block_on(async || {
+        let session = session(DeviceName::CPU);
+        let script = "SET manylane.memory = '14MB'; CREATE TABLE t AS FROM range(1000000);
+            DELETE FROM t WHERE value >= 200000";
+        session.sql(script).await.unwrap();
+        let sql = "SELECT count(*) FROM t a JOIN t b USING (value)";
+        assert_eq!(checked(&session, DeviceName::CPU, sql).await, ["200000"]);
+    });
+}
+
+#[test]
+fn long_strings_are_made_only_for_joined_rows_and_a_batch_at_a_time() {
+    block_on(async || {
+        for device in devices() {
+            let session = session(device);
+            let script = "SET manylane.memory = '20MB';
+                CREATE TABLE b AS SELECT value AS k, 's' || value AS s FROM range(30000)";
+            session.sql(script).await.unwrap();
+            let sql = "SELECT count(*) FROM b JOIN range(0, 900000000, 20000) ON k = value
+                GROUP BY concat(s, repeat('x', 2500))";
+            assert_eq!(checked(&session, device, sql).await, ["1", "1"]);
+            let sql = "SELECT s FROM b JOIN range(40000) ON k % 2 = value % 2 AND k < 6";
+            let batches: Vec<_> = session.sql(sql).await.unwrap().try_collect().await.unwrap();
+            assert_eq!(
+                batches.iter().map(|batch| batch.num_rows()).max(),
+                Some(8192)
+            );
+        }
+    });
+}
