@@ -10,8 +10,9 @@ use crate::memory::Pool;
 use crate::options::Warnings;
 use crate::{Devices, Options, parse_size, placement};
 
-/// The groups at which a partition flushes its table.
-const MAX_GROUPS: usize = 1 << 21;
+/// The groups at which a partition flushes its table. Past this, the final stage does most of the
+/// work: with 2²¹, `scripts/bench_groups.py` jumped at 3 million groups on Zen 5.
+const MAX_GROUPS: usize = 1 << 23;
 
 const UNLIMITED: &str = "unlimited";
 

@@ -22,7 +22,8 @@ use crate::lower::Source;
 const JUDGED_GROUPS: usize = 1 << 16;
 
 /// With more groups than this for each row, a large table costs more than it saves the final stage.
-const MAX_GROUPS_PER_ROW: f64 = 0.8;
+/// On Zen 5, TPC-H's Q20 lies near it, and takes the same time either way.
+const MAX_GROUPS_PER_ROW: f64 = 0.7;
 
 /// What the codes of one source stand for.
 enum Codes {

@@ -25,8 +25,9 @@ use crate::Plan;
 use crate::encoding::PerDictionary;
 use crate::lower::{Finish, Input, Lowering, Part, Source, TableInput, Variant, marks_build};
 
-/// The rows that an aggregate takes in one run, after which its query can be cancelled.
-const AGGREGATE_ROOM: usize = 1 << 22;
+/// The rows that an aggregate takes in one run, after which its memory is checked and its query can
+/// be cancelled.
+const AGGREGATE_ROOM: usize = 1 << 20;
 
 /// A run that takes up a row again first goes over the turns that it has given. So the room grows
 /// with those, up to this many times its usual size.
@@ -137,7 +138,7 @@ impl Worker {
         let (start, end) = (work.rest, work.failed_row.unwrap_or(work.rows()));
         let room = match lowering.finish {
             Finish::Rows(_) => self.rows.batch_rows.max(work.rows()),
-            Finish::Groups(_) => self.max_groups,
+            Finish::Groups(_) => self.max_groups.min(AGGREGATE_ROOM),
             Finish::Totals(_) => AGGREGATE_ROOM,
         };
         let whole = Morsel {
