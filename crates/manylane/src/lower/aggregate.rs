@@ -98,6 +98,17 @@ pub(crate) fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
     Err(NotFused(why.to_owned()))
 }
 
+/// Refuses a call whose state in DataFusion is not the `columns` that we made for it.
+pub(super) fn check_state(call: &AggregateFunctionExpr, columns: usize) -> Lowered<()> {
+    if columns != call.state_fields()?.len() {
+        return Err(NotFused::no_form(format_args!(
+            "the state of {}",
+            call.name()
+        )));
+    }
+    Ok(())
+}
+
 impl Lowerer {
     pub(super) fn aggregate(&mut self, aggregate: &AggregateExec) -> Lowered<(Sink, Finish)> {
         let reduces = |call: &AggregateFunctionExpr| {
@@ -122,12 +133,7 @@ impl Lowerer {
         for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
             let mask = self.call_mask(filter.as_ref())?;
             let state = self.state(call, mask, &mut sink)?;
-            if state.len() != call.state_fields()?.len() {
-                return Err(NotFused::no_form(format_args!(
-                    "the state of {}",
-                    call.name()
-                )));
-            }
+            check_state(call, state.len())?;
             totals.extend(state);
         }
         Ok((Sink::Reduce(sink), Finish::Totals(totals)))

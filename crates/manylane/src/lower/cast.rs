@@ -62,7 +62,14 @@ impl Lowerer {
         Ok(self.fitted(Operand::new(value, a.valid, to.clone()), fits, safe, mask))
     }
 
-    fn fitted(&mut self, mut result: Operand, fits: Value, safe: bool, mask: Value) -> Operand {
+    /// Where `result` does not fit, it is NULL if `safe`, and otherwise fails in the rows of `mask`.
+    pub(super) fn fitted(
+        &mut self,
+        mut result: Operand,
+        fits: Value,
+        safe: bool,
+        mask: Value,
+    ) -> Operand {
         if safe {
             result.valid = self.and(result.valid, fits);
         } else {

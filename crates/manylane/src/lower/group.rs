@@ -10,7 +10,7 @@ use datafusion::physical_plan::aggregates::AggregateExec;
 use manylane_kernel::group::MAX_KEY_WORDS;
 use manylane_kernel::{BinaryOp, Fold, Sink, Type, Value};
 
-use super::aggregate::Function;
+use super::aggregate::{Function, check_state};
 use super::decimal::digits;
 use super::{Expr, Lowered, Lowerer, NotFused, Operand, Part, Source, is_text, kernel_type, place};
 
@@ -106,12 +106,7 @@ impl Lowerer {
         for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
             let mask = self.call_mask(filter.as_ref())?;
             let state = self.group_state(call, mask, &mut grouping)?;
-            if state.len() != call.state_fields()?.len() {
-                return Err(NotFused::no_form(format_args!(
-                    "the state of {}",
-                    call.name()
-                )));
-            }
+            check_state(call, state.len())?;
             cells.extend(state);
         }
         let layout = GroupLayout {

@@ -160,9 +160,7 @@ impl Lowerer {
             let fits_as_nanos = self.scale(time, clock.nanos_per_tick()).1;
             fits = self.and(fits, fits_as_nanos);
         }
-        let overflows = self.not(fits);
-        self.fail(mask, a.valid, overflows);
-        Some(a.with_value(value))
+        Some(self.fitted(a.with_value(value), fits, false, mask))
     }
 
     /// A time outside the calendar has no parts.
@@ -345,8 +343,6 @@ impl Lowerer {
             self.checked(op, a.value, b.value),
             self.and(a.valid, b.valid),
         );
-        let overflows = self.not(fits);
-        self.fail(mask, valid, overflows);
-        Some(Operand::new(value, valid, ty))
+        Some(self.fitted(Operand::new(value, valid, ty), fits, false, mask))
     }
 }
