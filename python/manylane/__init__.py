@@ -6,12 +6,13 @@
 [{'total': 3.0}]
 """
 
-from . import _process
+from . import _process, cluster
 from ._connection import Connection, connect
 from ._loader import Loader, LoaderStats
 from ._native import VERSION, Tensor
 from ._result import Result
 from .errors import (
+    ClusterError,
     DataError,
     DeviceError,
     EngineWarning,
@@ -26,6 +27,7 @@ from .errors import (
 __version__: str = VERSION
 
 __all__ = [
+    "ClusterError",
     "Connection",
     "DataError",
     "DeviceError",
@@ -40,6 +42,7 @@ __all__ = [
     "SQLError",
     "Tensor",
     "UsageError",
+    "cluster",
     "connect",
 ]
 

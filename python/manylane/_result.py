@@ -1,6 +1,7 @@
 """A statement's result, in the forms that other libraries take."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,29 +16,11 @@ if TYPE_CHECKING:
     import pyarrow
 
 
-class Result:
-    """A planned query. Each method that gives rows runs it afresh."""
+class Rows(ABC):
+    """What a result can become."""
 
-    def __init__(self, query: _native.Query, connection: object) -> None:
-        self._query = query
-        self._connection = connection
-
-    @property
-    def columns(self) -> list[str]:
-        """The names of the columns. A statement such as `COPY` has none."""
-        return [name for name, _ in self._query.columns()]
-
-    @property
-    def schema(self) -> "pyarrow.Schema":
-        """The names and types of the columns."""
-        from . import _arrow
-
-        return _arrow.without_views(self._query.schema())
-
-    def _collect(self) -> "pyarrow.Table":
-        import pyarrow
-
-        return pyarrow.table(self._query.collect())
+    @abstractmethod
+    def _collect(self) -> "pyarrow.Table": ...
 
     def to_arrow(self) -> "pyarrow.Table":
         """All rows. Only text in views is copied, since pyarrow can do little with that layout."""
@@ -73,6 +56,31 @@ class Result:
             else:
                 arrays[name] = column.to_numpy()
         return arrays
+
+
+class Result(Rows):
+    """A planned query. Each method that gives rows runs it afresh."""
+
+    def __init__(self, query: _native.Query, connection: object) -> None:
+        self._query = query
+        self._connection = connection
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns. A statement such as `COPY` has none."""
+        return [name for name, _ in self._query.columns()]
+
+    @property
+    def schema(self) -> "pyarrow.Schema":
+        """The names and types of the columns."""
+        from . import _arrow
+
+        return _arrow.without_views(self._query.schema())
+
+    def _collect(self) -> "pyarrow.Table":
+        import pyarrow
+
+        return pyarrow.table(self._query.collect())
 
     def stream(self) -> "pyarrow.RecordBatchReader":
         """The rows a batch at a time, in bounded memory. Dropping the reader cancels the query."""

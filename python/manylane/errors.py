@@ -21,6 +21,10 @@ class DeviceError(Error):
     """A GPU is absent or has failed."""
 
 
+class ClusterError(Error, ConnectionError):
+    """A cluster cannot be reached, has no executors, or has lost its scheduler."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """The connection's limit on memory has been reached."""
 

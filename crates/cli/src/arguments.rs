@@ -3,13 +3,30 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use manylane::{Devices, MAX_THREADS, Options};
 
 /// Runs SQL on Parquet, CSV and JSON files, through fused kernels on the CPU or a GPU.
 #[derive(Debug, Parser)]
 #[command(name = "manylane", version, after_help = EXAMPLES, disable_help_subcommand = true)]
 pub struct Arguments {
+    #[command(flatten)]
+    pub script: ScriptArguments,
+
+    #[command(flatten)]
+    pub engine: EngineArguments,
+
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+// Which statements run, and how their results are shown.
+#[derive(Clone, Debug, Args)]
+#[expect(
+    missing_docs,
+    reason = "clap would take them for the help of the program"
+)]
+pub struct ScriptArguments {
     /// Statements, with semicolons between. Without them or --file, standard input is read, or on a terminal
     /// a shell starts
     #[arg(allow_hyphen_values = true, value_parser = sql)]
@@ -18,10 +35,6 @@ pub struct Arguments {
     /// Read the statements from a file
     #[arg(short, long, conflicts_with = "sql")]
     pub file: Option<PathBuf>,
-
-    /// Where kernels run: auto, off (plain DataFusion), or a list of cpu, cuda[:N] and opencl[:N]
-    #[arg(long, global = true, env = "MANYLANE_DEVICE", default_value = "auto", value_parser = devices)]
-    pub device: Devices,
 
     /// How results are printed
     #[arg(long, value_enum, default_value_t = Format::Table)]
@@ -39,6 +52,22 @@ pub struct Arguments {
     #[arg(long)]
     pub timing: bool,
 
+    /// Run each query on plain DataFusion too, and fail if the answers differ
+    #[arg(long)]
+    pub verify: bool,
+}
+
+// Devices and limits.
+#[derive(Clone, Debug, Args)]
+#[expect(
+    missing_docs,
+    reason = "clap would take them for the help of the program"
+)]
+pub struct EngineArguments {
+    /// Where kernels run: auto, off (plain DataFusion), or a list of cpu, cuda[:N] and opencl[:N]
+    #[arg(long, global = true, env = "MANYLANE_DEVICE", default_value = "auto", value_parser = devices)]
+    pub device: Devices,
+
     /// The number of threads [default: one for each core]
     #[arg(long, global = true, env = "MANYLANE_THREADS", value_name = "N", value_parser = threads)]
     pub threads: Option<NonZeroUsize>,
@@ -50,16 +79,9 @@ pub struct Arguments {
     /// The most memory to hold on each GPU, such as 2GB [default: half of what is free]
     #[arg(long, global = true, env = "MANYLANE_GPU_MEMORY", value_name = "SIZE", value_parser = size)]
     pub gpu_memory: Option<usize>,
-
-    /// Run each query on plain DataFusion too, and fail if the answers differ
-    #[arg(long)]
-    pub verify: bool,
-
-    #[command(subcommand)]
-    pub command: Option<Command>,
 }
 
-impl Arguments {
+impl EngineArguments {
     /// The limits that were given, on `devices`.
     pub fn options(&self, devices: Devices) -> Options {
         let mut options = Options::default().with_devices(devices);
@@ -118,7 +140,8 @@ fn sql(text: &str) -> Result<String, String> {
     }
 }
 
-fn devices(text: &str) -> Result<Devices, String> {
+/// Parses what `--device` takes.
+pub fn devices(text: &str) -> Result<Devices, String> {
     match text {
         "" => Ok(Devices::Auto),
         text => text.parse().map_err(|error| manylane::message(&error)),

@@ -5,6 +5,7 @@ use std::io;
 use datafusion::arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 
+/// Why the program ends without having done all.
 #[derive(Debug)]
 pub enum Failure {
     /// A statement or a check failed.

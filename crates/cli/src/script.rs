@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use manylane::{Execution, Session};
 
-use crate::arguments::{Arguments, Format};
+use crate::arguments::{EngineArguments, Format, ScriptArguments};
 use crate::failure::Failure;
 use crate::output;
 use crate::progress::{self, Watch};
@@ -23,7 +23,7 @@ pub struct Manner {
 }
 
 impl Manner {
-    pub fn new(arguments: &Arguments) -> Self {
+    pub fn new(arguments: &ScriptArguments) -> Self {
         Self {
             format: arguments.format,
             most_rows: arguments.max_rows,
@@ -35,7 +35,7 @@ impl Manner {
 }
 
 /// Absent if it is to be typed.
-pub fn read(arguments: &Arguments) -> Result<Option<String>, Failure> {
+pub fn read(arguments: &ScriptArguments) -> Result<Option<String>, Failure> {
     match (&arguments.sql, &arguments.file) {
         (Some(sql), _) => Ok(Some(sql.clone())),
         (None, Some(file)) => read_file(file).map(Some),
@@ -55,7 +55,8 @@ pub fn read_file(file: &Path) -> Result<String, Failure> {
     })
 }
 
-pub fn session(arguments: &Arguments) -> Result<Session, Failure> {
+/// A session whose warnings go to standard error.
+pub fn session(arguments: &EngineArguments) -> Result<Session, Failure> {
     let warn = |warning: &str| {
         progress::clear();
         // A closed standard error is no reason to stop.
@@ -99,6 +100,7 @@ fn timing(elapsed: Duration, execution: &Execution) -> String {
         .rows
         .keys()
         .map(ToString::to_string)
+        .chain(execution.remote_devices())
         .collect();
     let mut line = match devices.is_empty() {
         true => format!("Time: {} (no kernel ran", milliseconds(elapsed)),

@@ -34,11 +34,14 @@
 //! | `functions`, `types` | The functions that a session adds, its user's own, and SQL's names for types |
 //! | `vector` | Lists as vectors: their functions, and the tables of `nearest` and `matmul` |
 //! | `verify` | Compares an answer with plain DataFusion's |
+//! | `cluster` | What `manylane-cluster` needs of the above |
 //! | [`loader`] | A query's rows as batches of tensors |
 //! | [`hardware`] | What this machine has, and whether it computes correctly |
 //! | [`workloads`] | The jobs that `manylane bench` times |
 
 mod accelerate;
+#[doc(hidden)]
+pub mod cluster;
 mod encoding;
 mod exec;
 mod explain;

@@ -6,7 +6,7 @@ use manylane::{DeviceName, Devices, Options, Session, hardware};
 
 use super::report::{Gpu, Mode, Profile, Report};
 use super::{milliseconds, progress};
-use crate::arguments::Arguments;
+use crate::arguments::EngineArguments;
 use crate::failure::Failure;
 
 /// Opens the GPUs that `devices` names, or else every real one, and describes them in `report`.
@@ -80,7 +80,7 @@ pub fn profile_gpus(names: &[DeviceName], gpu_memory: Option<usize>, report: &mu
 
 /// The limits of every session. Without `--memory`, that is what is `free`, so that a script too
 /// large for the machine fails with a message and is not killed.
-pub fn options(arguments: &Arguments, free: Option<u64>) -> Options {
+pub fn options(arguments: &EngineArguments, free: Option<u64>) -> Options {
     let options = arguments.options(Devices::Named(vec![DeviceName::CPU]));
     match free.and_then(|free| free.try_into().ok()) {
         Some(free) if arguments.memory.is_none() => options.with_memory(free),

@@ -32,7 +32,7 @@ use std::{fmt, fs};
 use manylane::{DeviceName, Devices, workloads};
 use tempfile::TempDir;
 
-use crate::arguments::{Arguments, Format};
+use crate::arguments::{EngineArguments, Format};
 use crate::failure::Failure;
 pub use arguments::BenchArguments;
 use arguments::ReportFormat;
@@ -42,9 +42,13 @@ pub use room::free_memory;
 use run::Runner;
 use summary::Rates;
 
-pub async fn run(bench: &BenchArguments, arguments: &Arguments) -> Result<(), Failure> {
+pub async fn run(
+    bench: &BenchArguments,
+    arguments: &EngineArguments,
+    format: Format,
+) -> Result<(), Failure> {
     let wrong_call = |why: &str| Err(Failure::WrongCall(why.to_owned()));
-    let format = match (bench.format, arguments.format) {
+    let format = match (bench.format, format) {
         (Some(format), _) => format,
         (None, Format::Table) => ReportFormat::Table,
         (None, Format::Json) => ReportFormat::Json,

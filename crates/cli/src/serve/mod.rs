@@ -14,7 +14,7 @@ use manylane_server::{Config, Server};
 use manylane_tsdb::Store;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::{Arguments, size};
+use crate::arguments::{EngineArguments, size};
 use crate::failure::Failure;
 use crate::{bench, interrupt, script};
 use series::SeriesArguments;
@@ -187,7 +187,7 @@ fn failed(error: manylane_tsdb::Error) -> Failure {
     Failure::Failed(error.to_string())
 }
 
-pub fn run(serve: &ServeArguments, arguments: &Arguments) -> Result<(), Failure> {
+pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Failure> {
     let memory = arguments
         .memory
         .or(bench::free_memory().map(|free| free as usize));
@@ -212,8 +212,8 @@ pub fn run(serve: &ServeArguments, arguments: &Arguments) -> Result<(), Failure>
         options = options.with_memory(memory);
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let compute = crate::runtime(arguments.threads)?;
-    let sockets = crate::runtime(NonZeroUsize::new(threads.div_ceil(4)))?;
+    let compute = crate::program::runtime(arguments.threads)?;
+    let sockets = crate::program::runtime(NonZeroUsize::new(threads.div_ceil(4)))?;
     let mut store = None;
     let ended = sockets.block_on(async {
         let (mut terminated, mut interrupted) = (

@@ -7,12 +7,12 @@ mod lexer;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use manylane::Session;
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{ColorMode, CompletionType, Config, Editor};
 use tokio::runtime::Runtime;
 
-use crate::arguments::Arguments;
 use crate::failure::Failure;
 use crate::script::{self, Manner};
 use crate::{interrupt, progress};
@@ -39,8 +39,7 @@ fn history_file() -> Option<PathBuf> {
     std::fs::create_dir_all(file.parent()?).ok().map(|()| file)
 }
 
-pub fn run(arguments: &Arguments, runtime: &Runtime) -> Result<(), Failure> {
-    let (session, mut manner) = (script::session(arguments)?, Manner::new(arguments));
+pub fn run(session: &Session, mut manner: Manner, runtime: &Runtime) -> Result<(), Failure> {
     let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
     let config = Config::builder()
         .completion_type(CompletionType::List)

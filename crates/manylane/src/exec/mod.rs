@@ -92,6 +92,7 @@ pub(crate) use group_top::{GroupTop, GroupTopExec};
 use pushdown::Published;
 pub(crate) use rank::{has_fixed_ranks, has_order};
 use rendezvous::Rendezvous;
+pub use series::Series;
 pub(crate) use series::SeriesExec;
 pub(crate) use sort::{Key, Keys, Scope, SortExec};
 pub(crate) use tools::bytes;

@@ -17,6 +17,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
+use serde::{Deserialize, Serialize};
 
 use super::batch::record_batch;
 use crate::Plan;
@@ -25,19 +26,18 @@ use crate::lower::Expr;
 /// The fewest rows that are worth a partition, and the rows that an aggregate takes in one run.
 pub(super) const RUN_ROWS: u64 = 1 << 16;
 
-/// `generate_series` or `range` over integers. A [`FusedExec`](super::FusedExec) directly above
-/// computes the values in its kernel; any other operator gets ordinary batches.
-#[derive(Clone, Debug)]
-pub(crate) struct SeriesExec {
+/// `generate_series` or `range` over integers.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Series {
     start: i64,
     step: i64,
-    rows: u64,
-    properties: Arc<PlanProperties>,
+    /// How many values it has.
+    pub rows: u64,
 }
 
-impl SeriesExec {
-    /// The series that `plan` generates, if it is one, in at most `partitions` ranges.
-    pub(crate) fn of(plan: &Plan, partitions: usize) -> Option<Self> {
+impl Series {
+    /// The series that `plan` generates, if it is one.
+    pub fn of(plan: &Plan) -> Option<Self> {
         let [generator] = plan
             .downcast_ref::<LazyMemoryExec>()?
             .generators()
@@ -54,20 +54,46 @@ impl SeriesExec {
         let span = distance - i128::from(!series.include_end());
         let rows = span.checked_div_euclid(i128::from(step).abs())? + 1;
         let rows = u64::try_from(rows.max(0)).ok()?;
-        let partitions = (rows / RUN_ROWS).clamp(1, partitions as u64) as usize;
-        let properties = PlanProperties::clone(plan.properties())
-            .with_partitioning(Partitioning::UnknownPartitioning(partitions))
+        Some(Self { start, step, rows })
+    }
+
+    /// Its rows, counted from its start, in at most `partitions` even ranges.
+    pub fn split(self, partitions: usize) -> Vec<Range<u64>> {
+        let partitions = (self.rows / RUN_ROWS).clamp(1, partitions as u64);
+        let bound =
+            |index| (u128::from(self.rows) * u128::from(index) / u128::from(partitions)) as u64;
+        (0..partitions)
+            .map(|index| bound(index)..bound(index + 1))
+            .collect()
+    }
+
+    /// A plan with a partition for each of `ranges`, in place of one with these `properties`.
+    pub fn plan(self, ranges: Vec<Range<u64>>, properties: &PlanProperties) -> Plan {
+        let properties = (properties.clone())
+            .with_partitioning(Partitioning::UnknownPartitioning(ranges.len()))
             .with_scheduling_type(SchedulingType::Cooperative);
-        Some(Self {
-            start,
-            step,
-            rows,
+        Arc::new(SeriesExec {
+            start: self.start,
+            step: self.step,
+            ranges: ranges.into(),
             properties: Arc::new(properties),
         })
     }
+}
 
+/// A [`FusedExec`](super::FusedExec) directly above computes the values in its kernel; any other operator gets
+/// ordinary batches.
+#[derive(Clone, Debug)]
+pub(crate) struct SeriesExec {
+    start: i64,
+    step: i64,
+    ranges: Arc<[Range<u64>]>,
+    properties: Arc<PlanProperties>,
+}
+
+impl SeriesExec {
     pub(crate) fn rows(&self) -> u64 {
-        self.rows
+        self.ranges.iter().map(|rows| rows.end - rows.start).sum()
     }
 
     pub(super) fn start_and_step(&self) -> (i64, i64) {
@@ -76,9 +102,7 @@ impl SeriesExec {
 
     /// The rows of `partition`, counted from the start of the series.
     pub(super) fn range(&self, partition: usize) -> Range<u64> {
-        let partitions = self.properties.partitioning.partition_count() as u128;
-        let bound = |index| (u128::from(self.rows) * index as u128 / partitions) as u64;
-        bound(partition)..bound(partition + 1)
+        self.ranges[partition].clone()
     }
 
     pub(super) fn batch(&self, rows: Range<u64>) -> Result<RecordBatch> {
@@ -98,13 +122,8 @@ pub(super) fn take(rows: &mut Range<u64>, most: u64) -> Option<Range<u64>> {
 
 impl DisplayAs for SeriesExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            start,
-            step,
-            rows,
-            properties,
-        } = self;
-        let partitions = properties.partitioning.partition_count();
+        let (start, step, rows, partitions) =
+            (self.start, self.step, self.rows(), self.ranges.len());
         match format {
             DisplayFormatType::TreeRender => writeln!(f, "start={start}\nstep={step}\nrows={rows}"),
             _ => write!(

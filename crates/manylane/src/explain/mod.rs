@@ -23,7 +23,7 @@ use crate::lower::Expr;
 use crate::placement::Placement;
 use crate::settings::Settings;
 use crate::{FusedExec, Plan};
-pub(crate) use reasons::is_unfused;
+pub(crate) use reasons::{is_unfused, reasons};
 
 /// Wraps the context's own planner.
 #[derive(Debug)]
@@ -77,7 +77,7 @@ impl ExplainNotesExec {
     fn notes(&self) -> Result<RecordBatch> {
         let (mut unfused, mut rows) = (Vec::new(), Vec::new());
         self.subject.apply(|node| {
-            unfused.extend(reasons::reasons(node, &self.placement));
+            unfused.extend(reasons(node, &self.placement));
             if let Some(fused) = node.downcast_ref::<FusedExec>().filter(|_| self.verbose) {
                 rows.extend(kernel_rows(fused)?);
             }

@@ -47,7 +47,7 @@ pub(crate) fn is_unfused(node: &Plan) -> bool {
 }
 
 /// The `not fused:` lines for `node`.
-pub(super) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
+pub(crate) fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
     if let Some(vectors) = node.downcast_ref::<VectorExec>() {
         let line = |expr| {
             format!(

@@ -9,7 +9,7 @@
 //! | `cells` | Numbers, dates and truths as people write them |
 //! | `csv`, `json`, `ipc` | The formats |
 //! | `unite` | One table from files whose columns differ |
-//! | `source` | The scan |
+//! | `source`, `portable` | The scan, and the same for another process |
 
 mod cells;
 mod chunks;
@@ -18,6 +18,7 @@ mod input;
 mod ipc;
 mod json;
 mod options;
+mod portable;
 mod source;
 pub(crate) mod unite;
 
@@ -30,6 +31,7 @@ use datafusion::common::parsers::CompressionTypeVariant;
 use datafusion::common::stats::Precision;
 use datafusion::common::{Result, exec_err, plan_err};
 use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
 
 use crate::sql_type;
 pub(crate) use cells::{Mark, Moment};
@@ -38,6 +40,7 @@ pub use csv::CsvWriter;
 pub(crate) use input::Input;
 pub use json::json_lines;
 pub(crate) use options::ReadOptions;
+pub use portable::PortableScan;
 pub(crate) use source::Source;
 
 const MAX_ROW_BYTES: usize = 32 << 20;
@@ -45,7 +48,7 @@ const MAX_COLUMNS: usize = 10_000;
 
 type Batches = BoxStream<'static, Result<RecordBatch>>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Kind {
     Csv,
     Json,
@@ -139,11 +142,11 @@ impl Odometer {
 }
 
 /// What is known of a file before it is scanned.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Survey {
     Csv(csv::Survey),
     Json(json::Survey),
-    Typed(SchemaRef),
+    Typed(#[serde(skip, default = "portable::no_columns")] SchemaRef),
     /// Text without rows or columns.
     Empty,
 }

@@ -4,10 +4,11 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::parsers::CompressionTypeVariant;
 use datafusion::common::{Result, plan_err};
 use encoding_rs::Encoding;
+use serde::{Deserialize, Serialize};
 
 use super::cells::Mark;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct ReadOptions {
     pub delimiter: Option<u8>,
     /// The inner `None` turns quoting off.
@@ -17,6 +18,8 @@ pub(crate) struct ReadOptions {
     /// The lines above the table.
     pub skip: Option<usize>,
     pub names: Vec<String>,
+    /// A scan has these in its schema.
+    #[serde(skip)]
     pub types: Vec<(String, DataType)>,
     pub all_text: bool,
     /// These are NULL in every column.
@@ -30,7 +33,10 @@ pub(crate) struct ReadOptions {
     pub skips_bad_rows: bool,
     /// The rows that decide the types, if not all do.
     pub sample_rows: Option<u64>,
+    #[serde(with = "super::portable::encoding")]
     pub encoding: Option<&'static Encoding>,
+    /// A scan has it with each file.
+    #[serde(skip)]
     pub compression: Option<CompressionTypeVariant>,
 }
 

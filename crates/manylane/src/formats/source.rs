@@ -25,11 +25,11 @@ use crate::lower::Expr;
 
 #[derive(Clone)]
 pub(crate) struct Source {
-    kind: Kind,
+    pub(super) kind: Kind,
     schema: TableSchema,
     projection: SplitProjection,
-    files: Arc<HashMap<Path, (Input, Arc<Survey>)>>,
-    habits: Habits,
+    pub(super) files: Arc<HashMap<Path, (Input, Arc<Survey>)>>,
+    pub(super) habits: Habits,
     batch_rows: usize,
     metrics: ExecutionPlanMetricsSet,
 }

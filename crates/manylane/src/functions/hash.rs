@@ -69,6 +69,11 @@ pub(crate) fn hash_words() -> Arc<ScalarUDF> {
     FUNCTION.clone()
 }
 
+/// Both functions that `hash` stands for.
+pub(crate) fn hash_steps() -> [Arc<ScalarUDF>; 2] {
+    [hash_words(), Arc::new(Step::new(false).into())]
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Step {
     /// Otherwise it makes a word of bytes.

@@ -27,7 +27,7 @@ use datafusion::prelude::SessionContext;
 
 use crate::{join, sql_type, vector};
 pub(crate) use defined::{create, remove, users};
-pub(crate) use hash::{MIX_STEPS, NULL_WORD, STEP, hash, hash_words};
+pub(crate) use hash::{MIX_STEPS, NULL_WORD, STEP, hash, hash_steps, hash_words};
 pub(crate) use time::chrono_format;
 
 pub(crate) fn register(context: &SessionContext) -> Result<()> {

@@ -9,6 +9,7 @@ mod isolate;
 mod pruning;
 mod sort;
 mod split;
+mod stage;
 mod wanted;
 mod window;
 
@@ -25,7 +26,7 @@ use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
-use crate::exec::{SeriesExec, VectorExec, step_input, with_input};
+use crate::exec::{Scope, Series, VectorExec, step_input, with_input};
 use crate::lower::{Lowered, NotFused, is_leaf};
 use crate::placement::Placement;
 use crate::settings::Settings;
@@ -34,6 +35,7 @@ pub(crate) use isolate::{is_lazy, obstacle};
 pub(crate) use pruning::is_number;
 pub(crate) use sort::Sorting;
 use split::{Part, split};
+pub use stage::fuse_stage;
 use wanted::{Wanted, first_of_groups};
 use window::fuse_window;
 
@@ -46,52 +48,7 @@ impl Fusion {
 
 impl PhysicalOptimizerRule for Fusion {
     fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let Some(settings) = Settings::active(config) else {
-            return Ok(plan);
-        };
-        let placement = Placement::new(settings);
-        // What each node on the way down wants of its input.
-        let wants = RefCell::new(Vec::<Wanted>::new());
-        let down = |node: Plan| {
-            let wanted = Wanted::by(&node, wants.borrow().last());
-            wants.borrow_mut().push(wanted);
-            Ok(Transformed::no(node))
-        };
-        let up = |node: Plan| {
-            let (mut wants, threads) = (wants.borrow_mut(), config.execution.target_partitions);
-            let is_limited = wants.pop().is_some_and(|wanted| wanted.is_limited);
-            let partitions = if is_limited { 1 } else { threads };
-            let ordered = match window::functions(&node) {
-                Some(functions) => {
-                    let wanted = wants.last().cloned().unwrap_or_default();
-                    fuse_window(&node, functions, &wanted, &placement, threads).ok()
-                }
-                None => first_of_groups(&node),
-            };
-            if let Some(replaced) = ordered {
-                return Ok(Transformed::yes(replaced));
-            }
-            let node =
-                match extremes::replace(&node)?.or_else(|| pruning::sparing_nan(&node, config)) {
-                    Some(replaced) => Transformed::yes(replaced),
-                    None => Transformed::no(node),
-                };
-            let sieve = |plan: Plan| {
-                plan.downcast_ref()
-                    .and_then(FusedExec::sieved)
-                    .unwrap_or(plan)
-            };
-            Ok(fuse(&node.data, &placement, partitions)
-                .map(sieve)
-                .map_or(node, Transformed::yes))
-        };
-        let of_vectors = |node: Plan| {
-            Ok(VectorExec::of(&node, &placement).map_or(Transformed::no(node), Transformed::yes))
-        };
-        plan.transform_down_up(down, up)?
-            .data
-            .transform_up(of_vectors)
-            .data()
+        fuse_all(plan, config, Scope::Whole)
     }
 
     fn name(&self) -> &str {
@@ -101,6 +58,55 @@ impl PhysicalOptimizerRule for Fusion {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// The rule's work. `windows` says which rows are sorted together for a window.
+fn fuse_all(plan: Plan, config: &ConfigOptions, windows: Scope) -> Result<Plan> {
+    let Some(settings) = Settings::active(config) else {
+        return Ok(plan);
+    };
+    let placement = Placement::new(settings);
+    // What each node on the way down wants of its input.
+    let wants = RefCell::new(Vec::<Wanted>::new());
+    let down = |node: Plan| {
+        let wanted = Wanted::by(&node, wants.borrow().last());
+        wants.borrow_mut().push(wanted);
+        Ok(Transformed::no(node))
+    };
+    let up = |node: Plan| {
+        let (mut wants, threads) = (wants.borrow_mut(), config.execution.target_partitions);
+        let is_limited = wants.pop().is_some_and(|wanted| wanted.is_limited);
+        let partitions = if is_limited { 1 } else { threads };
+        let ordered = match window::functions(&node) {
+            Some(functions) => {
+                let wanted = wants.last().cloned().unwrap_or_default();
+                fuse_window(&node, functions, &wanted, &placement, threads, windows).ok()
+            }
+            None => first_of_groups(&node),
+        };
+        if let Some(replaced) = ordered {
+            return Ok(Transformed::yes(replaced));
+        }
+        let node = match extremes::replace(&node)?.or_else(|| pruning::sparing_nan(&node, config)) {
+            Some(replaced) => Transformed::yes(replaced),
+            None => Transformed::no(node),
+        };
+        let sieve = |plan: Plan| {
+            plan.downcast_ref()
+                .and_then(FusedExec::sieved)
+                .unwrap_or(plan)
+        };
+        Ok(fuse(&node.data, &placement, partitions)
+            .map(sieve)
+            .map_or(node, Transformed::yes))
+    };
+    let of_vectors = |node: Plan| {
+        Ok(VectorExec::of(&node, &placement).map_or(Transformed::no(node), Transformed::yes))
+    };
+    plan.transform_down_up(down, up)?
+        .data
+        .transform_up(of_vectors)
+        .data()
 }
 
 /// `node`, whose input has been through the rule, with as much fused as can be. A series below it
@@ -128,7 +134,15 @@ pub(crate) fn fuse(node: &Plan, placement: &Placement, partitions: usize) -> Low
 /// Why `node` of a finished plan was left to DataFusion, if the rules would leave it now.
 pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
     match window::functions(node) {
-        Some(functions) => fuse_window(node, functions, &Wanted::default(), placement, 1).err(),
+        Some(functions) => fuse_window(
+            node,
+            functions,
+            &Wanted::default(),
+            placement,
+            1,
+            Scope::Whole,
+        )
+        .err(),
         None if node.is::<SortExec>() && node.fetch().is_none() => {
             sort::fuse_sort(node, placement, 1).err()
         }
@@ -153,8 +167,8 @@ fn add_step(input: Plan, step: Plan, placement: &Placement, partitions: usize) -
         let below = input.children()[0].clone();
         steps.insert(0, std::mem::replace(&mut input, below));
     }
-    if let Some(series) = SeriesExec::of(&input, partitions) {
-        input = Arc::new(series);
+    if let Some(series) = Series::of(&input) {
+        input = series.plan(series.split(partitions), input.properties());
     }
     for step in &mut steps {
         *step = with_input(step, input)?;

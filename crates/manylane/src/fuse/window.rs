@@ -15,7 +15,7 @@ use super::isolate::Columns;
 use super::wanted::Wanted;
 use super::{fuse, is_one_row};
 use crate::Plan;
-use crate::exec::{Call, Key, Keys, SortExec, Window, WindowExec, has_order};
+use crate::exec::{Call, Key, Keys, Scope, SortExec, Window, WindowExec, has_order};
 use crate::lower::{Expr, Lowered, NotFused};
 use crate::placement::Placement;
 
@@ -109,6 +109,7 @@ pub(super) fn fuse_window(
     wanted: &Wanted,
     placement: &Placement,
     threads: usize,
+    scope: Scope,
 ) -> Lowered<Plan> {
     let input = node.children()[0];
     check_input(input)?;
@@ -156,6 +157,7 @@ pub(super) fn fuse_window(
             input,
             keys,
             threads,
+            scope,
             placement.clone(),
         ));
     } else {

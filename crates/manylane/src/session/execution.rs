@@ -1,5 +1,6 @@
 //! A statement that has started: its rows, and what it cost.
 
+use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,6 +14,7 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 
 use super::files;
+use crate::cluster::REMOTE_DEVICE;
 use crate::exec::usage_of;
 use crate::explain::is_unfused;
 use crate::{Agreement, FusedExec, Plan, Usage};
@@ -91,6 +93,18 @@ impl Execution {
         let mut total = Usage::default();
         (self.nodes().filter_map(usage_of)).for_each(|usage| total.add(&usage));
         total
+    }
+
+    /// The devices of other machines that have run kernels for it.
+    #[doc(hidden)]
+    pub fn remote_devices(&self) -> BTreeSet<String> {
+        let sets: Vec<_> = self.nodes().filter_map(|node| node.metrics()).collect();
+        let labels = sets
+            .iter()
+            .flat_map(|set| set.iter())
+            .flat_map(|metric| metric.labels());
+        let devices = labels.filter(|label| label.name() == REMOTE_DEVICE);
+        devices.map(|label| label.value().to_owned()).collect()
     }
 
     /// The name of the operator that has taken longest outside kernels, with its time summed over

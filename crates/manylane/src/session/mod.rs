@@ -55,15 +55,16 @@ use crate::settings::Settings;
 use crate::{Options, Plan, accelerate, functions, lock, vector, verify};
 pub use access::Access;
 pub(crate) use calls::{alias, all_of};
+pub use copy::{PartWriter, Parts};
 pub(crate) use dialect::visit;
 pub use execution::Execution;
 use files::Files;
-pub(crate) use files::{blame, is_path};
+pub(crate) use files::{blame, is_path, shared_bytes};
 pub use guest::Host;
 pub use message::{Cause, message};
 pub(crate) use names::find_column;
 pub(crate) use negation::keep_negation;
-pub(crate) use order::{all_in_turn, take_in_turn};
+pub(crate) use order::{all_in_turn, in_turn, take_in_turn};
 pub use parameters::Parameters;
 use parse::Report;
 pub use parse::{MAX_NESTING, STACK_BYTES, Statement, statements};
@@ -141,6 +142,12 @@ impl Session {
             running: Arc::default(),
             guest: None,
         })
+    }
+
+    /// This session, whose settings as they now are become those that `RESET` goes back to.
+    pub(crate) fn settled(self) -> Self {
+        let initial = self.context.copied_config().options().clone();
+        Self { initial, ..self }
     }
 
     /// The DataFusion context underneath, to register tables and functions with.
@@ -383,7 +390,10 @@ impl Session {
         }
         let is_definition = matches!(plan, LogicalPlan::Ddl(_));
         let is_prepared = matches!(plan, LogicalPlan::Statement(PlanStatement::Execute(_)));
-        let (state, plan) = self.context.execute_logical_plan(plan).await?.into_parts();
+        let (mut state, plan) = self.context.execute_logical_plan(plan).await?.into_parts();
+        if let Some(parts) = job.and_then(copy::Job::parts) {
+            state.config_mut().set_extension(parts);
+        }
         if let Some(guest) = self.guest.as_ref().filter(|_| is_prepared) {
             guest.check(&plan, &self.initial)?;
         }

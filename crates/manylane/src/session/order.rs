@@ -64,7 +64,7 @@ pub(crate) fn take_in_turn(node: &Plan) -> Option<Plan> {
     merge.filter(|merge| is_scan(merge.input())).map(in_turn)
 }
 
-fn in_turn(merge: &CoalescePartitionsExec) -> Plan {
+pub(crate) fn in_turn(merge: &CoalescePartitionsExec) -> Plan {
     let ordered = Arc::new(InOrderExec::new(merge.input().clone()));
     match merge.fetch() {
         Some(fetch) => Arc::new(GlobalLimitExec::new(ordered, 0, Some(fetch))),

@@ -9,6 +9,8 @@ mod limit;
 mod sums;
 mod windows;
 
+use std::sync::Arc;
+
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, exec_err};
@@ -17,6 +19,7 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 use datafusion::physical_plan::collect;
 use manylane_kernel::DeviceError;
 
+use crate::cluster::Here;
 use crate::session::physical_plan;
 use crate::settings::Settings;
 use crate::{Devices, Plan, message};
@@ -167,6 +170,7 @@ async fn answer_of(state: &SessionState, query: &LogicalPlan) -> Result<Vec<Reco
 
 fn without_fusion(state: &SessionState) -> SessionState {
     let mut state = state.clone();
+    state.config_mut().set_extension(Arc::new(Here));
     let options = state.config_mut().options_mut();
     // With it, DataFusion skips row groups of Parquet that hold NaN.
     options.optimizer.enable_topk_dynamic_filter_pushdown = false;

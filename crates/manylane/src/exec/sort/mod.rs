@@ -138,12 +138,13 @@ impl SortExec {
         input: Plan,
         keys: Keys,
         threads: usize,
+        scope: Scope,
         placement: Placement,
     ) -> Self {
-        let partitions = if keys.partition.is_empty() {
-            1
-        } else {
-            threads
+        let partitions = match scope {
+            Scope::Each => input.output_partitioning().partition_count(),
+            Scope::Whole if keys.partition.is_empty() => 1,
+            Scope::Whole => threads,
         };
         let properties = PlanProperties::new(
             EquivalenceProperties::new(input.schema()),
@@ -152,7 +153,7 @@ impl SortExec {
             Boundedness::Bounded,
         );
         let properties = properties.with_scheduling_type(SchedulingType::Cooperative);
-        Self::new(input, keys, Scope::Whole, Arc::new(properties), placement)
+        Self::new(input, keys, scope, Arc::new(properties), placement)
     }
 
     pub(super) fn open(&self, partition: usize, context: &Arc<TaskContext>) -> Batches {

@@ -3,6 +3,7 @@
 use std::ops::{BitOr, BitOrAssign};
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use serde::{Deserialize, Serialize};
 
 use super::moment::{Moment, time_of_day};
 use super::number::{self, Mark};
@@ -10,7 +11,7 @@ use super::plain::{self, Digits, INTEGER_DIGITS};
 use super::{is_null_word, truth};
 use crate::formats::ReadOptions;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Facts(u32);
 
 macro_rules! facts {

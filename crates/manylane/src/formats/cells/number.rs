@@ -1,7 +1,9 @@
 //! Numbers as people write them.
 
+use serde::{Deserialize, Serialize};
+
 /// What stands before a number's fraction. The other of the two may separate thousands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Mark {
     #[default]
     Point,

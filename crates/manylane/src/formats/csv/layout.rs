@@ -10,6 +10,7 @@ use csv_nose::Sniffer;
 use csv_nose::metadata::Quote;
 use datafusion::common::{Result, exec_err};
 use memchr::{memchr2, memrchr2};
+use serde::{Deserialize, Serialize};
 
 use super::records::{Dialect, Flaw, Records};
 use super::rows::describe;
@@ -26,7 +27,7 @@ const SAMPLE_BYTES: usize = 1 << 16;
 /// The most of them that the library is shown, since it tries every dialect on all.
 const SNIFFED_BYTES: usize = 1 << 13;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Layout {
     pub dialect: Dialect,
     /// Where the rows start.

@@ -21,6 +21,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::{Result, exec_err};
 use futures::{StreamExt, TryStreamExt};
+use serde::{Deserialize, Serialize};
 
 use super::cells::{Column, Facts, Style};
 use super::chunks::{Chunk, Text, blocking};
@@ -33,15 +34,16 @@ use tally::Tally;
 pub use write::CsvWriter;
 
 /// What a pass over a file has found.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Survey {
+    #[serde(with = "super::portable::shared")]
     layout: Arc<Layout>,
     found: Findings,
     habits: Habits,
     pub is_whole: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 struct Findings {
     rows: u64,
     /// For each column. Those after the last that has a name or a value are dropped in the end.

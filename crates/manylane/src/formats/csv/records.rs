@@ -6,8 +6,9 @@
 use std::borrow::Cow;
 
 use memchr::{memchr, memchr2, memrchr2};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) struct Dialect {
     pub delimiter: u8,
     pub quote: Option<u8>,

@@ -1,6 +1,7 @@
 //! Goes through a chunk's rows, passing over empty ones and refusing those that do not fit the header.
 
 use datafusion::common::{Result, exec_err};
+use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
 use super::records::{Field, Flaw, Records};
@@ -8,7 +9,7 @@ use crate::formats::ReadOptions;
 use crate::formats::chunks::Chunk;
 
 /// Rows that were left out: how many, and the line of the first.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub(super) struct Omitted(pub u64, pub u64);
 
 impl Omitted {

@@ -1,6 +1,7 @@
 //! What one column's cells have shown, and the spelling that follows from it.
 
 use datafusion::arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
 use crate::formats::cells::{Facts, Mark, Style};
 use crate::formats::{ReadOptions, excerpt};
@@ -8,7 +9,7 @@ use crate::formats::{ReadOptions, excerpt};
 /// A column with so many more words than typed values is not looked at for the rest of a chunk.
 const SURELY_TEXT: u64 = 16;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct Tally {
     pub facts: Facts,
     typed: u64,
@@ -19,7 +20,7 @@ pub(super) struct Tally {
 }
 
 /// The spellings that a file's or a table's columns have proved.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Habits(Facts);
 
 impl Habits {

@@ -11,6 +11,7 @@ use datafusion::common::{Result, exec_datafusion_err, exec_err};
 use futures::{StreamExt, TryStreamExt};
 use jiter::{Jiter, JiterError, Peek};
 use memchr::{memchr2, memrchr};
+use serde::{Deserialize, Serialize};
 
 use super::cells::Style;
 use super::chunks::{Chunk, Text, blocking};
@@ -140,8 +141,10 @@ async fn open(input: &Input) -> Result<(Text, bool)> {
 }
 
 /// What a pass over a file has found.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Survey {
+    /// A scan does not need them.
+    #[serde(skip)]
     members: Members,
     pub rows: u64,
     pub is_whole: bool,

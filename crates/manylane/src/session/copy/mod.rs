@@ -1,5 +1,6 @@
 //! `COPY ... TO`. DataFusion encodes the files, and this makes them appear whole or not at all.
 
+mod parts;
 mod sink;
 mod staging;
 mod syntax;
@@ -20,6 +21,7 @@ use super::files::{Surveys, literal_url};
 use super::find_column;
 use crate::Plan;
 use crate::formats::{Format, Kind};
+pub use parts::{PartWriter, Parts};
 use staging::Staging;
 pub(super) use syntax::Brackets;
 
@@ -42,6 +44,8 @@ pub(super) struct Job {
     existing: Option<Existing>,
     escapes_formulas: bool,
     staging: Option<Staging>,
+    /// Present with the staging of a folder.
+    parts: Option<Arc<Parts>>,
 }
 
 /// The `COPY` that `statement` is or explains.
@@ -143,6 +147,7 @@ impl Job {
             existing: is_folder.then_some(existing),
             escapes_formulas,
             staging: None,
+            parts: None,
         })
     }
 
@@ -194,6 +199,13 @@ impl Job {
             let staging = staging.await.map_err(|error| self.blame(error))?;
             if is_folder {
                 std::fs::create_dir(staging.path())?;
+                let parts = Parts::new(
+                    staging.parts_url()?,
+                    self.kind,
+                    self.escapes_formulas,
+                    state,
+                );
+                self.parts = Some(Arc::new(parts?));
             }
             copy.output_url = literal_url(&staging.path(), is_folder)?.to_string();
             self.staging = Some(staging);
@@ -242,6 +254,10 @@ impl Job {
         Ok(())
     }
 
+    pub(super) fn parts(&self) -> Option<Arc<Parts>> {
+        self.parts.clone()
+    }
+
     pub(super) fn adapt(&self, plan: Plan) -> Result<Plan> {
         sink::replace(plan, self.escapes_formulas)
     }
@@ -254,6 +270,9 @@ impl Job {
             written = writing => written,
             Some(Err(error)) = syncing => Err(error),
         };
+        if let Some(parts) = self.parts.as_ref().filter(|_| written.is_err()) {
+            parts.discard().await;
+        }
         written.map_err(|error| self.blame_if_written(error))
     }
 
@@ -263,7 +282,10 @@ impl Job {
             return Ok(());
         };
         let key = staging.key.clone();
-        let published = staging.publish().await;
+        let published = staging.publish(self.parts.as_deref()).await;
+        if let Some(parts) = &self.parts {
+            parts.discard().await;
+        }
         // A new file may have the old one's size, and its time to the clock's precision.
         surveys.forget(&key);
         state

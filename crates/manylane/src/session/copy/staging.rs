@@ -10,13 +10,13 @@ use std::time::Duration;
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
 
-use super::{Existing, NULL_STAND_IN};
+use super::{Existing, NULL_STAND_IN, Parts};
 use crate::formats::{Format, Kind, blocking};
 use crate::session::files::{NULL_KEY, literal_url};
 
@@ -25,12 +25,15 @@ const PREFIX: &str = ".manylane-";
 /// A larger file is uploaded in parts of this size, of which S3 takes 10,000.
 const PART_BYTES: usize = 16 << 20;
 
+const COPIES_AT_ONCE: usize = 16;
+
 const SYNC_PERIOD: Duration = Duration::from_millis(100);
 
 /// A hidden folder, on the target's file system if it has one. Dropping it discards the output.
 pub(super) struct Staging {
     folder: TempDir,
     target: Target,
+    url: ListingTableUrl,
     /// Where the output goes in its store.
     pub key: Key,
 }
@@ -76,6 +79,8 @@ impl Staging {
                     .map_ok(|meta| meta.location)
                     .try_collect()
                     .await?;
+                // Those are another `COPY`'s parts.
+                old.retain(|old: &Key| !old.parts().any(|part| part.as_ref().starts_with(PREFIX)));
                 if !check(old.iter().map(|key| key.to_string()), existing, kind)? {
                     old.clear();
                 }
@@ -84,6 +89,7 @@ impl Staging {
             return Ok(Self {
                 folder,
                 target,
+                url,
                 key,
             });
         }
@@ -96,6 +102,7 @@ impl Staging {
             return Ok(Self {
                 folder,
                 target,
+                url,
                 key,
             });
         }
@@ -133,6 +140,7 @@ impl Staging {
         Ok(Self {
             folder,
             target,
+            url,
             key,
         })
     }
@@ -140,6 +148,16 @@ impl Staging {
     /// The file or folder to write.
     pub(super) fn path(&self) -> PathBuf {
         self.folder.path().join("output")
+    }
+
+    /// A hidden folder for other processes to write to, in the target's store.
+    pub(super) fn parts_url(&self) -> Result<ListingTableUrl> {
+        if !matches!(self.target, Target::Remote(..)) {
+            return literal_url(&self.folder.path().join("parts"), true);
+        }
+        let name = self.folder.path().file_name().unwrap_or_default();
+        let target = self.url.as_str().trim_end_matches('/');
+        ListingTableUrl::parse(format!("{target}/{}/", name.display()))
     }
 
     /// Syncs a single file again and again while it grows, so that little is left to wait for in the end.
@@ -163,12 +181,30 @@ impl Staging {
     }
 
     /// Moves the output to its place.
-    pub(super) async fn publish(self) -> Result<()> {
-        let staged = self.path();
-        restore_null_keys(&staged)?;
+    pub(super) async fn publish(self, parts: Option<&Parts>) -> Result<()> {
+        let (staged, parts) = (self.path(), parts.map(Parts::chosen).unwrap_or_default());
         let Target::Remote(store, old) = &self.target else {
-            return blocking(move || Ok(self.publish_here(&staged)?)).await;
+            let publish = move || {
+                for part in parts.iter().filter_map(Key::filename) {
+                    merge(&self.folder.path().join("parts").join(part), &staged)?;
+                }
+                restore_null_keys(&staged)?;
+                Ok(self.publish_here(&staged)?)
+            };
+            return blocking(publish).await;
         };
+        restore_null_keys(&staged)?;
+        let mut moves = Vec::new();
+        for part in &parts {
+            for file in store.list(Some(part)).try_collect::<Vec<_>>().await? {
+                let within = &file.location.as_ref()[part.as_ref().len()..];
+                let key = format!("{}{}", self.key, within.replace(NULL_STAND_IN, NULL_KEY));
+                let key = Key::parse(key).map_err(object_store::Error::from)?;
+                moves.push(async move { store.copy(&file.location, &key).await });
+            }
+        }
+        let moves = futures::stream::iter(moves).buffer_unordered(COPIES_AT_ONCE);
+        moves.try_collect::<()>().await?;
         for file in files(&staged)? {
             let within = file
                 .strip_prefix(&staged)

@@ -52,6 +52,7 @@ pub(super) use remote::Stores;
 use request::{Request, kind_read_by};
 pub(super) use surveys::Surveys;
 use table::FileTable;
+pub(crate) use table::shared_bytes;
 
 tokio::task_local! {
     /// The files of the statement that is being planned, by the names that it now has for them.

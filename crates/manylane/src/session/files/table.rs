@@ -46,6 +46,15 @@ pub(super) struct FileTable {
     keys: Vec<Field>,
     /// The files that `schema` was taken from.
     opened: HashMap<Path, ObjectMeta>,
+    /// Whether any is this process's own copy, as of standard input.
+    is_spooled: bool,
+}
+
+/// The size of the files of `table`, if it has any, and other processes could read them.
+pub(crate) fn shared_bytes(table: &dyn TableProvider) -> Option<u64> {
+    let table = table.downcast_ref::<FileTable>();
+    let files = table.filter(|table| !table.is_spooled)?.opened.values();
+    Some(files.map(|file| file.size).sum())
 }
 
 #[derive(Debug)]
@@ -142,7 +151,7 @@ impl Reader {
 
 impl FileTable {
     pub async fn open(request: Request, files: &Files, state: &SessionState) -> Result<Self> {
-        let (mut places, mut is_local) = (Vec::new(), false);
+        let (mut places, mut is_local, mut is_spooled) = (Vec::new(), false, false);
         for path in &request.paths {
             let place = async {
                 if let Some(confined) = &files.confined {
@@ -155,7 +164,9 @@ impl FileTable {
                     }
                     is_local |= local.is_some();
                 }
-                Place::new(path, files.spool.stand_in(path).await?)
+                let stand_in = files.spool.stand_in(path).await?;
+                is_spooled |= stand_in.is_some();
+                Place::new(path, stand_in)
             };
             let place = place.await;
             places.push(place.map_err(|error| error.context(format!("cannot read '{path}'")))?);
@@ -228,6 +239,7 @@ impl FileTable {
                 .build(),
             keys,
             opened: metas.collect(),
+            is_spooled,
         })
     }
 

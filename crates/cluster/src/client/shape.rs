@@ -1,0 +1,181 @@
+//! Plans a query for the cluster: unfused, and such that its stages fuse well.
+
+use std::sync::Arc;
+
+use ballista_core::extension::SessionConfigExt;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, plan_err};
+use datafusion::config::ConfigOptions;
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::{FetchType, LogicalPlan, SkipType};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use manylane::cluster::{self as engine, Series};
+
+use super::sources::shared_bytes;
+use crate::Plan;
+use crate::codec::without_filters;
+use crate::link::Link;
+use crate::operators::{SettledExec, SharesExec};
+use crate::report::Fault;
+use crate::settings::{ClusterSettings, MAX_PARTITIONS};
+
+/// Of files. A partition of a join must fit in memory, and one that is lost is computed again.
+const PARTITION_BYTES: u64 = 256 << 20;
+
+/// Tasks apply these after fusion, since they would hide work from it.
+const LATER_RULES: [&str; 3] = [
+    "ProjectionPushdown",
+    "CombinePartialFinalAggregate",
+    "EnsureCooperative",
+];
+
+/// The plan of an optimised `query`, and the state with the settings that its tasks are to have.
+pub async fn plan(
+    query: &LogicalPlan,
+    state: &SessionState,
+    link: &Link,
+) -> Result<(Plan, SessionState)> {
+    check_limits(query)?;
+    let query = &without_filters(query.clone())?;
+    let mut rules = state.physical_optimizers().to_vec();
+    rules.retain(|rule| !engine::is_fusion(&**rule) && !LATER_RULES.contains(&rule.name()));
+    let exchanges = rules
+        .iter()
+        .position(|rule| rule.name() == "EnsureRequirements");
+    rules.insert(exchanges.unwrap_or_default(), Arc::new(Settle));
+    let mut state = SessionStateBuilder::new_from_existing(state.clone())
+        .with_physical_optimizer_rules(rules)
+        .build();
+    let (partitions, ballista) = (
+        partitions(query, state.config_options(), link).await?,
+        state.config().ballista_config(),
+    );
+    let options = state.config_mut().options_mut();
+    options.execution.target_partitions = partitions;
+    options.optimizer.hash_join_single_partition_threshold =
+        ballista.broadcast_join_threshold_bytes();
+    options.optimizer.hash_join_single_partition_threshold_rows =
+        ballista.broadcast_join_threshold_rows();
+    // None of these can reach from one task to another.
+    options.optimizer.enable_round_robin_repartition = false;
+    options.optimizer.prefer_existing_sort = false;
+    options.execution.enable_file_stream_work_stealing = false;
+    options.set(
+        "datafusion.optimizer.enable_dynamic_filter_pushdown",
+        "false",
+    )?;
+    let plan = DefaultPhysicalPlanner::default()
+        .create_physical_plan(query, &state)
+        .await?;
+    let plan = spread(plan, state.config_options())?
+        .transform_up(stage_build_side)?
+        .data;
+    Ok((plan, state))
+}
+
+async fn partitions(query: &LogicalPlan, config: &ConfigOptions, link: &Link) -> Result<usize> {
+    let threads: usize = link
+        .roster()
+        .await?
+        .executors
+        .iter()
+        .map(|executor| executor.threads)
+        .sum();
+    if threads == 0 {
+        return Err(Fault::of_cluster(format!(
+            "the scheduler has no executors; start one with: manylane-cluster executor --scheduler {}",
+            link.address
+        )));
+    }
+    let least = shared_bytes(query)
+        .unwrap_or(0)
+        .div_ceil(PARTITION_BYTES)
+        .max(1) as usize;
+    let chosen = config
+        .extensions
+        .get::<ClusterSettings>()
+        .and_then(|settings| settings.partitions);
+    Ok(chosen.unwrap_or(least.next_multiple_of(threads).min(MAX_PARTITIONS)))
+}
+
+/// DataFusion cuts these numbers to 32 bits when it sends a plan.
+fn check_limits(query: &LogicalPlan) -> Result<()> {
+    let check = |node: &LogicalPlan| {
+        if let LogicalPlan::Limit(limit) = node
+            && let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
+                (limit.get_skip_type()?, limit.get_fetch_type()?)
+            && u32::try_from(skip.saturating_add(fetch.unwrap_or(0))).is_err()
+        {
+            return plan_err!(
+                "on a cluster, LIMIT and OFFSET can be at most {} together",
+                u32::MAX
+            );
+        }
+        Ok(TreeNodeRecursion::Continue)
+    };
+    query.apply(check).map(drop)
+}
+
+/// Splits a scan that nothing is done to, which DataFusion would leave to one task.
+fn spread(plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+    let partitions = config.execution.target_partitions;
+    if plan.is::<ProjectionExec>() {
+        let input = spread(plan.children()[0].clone(), config)?;
+        replace_children_if_necessary(plan, vec![input])
+    } else if plan.is::<DataSourceExec>()
+        && plan.fetch().is_none()
+        && plan.output_ordering().is_none()
+        && plan.output_partitioning().partition_count() < partitions
+    {
+        Ok(plan.repartitioned(partitions, config)?.unwrap_or(plan))
+    } else {
+        Ok(plan)
+    }
+}
+
+/// Makes a side that is broadcast a stage of its own. Each task would compute it again, perhaps with other rows.
+fn stage_build_side(node: Plan) -> Result<Transformed<Plan>> {
+    if !node.downcast_ref().is_some_and(SettledExec::broadcasts) {
+        return Ok(Transformed::no(node));
+    }
+    let mut sides: Vec<Plan> = node.children().into_iter().cloned().collect();
+    if !sides[0].is::<CoalescePartitionsExec>() || sides[0].fetch().is_some() {
+        sides[0] = Arc::new(CoalescePartitionsExec::new(sides[0].clone()));
+    }
+    replace_children_if_necessary(node, sides).map(Transformed::yes)
+}
+
+/// Puts in the operators by which DataFusion then places exchanges that are right across machines.
+#[derive(Debug)]
+struct Settle;
+
+impl PhysicalOptimizerRule for Settle {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let settle = |node: Plan| {
+            let replaced = match Series::of(&node) {
+                Some(series) => Some(Arc::new(SharesExec::split(
+                    series,
+                    node.schema(),
+                    config.execution.target_partitions,
+                )?) as Plan),
+                None => SettledExec::of(&node)?.map(|settled| Arc::new(settled) as Plan),
+            };
+            Ok(replaced.map_or(Transformed::no(node), Transformed::yes))
+        };
+        plan.transform_up(settle).data()
+    }
+
+    fn name(&self) -> &str {
+        "manylane_settle"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,191 @@
+//! A join or a window whose place in the plan the client has settled.
+//!
+//! Ballista changes how a join that it can see is distributed, after the operators above have come to rely on its
+//! output. It also runs a nested-loop join in many tasks where each would give the unmatched rows. Behind this
+//! operator a join asks for what is right across machines, and promises only what every executor's form of it keeps.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{JoinType, Result, Statistics, internal_err, plan_err};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::Literal;
+use datafusion::physical_expr::window::WindowExpr;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::joins::{
+    CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode, PiecewiseMergeJoinExec,
+};
+use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs, StatisticsContext};
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
+    InputDistributionRequirements, Partitioning, PhysicalExpr, PlanProperties,
+};
+
+use crate::Plan;
+
+#[derive(Debug)]
+pub struct SettledExec {
+    pub inner: Plan,
+    properties: Arc<PlanProperties>,
+}
+
+/// Whether a join gives rows of its build side by whether anything matched them, which no one task could know if
+/// all had that side whole.
+fn awaits_all_probes(kind: JoinType) -> bool {
+    use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
+    matches!(kind, Left | LeftSemi | LeftAnti | LeftMark | Full)
+}
+
+/// Those of `node`, if it is a window.
+pub fn window_functions(node: &Plan) -> Option<&[Arc<dyn WindowExpr>]> {
+    let bounded = node.downcast_ref().map(BoundedWindowAggExec::window_expr);
+    bounded.or_else(|| node.downcast_ref().map(WindowAggExec::window_expr))
+}
+
+impl SettledExec {
+    /// `node` settled, if it is a join or a window. DataFusion has not yet placed any exchange.
+    pub fn of(node: &Plan) -> Result<Option<Self>> {
+        Ok(Some(Self::new(match node.downcast_ref::<HashJoinExec>() {
+            Some(join) if join.null_aware || awaits_all_probes(*join.join_type()) => {
+                let mode = if join.null_aware {
+                    PartitionMode::CollectLeft
+                } else {
+                    PartitionMode::Partitioned
+                };
+                join.builder()
+                    .with_partition_mode(mode)
+                    .recompute_properties()
+                    .build_exec()?
+            }
+            Some(_) => node.clone(),
+            None if node.is::<NestedLoopJoinExec>() || node.is::<CrossJoinExec>() => node.clone(),
+            None if node.is::<PiecewiseMergeJoinExec>() => {
+                return plan_err!("a cluster cannot run a piecewise merge join");
+            }
+            None if window_functions(node).is_some() => node.clone(),
+            None => return Ok(None),
+        })))
+    }
+
+    pub fn new(inner: Plan) -> Self {
+        let mut equivalences = inner.equivalence_properties().clone();
+        equivalences.clear_orderings();
+        let mut properties =
+            PlanProperties::clone(inner.properties()).with_eq_properties(equivalences);
+        // A task may turn such a join round, and a kernel gives all unmatched rows in one partition.
+        if partitioned_join(&inner).is_some_and(|join| *join.join_type() != JoinType::Inner) {
+            let partitions = inner.output_partitioning().partition_count();
+            properties =
+                properties.with_partitioning(Partitioning::UnknownPartitioning(partitions));
+        }
+        Self {
+            inner,
+            properties: Arc::new(properties),
+        }
+    }
+
+    /// Whether every task reads the whole of its first input.
+    pub fn broadcasts(&self) -> bool {
+        self.children().len() == 2 && partitioned_join(&self.inner).is_none()
+    }
+
+    /// The operator itself. A task knows how many rows its shuffles have brought, and builds on the side with fewer.
+    pub(super) fn open(&self) -> Result<Plan> {
+        let rows = |side: &Plan| {
+            let statistics = StatisticsContext::new().compute(&**side, &StatisticsArgs::new());
+            statistics.ok()?.num_rows.get_value().copied()
+        };
+        match partitioned_join(&self.inner) {
+            Some(join)
+                if rows(join.left())
+                    .zip(rows(join.right()))
+                    .is_some_and(|(left, right)| left > right) =>
+            {
+                join.swap_inputs(PartitionMode::Partitioned)
+            }
+            _ => Ok(self.inner.clone()),
+        }
+    }
+}
+
+fn partitioned_join(node: &Plan) -> Option<&HashJoinExec> {
+    let join = node.downcast_ref::<HashJoinExec>();
+    join.filter(|join| *join.partition_mode() == PartitionMode::Partitioned)
+}
+
+impl DisplayAs for SettledExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt_as(format, f)
+    }
+}
+
+impl ExecutionPlan for SettledExec {
+    fn name(&self) -> &str {
+        "SettledExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        self.inner.children()
+    }
+
+    /// It asks for no order, since a task sorts for a window itself.
+    fn input_distribution_requirements(&self) -> InputDistributionRequirements {
+        let is_constant = |function: &Arc<dyn WindowExpr>| {
+            function
+                .partition_by()
+                .iter()
+                .all(|key| key.is::<Literal>())
+        };
+        let needs_one_task = match (
+            self.inner.downcast_ref::<HashJoinExec>(),
+            self.inner.downcast_ref::<NestedLoopJoinExec>(),
+        ) {
+            (Some(join), _) => join.null_aware,
+            (_, Some(join)) => awaits_all_probes(*join.join_type()),
+            _ => window_functions(&self.inner).is_some_and(|all| all.iter().any(is_constant)),
+        };
+        match needs_one_task {
+            true => InputDistributionRequirements::new(vec![
+                Distribution::SinglePartition;
+                self.children().len()
+            ]),
+            false => self.inner.input_distribution_requirements(),
+        }
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.inner.apply_expressions(f)
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        Ok(Arc::new(Self::new(replace_children_if_necessary(
+            self.inner.clone(),
+            children,
+        )?)))
+    }
+
+    fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        internal_err!("a task opens a settled operator before it runs")
+    }
+
+    fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
+        self.inner.child_stats_requests(partition)
+    }
+
+    fn statistics_from_inputs(
+        &self,
+        inputs: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        self.inner.statistics_from_inputs(inputs, args)
+    }
+}

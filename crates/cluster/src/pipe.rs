@@ -1,0 +1,126 @@
+//! Serves the Python package on standard input and output, so that its wheel needs none of Ballista.
+//!
+//! Each message is a line of JSON. If it has `bytes`, so many follow it, and they are a stream in Arrow's format.
+//! A request has `sql`, and its parameters as one row. The answers are `rows` and `warning`, and last `done` or
+//! `error`. There is one such answer at the start too. The end of the input cancels what is running.
+
+use std::io::{self, BufRead, Read, Write};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::ipc::reader::StreamReader;
+use datafusion::common::{Result, ScalarValue, plan_err};
+use futures::TryStreamExt;
+use manylane::{Parameters, Session, statements};
+use manylane_cli::program::{self, EngineArguments, Failure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::link::{Address, Link, VERSION};
+use crate::operators::{compact, to_ipc};
+use crate::report::Fault;
+
+#[derive(Deserialize)]
+struct Request {
+    sql: String,
+    bytes: u64,
+    #[serde(skip)]
+    parameters: Vec<u8>,
+}
+
+pub fn run(
+    engine: &EngineArguments,
+    scheduler: &Address,
+    attach: impl Fn(Session) -> Result<Session, Failure>,
+) -> Result<(), Failure> {
+    let (sender, mut requests) = mpsc::channel(1);
+    std::thread::Builder::new().spawn(move || {
+        while let Ok(request) = read(&mut io::stdin().lock())
+            && sender.blocking_send(request).is_ok()
+        {}
+    })?;
+    program::block_on(engine, async {
+        let warn = |warning: &str| drop(send(&json!({"warning": warning}), &[]));
+        let options = engine
+            .options(engine.device.clone())
+            .with_warning_handler(warn);
+        let session = match Session::new(options) {
+            Ok(session) => attach(session)?,
+            Err(error) => return finish(Err(error)),
+        };
+        finish(Link::new(scheduler).roster().await.map(drop))?;
+        while let Some(request) = requests.recv().await {
+            tokio::select! {
+                ended = answer(&session, request) => finish(ended)?,
+                _ = requests.recv() => break,
+            }
+        }
+        Ok(())
+    })
+}
+
+fn read(input: &mut impl BufRead) -> io::Result<Request> {
+    let mut line = String::new();
+    input.read_line(&mut line)?;
+    let mut request: Request = serde_json::from_str(&line)?;
+    input
+        .take(request.bytes)
+        .read_to_end(&mut request.parameters)?;
+    Ok(request)
+}
+
+fn send(message: &Value, bytes: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(out, "{message}")?;
+    out.write_all(bytes)?;
+    out.flush()
+}
+
+fn send_rows(batch: &RecordBatch) -> Result<()> {
+    let bytes = to_ipc(&compact(batch)?)?;
+    Ok(send(
+        &json!({"rows": batch.num_rows(), "bytes": bytes.len()}),
+        &bytes,
+    )?)
+}
+
+fn finish(ended: Result<()>) -> Result<(), Failure> {
+    let message = match ended {
+        Ok(()) => json!({"done": VERSION}),
+        Err(error) => json!({"error": Fault::of(&error)}),
+    };
+    Ok(send(&message, &[])?)
+}
+
+/// Sends the rows of the last statement.
+async fn answer(session: &Session, request: Request) -> Result<()> {
+    let (mut statements, mut values) = (
+        statements(&request.sql).collect::<Result<Vec<_>>>()?,
+        Vec::new(),
+    );
+    for row in StreamReader::try_new(&*request.parameters, None)? {
+        let (names, columns, _) = row?.into_parts();
+        for (field, column) in names.fields().iter().zip(columns) {
+            values.push((
+                field.name().clone(),
+                ScalarValue::try_from_array(&column, 0)?,
+            ));
+        }
+    }
+    Parameters::from_iter(values).bind(&mut statements)?;
+    let Some(last) = statements.pop() else {
+        return plan_err!("there is no statement to run");
+    };
+    for statement in statements {
+        let mut rows = session.execute(statement).await?;
+        while rows.try_next().await?.is_some() {}
+    }
+    let mut rows = session.execute(last).await?;
+    if let Some(schema) = rows.schema().cloned() {
+        send_rows(&RecordBatch::new_empty(schema))?;
+    }
+    while let Some(batch) = rows.try_next().await? {
+        send_rows(&batch)?;
+    }
+    Ok(())
+}

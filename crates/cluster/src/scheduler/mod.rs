@@ -1,0 +1,109 @@
+//! Ballista's scheduler, with leases on its jobs and a few routes more.
+
+mod lease;
+mod routes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::serve::ListenerExt;
+use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
+use ballista_scheduler::scheduler_process::create_scheduler;
+use ballista_scheduler::scheduler_server::SchedulerServer;
+use datafusion::prelude::SessionConfig;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use manylane_cli::program::{self, Failure};
+use tokio::net::TcpListener;
+
+use crate::arguments::SchedulerArguments;
+use crate::codec::{self, Codec};
+use crate::process;
+use crate::settings::{self, MAX_MESSAGE_BYTES, Orders};
+
+type Scheduler = SchedulerServer<LogicalPlanNode, PhysicalPlanNode>;
+
+/// How long a result is kept, if its [`lease`] has not ended before.
+const RESULT_SECONDS: u64 = 24 * 3600;
+
+/// How long a job's plan and reports are kept.
+const JOB_SECONDS: u64 = 60;
+
+pub fn run(arguments: &SchedulerArguments) -> Result<(), Failure> {
+    process::start_log(arguments.attached);
+    let runtime = program::runtime(None)?;
+    let ended = runtime.block_on(serve(arguments));
+    runtime.shutdown_background();
+    ended
+}
+
+async fn serve(arguments: &SchedulerArguments) -> Result<(), Failure> {
+    let host = process::advertised(arguments.bind, arguments.advertise.as_deref())?;
+    let cannot_listen = |error| process::cannot_listen(arguments.bind, &error);
+    let listener = TcpListener::bind(arguments.bind)
+        .await
+        .map_err(cannot_listen)?;
+    let bind = listener.local_addr().map_err(cannot_listen)?;
+    let (timeout, message_bytes) = (arguments.executor_timeout as u64, MAX_MESSAGE_BYTES as u32);
+    let config = SchedulerConfig {
+        external_host: host,
+        bind_host: process::host(bind.ip()),
+        bind_port: bind.port(),
+        task_distribution: TaskDistributionPolicy::RoundRobin,
+        executor_timeout_seconds: timeout,
+        no_executors_grace_period_seconds: timeout,
+        expire_dead_executor_interval_seconds: 1,
+        finished_job_data_clean_up_interval_seconds: RESULT_SECONDS,
+        finished_job_state_clean_up_interval_seconds: JOB_SECONDS,
+        grpc_client_max_message_size: message_bytes,
+        override_physical_codec: Some(Arc::new(Codec::default())),
+        job_id_generator: Some(Arc::new(lease::LeasedIds)),
+        ..SchedulerConfig::default()
+    };
+    let (address, cluster) = (
+        config.scheduler_endpoint(),
+        cluster(config.scheduler_endpoint())?,
+    );
+    let scheduler = create_scheduler(cluster.clone(), Arc::new(config));
+    let scheduler = scheduler
+        .await
+        .map_err(|error| Failure::Failed(error.to_string()))?;
+    let service = SchedulerGrpcServer::new(Scheduler::clone(&scheduler))
+        .max_encoding_message_size(MAX_MESSAGE_BYTES)
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let routes = routes::all(scheduler.clone(), cluster)
+        .merge(tonic::service::Routes::new(service).into_axum_router())
+        .layer(axum::middleware::from_fn_with_state(
+            scheduler,
+            lease::grant,
+        ));
+    // Otherwise a small answer may wait 40 ms for the acknowledgement of the one before.
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let signalled = process::signalled()?;
+    process::announce("scheduler", bind, &address);
+    tokio::select! {
+        ended = axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()) => {
+            ended.map_err(cannot_listen)
+        }
+        () = signalled => Ok(()),
+        () = process::orphaned(arguments.attached) => Ok(()),
+    }
+}
+
+/// Its sessions know manylane's functions and stores, which plans name.
+fn cluster(address: String) -> Result<BallistaCluster, Failure> {
+    let state = codec::decoding_state(&settings::plain_session()?)?;
+    let session = move |config: SessionConfig| {
+        let mut state = state.clone();
+        *state.config_mut() = config;
+        Ok(state)
+    };
+    let config =
+        || settings::with_ballista(SessionConfig::new()).with_option_extension(Orders::default());
+    Ok(BallistaCluster::new_memory(
+        address,
+        Arc::new(session),
+        Arc::new(config),
+    ))
+}
