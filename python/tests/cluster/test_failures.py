@@ -130,12 +130,19 @@ def test_an_executor_keeps_to_its_memory(bare):
         remote.sql(sql)
 
 
-def test_a_query_ends_with_its_client(pair):
+def test_a_query_ends_with_its_client_and_frees_its_threads(pair):
     with subprocess.Popen(pair.command(ENDLESS)) as client:
         for executor in pair.executors:
             wait_until_busy(executor)
         client.kill()
     wait_until(lambda: all(map(is_idle, pair.executors)))
+    with pair.connect() as remote:
+        # A task that fails leaves another running, whose thread must come free too.
+        for _ in range(3):
+            with pytest.raises(manylane.DataError):
+                remote.sql("SELECT sum(1 / value) FROM range(1000000000000000)")
+        plan = remote.sql("EXPLAIN ANALYZE SELECT sum(value) FROM range(1000000)")
+    assert plan.to_arrow()["plan"][-1].as_py().count("rows_cpu=500000") == 2
 
 
 def test_results_are_removed_once_read(pair):

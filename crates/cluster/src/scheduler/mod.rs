@@ -1,7 +1,8 @@
-//! Ballista's scheduler, with leases on its jobs and a few routes more.
+//! Ballista's scheduler, with leases on its jobs, its own count of free threads, and a few routes more.
 
 mod lease;
 mod routes;
+mod slots;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -101,9 +102,9 @@ fn cluster(address: String) -> Result<BallistaCluster, Failure> {
     };
     let config =
         || settings::with_ballista(SessionConfig::new()).with_option_extension(Orders::default());
-    Ok(BallistaCluster::new_memory(
-        address,
-        Arc::new(session),
-        Arc::new(config),
+    let plain = BallistaCluster::new_memory(address, Arc::new(session), Arc::new(config));
+    Ok(BallistaCluster::new(
+        Arc::new(slots::Slots::over(plain.cluster_state())),
+        plain.job_state(),
     ))
 }
