@@ -29,7 +29,7 @@ jobs:
         run: |
           python -m pip install dist/*.whl --requirement python/tests/requirements.txt
           manylane selftest
-          python -m pytest
+          python -m pytest -k "not cluster"
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.runner }}

@@ -11,7 +11,7 @@ import pytest
 
 import manylane
 
-PROGRAM = os.environ.get("MANYLANE_TEST_CLUSTER", "manylane-cluster")
+PROGRAM = "manylane-cluster"
 
 
 class Process:
@@ -57,9 +57,7 @@ class Cluster:
         return self.executors[-1]
 
     def connect(self, **options):
-        return manylane.cluster.connect(
-            self.scheduler.address, program=PROGRAM, **options
-        )
+        return manylane.cluster.connect(self.scheduler.address, **options)
 
     def command(self, *arguments):
         return [PROGRAM, "sql", "--scheduler", self.scheduler.address, *arguments]
@@ -67,11 +65,6 @@ class Cluster:
     def stop(self):
         for process in [*self.executors, self.scheduler]:
             process.kill()
-
-
-@pytest.fixture
-def program():
-    return PROGRAM
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 
 import manylane
 
+PROGRAM = "manylane-cluster"
 SUM = "SELECT sum(value % 10) AS n FROM range(2000000)"
 
 
@@ -67,10 +68,10 @@ def listening(pid):
     ]
 
 
-def test_only_loopback_is_bound(cluster, program):
+def test_only_loopback_is_bound(cluster):
     assert listening(cluster.executors[0].process.pid) == ["0100007F"] * 2
     assert "[default: 127.0.0.1:50050]" in " ".join(
-        run(program, "scheduler", "--help")[1].split()
+        run(PROGRAM, "scheduler", "--help")[1].split()
     )
 
 
@@ -89,30 +90,30 @@ def test_only_loopback_is_bound(cluster, program):
         (["executor", "--work-dir=/absent"], 1, "cannot make a folder in '/absent'"),
     ],
 )
-def test_wrong_calls_name_their_cause(program, arguments, status, words):
-    got, _, err = run(program, *arguments)
+def test_wrong_calls_name_their_cause(arguments, status, words):
+    got, _, err = run(PROGRAM, *arguments)
     assert (got, words in err) == (status, True), err
 
 
-def test_a_taken_port_and_an_absent_scheduler(program):
+def test_a_taken_port_and_an_absent_scheduler():
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         assert (
             f"cannot listen on {address}"
-            in run(program, "scheduler", "--bind", address)[2]
+            in run(PROGRAM, "scheduler", "--bind", address)[2]
         )
         with pytest.raises(
             manylane.ClusterError, match=f"cannot reach a scheduler at {address}"
         ):
-            manylane.cluster.connect(address, program=program)
+            manylane.cluster.connect(address)
     with pytest.raises(manylane.UsageError, match="cannot start absent"):
         manylane.cluster.connect(program="absent")
 
 
-def test_a_local_cluster_dies_with_its_client(program):
+def test_a_local_cluster_dies_with_its_client():
     command = [
-        program,
+        PROGRAM,
         "local",
         "--executors=2",
         "SELECT count(*) FROM range(1000000000000000) WHERE value % 7 = 3",

@@ -241,7 +241,7 @@ def bucket(tmp_path, monkeypatch):
         server.wait()
 
 
-def test_a_bucket(bucket, program, views):
+def test_a_bucket(bucket, views):
     from pyarrow import fs
 
     store = fs.S3FileSystem(
@@ -256,7 +256,7 @@ def test_a_bucket(bucket, program, views):
         found = store.get_file_info(fs.FileSelector("data", recursive=True))
         return sorted(file.path for file in found if file.is_file)
 
-    with manylane.cluster.local(program=program) as remote:
+    with manylane.cluster.local() as remote:
         want = answer(remote, f"{views}; {SUMS.format(f'({ROWS})')}")
         for options in ["FORMAT parquet", "FORMAT parquet, PARTITION_BY g, OVERWRITE"]:
             remote.sql(f"COPY ({ROWS}) TO 's3://data/out/' ({options})")
