@@ -113,7 +113,7 @@ pub struct LocalArguments {
     #[arg(long, value_name = "N", value_parser = between(1, 64))]
     pub executors: Option<usize>,
 
-    /// The devices of the next executor, in place of --device. Give it once for each
+    /// The devices of the next executor. Those for which it is not given have --device
     #[arg(long, value_name = "DEVICE", value_parser = devices)]
     pub executor_device: Vec<Devices>,
 

@@ -8,9 +8,9 @@ use std::io::{self, BufRead, Read, Write};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::ipc::reader::StreamReader;
-use datafusion::common::{Result, ScalarValue, plan_err};
+use datafusion::common::{Result, ScalarValue};
 use futures::TryStreamExt;
-use manylane::{Parameters, Session, statements};
+use manylane::{Parameters, Session};
 use manylane_cli::program::{self, EngineArguments, Failure};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -94,10 +94,7 @@ fn finish(ended: Result<()>) -> Result<(), Failure> {
 
 /// Sends the rows of the last statement.
 async fn answer(session: &Session, request: Request) -> Result<()> {
-    let (mut statements, mut values) = (
-        statements(&request.sql).collect::<Result<Vec<_>>>()?,
-        Vec::new(),
-    );
+    let mut values = Vec::new();
     for row in StreamReader::try_new(&*request.parameters, None)? {
         let (names, columns, _) = row?.into_parts();
         for (field, column) in names.fields().iter().zip(columns) {
@@ -107,14 +104,9 @@ async fn answer(session: &Session, request: Request) -> Result<()> {
             ));
         }
     }
-    Parameters::from_iter(values).bind(&mut statements)?;
-    let Some(last) = statements.pop() else {
-        return plan_err!("there is no statement to run");
-    };
-    for statement in statements {
-        let mut rows = session.execute(statement).await?;
-        while rows.try_next().await?.is_some() {}
-    }
+    let last = session
+        .lead_up(&request.sql, Parameters::from_iter(values))
+        .await?;
     let mut rows = session.execute(last).await?;
     if let Some(schema) = rows.schema().cloned() {
         send_rows(&RecordBatch::new_empty(schema))?;

@@ -12,6 +12,7 @@ use crate::explain::ExplainPlanner;
 use crate::float_bounds::InexactFloatBounds;
 use crate::fuse::{Fusion, Sorting};
 use crate::memory::Pool;
+use crate::offsets::Offsets;
 use crate::settings::Settings;
 use crate::{MAX_THREADS, Options};
 
@@ -46,6 +47,8 @@ pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionCo
             .ok_or_else(|| {
                 plan_datafusion_err!("manylane needs DataFusion's optimiser rule {NEXT_RULE}")
             })?;
+        rules.insert(place + 1, Arc::new(Offsets::Reveal));
+        rules.insert(place, Arc::new(Offsets::Hide));
         rules.insert(place, Arc::new(Fusion));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(Sorting));

@@ -27,6 +27,7 @@
 //! | `memory` | Reservations from DataFusion's pool |
 //! | `extremes` | `min` and `max` of a group's floats |
 //! | `float_bounds` | Keeps answers from being taken from the statistics of floats |
+//! | `offsets` | Keeps sorts from being placed below an `OFFSET` |
 //! | `placement` | Which devices run a pipeline, and what is known of them |
 //! | `explain` | The `not fused:` lines, and the kernels in `EXPLAIN VERBOSE` |
 //! | `session` | The statement layer |
@@ -54,6 +55,7 @@ pub mod hardware;
 pub mod loader;
 mod lower;
 mod memory;
+mod offsets;
 mod options;
 mod placement;
 mod rewrite;

@@ -3,8 +3,8 @@
 use std::num::NonZeroUsize;
 use std::sync::Mutex;
 
-use datafusion::common::{Result, ScalarValue, plan_err};
-use manylane::{Options, Parameters, Session, parse_size, statements};
+use datafusion::common::{Result, ScalarValue};
+use manylane::{Options, Parameters, Session, parse_size};
 use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyDataType, PyTable};
 
@@ -71,19 +71,11 @@ impl Connection {
         parameters: Vec<(String, PyArray)>,
     ) -> PyResult<Query> {
         let query = self.run(py, |session| async move {
-            let mut statements = statements(&script).collect::<Result<Vec<_>>>()?;
             let value = |(name, array): (String, PyArray)| {
                 Ok((name, ScalarValue::try_from_array(array.array(), 0)?))
             };
             let parameters: Result<Parameters> = parameters.into_iter().map(value).collect();
-            parameters?.bind(&mut statements)?;
-            let Some(last) = statements.pop() else {
-                return plan_err!("there is no statement to run");
-            };
-            for statement in statements {
-                let mut rows = session.execute(statement).await?;
-                while futures::TryStreamExt::try_next(&mut rows).await?.is_some() {}
-            }
+            let last = session.lead_up(&script, parameters?).await?;
             session.query(last).await
         })?;
         Ok(Query(Held::new(self.0.engine(), query)))

@@ -104,7 +104,7 @@ def remote(cluster):
 
 @pytest.fixture(scope="session")
 def views(tmp_path_factory):
-    """The SQL that makes `a` and `b`, of several files with awkward values."""
+    """The SQL that makes `a` and `b`, of several files with awkward values, and `one`, of one of them."""
     folder, rng = tmp_path_factory.mktemp("tables"), np.random.default_rng(1)
     for name, rows, keys in [("a", 3000, (0, 400)), ("b", 600, (200, 700))]:
         ids = np.arange(rows)
@@ -131,4 +131,8 @@ def views(tmp_path_factory):
                 table.slice(part * rows // 4, rows // 4),
                 folder / name / f"{part}.parquet",
             )
-    return ";".join(f"CREATE VIEW {name} AS FROM '{folder / name}'" for name in "ab")
+    sources = {"a": "a", "b": "b", "one": "a/0.parquet"}
+    return ";".join(
+        f"CREATE VIEW {name} AS FROM '{folder / path}'"
+        for name, path in sources.items()
+    )

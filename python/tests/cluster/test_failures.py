@@ -104,6 +104,9 @@ def test_a_query_fails_once_no_executor_is_left(bare):
         executor.kill()
         with pytest.raises(manylane.ClusterError, match="the cluster has given up"):
             running.result()
+    assert blocks(bare)
+    bare.add()
+    assert not blocks(bare)
 
 
 def test_the_cpu_takes_over_within_a_task(bare, second_device):

@@ -92,7 +92,13 @@ def test_arrow_files_and_external_tables(remote, folder, tmp_path):
     ]
     (tmp_path / "t.csv").write_text("n\n1\n2\n")
     remote.sql(f"CREATE EXTERNAL TABLE t STORED AS CSV LOCATION '{tmp_path}/t.csv'")
-    assert answer(remote, "SELECT sum(n) AS n FROM t") == [{"n": 3}]
+    with pytest.raises(manylane.SQLError, match="an external table must be of Parquet"):
+        remote.sql("FROM t")
+    remote.sql(f"COPY (FROM '{tmp_path}/t.csv') TO '{tmp_path}/t.parquet'")
+    remote.sql(
+        f"CREATE EXTERNAL TABLE p STORED AS PARQUET LOCATION '{tmp_path}/t.parquet'"
+    )
+    assert answer(remote, "SELECT sum(n) AS n FROM p") == [{"n": 3}]
 
 
 def test_an_executors_warnings_and_errors_reach_the_client(remote, folder):

@@ -70,7 +70,7 @@ impl ClusterExec {
             fuses: engine::fuses(config.options()),
             explains: journal.explains,
         };
-        let bytes = codec::encode(plan.clone())?;
+        let bytes = codec::encode(plan)?;
         if bytes.len() > MAX_MESSAGE_BYTES {
             return plan_err!(
                 "the plan is larger than the limit of {} MB; read fewer files at once",

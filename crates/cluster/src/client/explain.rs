@@ -10,7 +10,7 @@ use datafusion::common::format::ExplainFormat;
 use datafusion::common::{DFSchema, Result, plan_err};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Analyze, Explain, LogicalPlan};
+use datafusion::logical_expr::{Analyze, Explain};
 use datafusion::physical_plan::{ExecutionPlanProperties, displayable, execute_stream};
 use futures::TryStreamExt;
 
@@ -28,23 +28,18 @@ fn check(format: &ExplainFormat) -> Result<()> {
 }
 
 /// The stages of `plan`, fused as an executor with this process's devices would fuse them.
-pub fn stages(
-    explain: &Explain,
-    query: &LogicalPlan,
-    plan: Plan,
-    state: &SessionState,
-) -> Result<Plan> {
+pub fn stages(explain: &Explain, plan: &Plan, state: &SessionState) -> Result<Plan> {
     check(&explain.explain_format)?;
     let (mut rows, mut reasons) = (
         vec![(
             "logical_plan".to_owned(),
-            query.display_indent().to_string(),
+            explain.plan.display_indent().to_string(),
         )],
         Vec::new(),
     );
     let stages = DefaultDistributedPlanner::new().plan_query_stages(
         &"".into(),
-        plan,
+        operators::seal(plan)?,
         state.config_options(),
     );
     for stage in stages.map_err(BallistaError::into_datafusion)? {

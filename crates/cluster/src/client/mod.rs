@@ -111,7 +111,7 @@ impl QueryPlanner for Planner {
         match statement {
             LogicalPlan::Explain(explain) => {
                 let (plan, state) = shape::plan(query, &state, &self.remote.link).await?;
-                explain::stages(explain, query, plan, &state)
+                explain::stages(explain, &plan, &state)
             }
             LogicalPlan::Analyze(analyze) => {
                 let plan = self.plan(&analyze.input, query, &state, &journal).await?;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use ballista_core::extension::SessionConfigExt;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::{FetchType, LogicalPlan, SkipType};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -19,7 +19,7 @@ use manylane::cluster::{self as engine, Series};
 
 use super::sources::shared_bytes;
 use crate::Plan;
-use crate::codec::without_filters;
+use crate::codec::sendable;
 use crate::link::Link;
 use crate::operators::{SettledExec, SharesExec};
 use crate::report::Fault;
@@ -41,8 +41,7 @@ pub async fn plan(
     state: &SessionState,
     link: &Link,
 ) -> Result<(Plan, SessionState)> {
-    check_limits(query)?;
-    let query = &without_filters(query.clone())?;
+    let query = &sendable(query.clone())?;
     let mut rules = state.physical_optimizers().to_vec();
     rules.retain(|rule| !engine::is_fusion(&**rule) && !LATER_RULES.contains(&rule.name()));
     let exchanges = rules
@@ -65,6 +64,7 @@ pub async fn plan(
     // None of these can reach from one task to another.
     options.optimizer.enable_round_robin_repartition = false;
     options.optimizer.prefer_existing_sort = false;
+    options.optimizer.prefer_existing_union = true;
     options.execution.enable_file_stream_work_stealing = false;
     options.set(
         "datafusion.optimizer.enable_dynamic_filter_pushdown",
@@ -102,24 +102,6 @@ async fn partitions(query: &LogicalPlan, config: &ConfigOptions, link: &Link) ->
         .get::<ClusterSettings>()
         .and_then(|settings| settings.partitions);
     Ok(chosen.unwrap_or(least.next_multiple_of(threads).min(MAX_PARTITIONS)))
-}
-
-/// DataFusion cuts these numbers to 32 bits when it sends a plan.
-fn check_limits(query: &LogicalPlan) -> Result<()> {
-    let check = |node: &LogicalPlan| {
-        if let LogicalPlan::Limit(limit) = node
-            && let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
-                (limit.get_skip_type()?, limit.get_fetch_type()?)
-            && u32::try_from(skip.saturating_add(fetch.unwrap_or(0))).is_err()
-        {
-            return plan_err!(
-                "on a cluster, LIMIT and OFFSET can be at most {} together",
-                u32::MAX
-            );
-        }
-        Ok(TreeNodeRecursion::Continue)
-    };
-    query.apply(check).map(drop)
 }
 
 /// Splits a scan that nothing is done to, which DataFusion would leave to one task.

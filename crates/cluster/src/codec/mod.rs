@@ -1,6 +1,6 @@
 //! Turns the operators that DataFusion and Ballista do not know into bytes, and back.
 
-mod windows;
+mod gaps;
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock};
@@ -28,16 +28,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Plan;
-use crate::operators::{PartsExec, SettledExec, SharesExec};
+use crate::operators::{PartsExec, SealedExec, SettledExec, SharesExec, seal};
 use crate::settings::plain_session;
-pub use windows::without_filters;
+pub use gaps::sendable;
 
 /// An operator, without its inputs. What is manylane's is in JSON.
 #[derive(Message)]
 struct Node {
-    #[prost(oneof = "Kind", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5")]
     kind: Option<Kind>,
-    #[prost(bytes, tag = "5")]
+    #[prost(bytes, tag = "6")]
     details: Vec<u8>,
 }
 
@@ -52,6 +52,8 @@ enum Kind {
     Scan(Box<protobuf::FileScanExecConf>),
     #[prost(message, tag = "4")]
     Shares(protobuf::Schema),
+    #[prost(message, tag = "5")]
+    Sealed(Box<PhysicalPlanNode>),
 }
 
 #[derive(Debug, Default)]
@@ -67,18 +69,20 @@ pub fn decoding_state(session: &Session) -> Result<SessionState> {
 }
 
 /// A client's plan, as the scheduler takes it.
-pub fn encode(plan: Plan) -> Result<Vec<u8>> {
-    let node =
-        PhysicalPlanNode::try_from_physical_plan(plan, &Codec::default()).map_err(|error| {
-            // DataFusion calls what this codec refuses an error of its own, and prints the whole plan.
-            let text = manylane::message(&error);
-            let refusal = text.split_once("failed with [Error during planning: ");
-            match refusal.and_then(|(_, rest)| rest.split_once("]. Plan")) {
-                Some((why, _)) => plan_datafusion_err!("{why}"),
-                None => plan_datafusion_err!("the query cannot be sent to the cluster: {text}"),
+pub fn encode(plan: &Plan) -> Result<Vec<u8>> {
+    let reword = |error: DataFusionError| {
+        // DataFusion calls what this codec refuses an error of its own, and prints the whole plan.
+        let text = error.message().into_owned();
+        let refusal = text.rsplit_once("failed with [").map(|(_, rest)| rest);
+        match refusal.and_then(|rest| rest.split_once("]. Plan")) {
+            Some((why, _)) => {
+                plan_datafusion_err!("{}", why.trim_start_matches("Error during planning: "))
             }
-        })?;
-    Ok(node.encode_to_vec())
+            None => error.context("the query cannot be sent to the cluster"),
+        }
+    };
+    let node = PhysicalPlanNode::try_from_physical_plan(seal(plan)?, &Codec::default());
+    Ok(node.map_err(reword)?.encode_to_vec())
 }
 
 fn broken(error: impl std::fmt::Display) -> DataFusionError {
@@ -107,8 +111,14 @@ impl PhysicalExtensionCodec for Codec {
             let inputs = settled.children().into_iter().map(stand_in).collect();
             let alone = replace_children_if_necessary(settled.inner.clone(), inputs)?;
             let mut node = PhysicalPlanNode::try_from_physical_plan(alone, self)?;
-            windows::restore_ignore_nulls(&settled.inner, &mut node);
+            gaps::restore_ignore_nulls(&settled.inner, &mut node)?;
             (Some(Kind::Settled(Box::new(node))), Vec::new())
+        } else if let Some(sealed) = plan.downcast_ref::<SealedExec>() {
+            let body = PhysicalPlanNode::try_from_physical_plan(sealed.body.clone(), self)?;
+            (
+                Some(Kind::Sealed(Box::new(body))),
+                to_json(&sealed.are_whole)?,
+            )
         } else if let Some(shares) = plan.downcast_ref::<SharesExec>() {
             (
                 Some(Kind::Shares(plan.schema().try_into()?)),
@@ -152,6 +162,14 @@ impl PhysicalExtensionCodec for Codec {
                     inputs.to_vec(),
                 )?;
                 Arc::new(SettledExec::new(inner))
+            }
+            Some(Kind::Sealed(body)) => {
+                let body = body.try_into_physical_plan(context, self)?;
+                Arc::new(SealedExec::new(
+                    body,
+                    from_json(&details)?,
+                    inputs.to_vec(),
+                )?)
             }
             Some(Kind::Scan(scan)) => {
                 let url = datafusion::execution::object_store::ObjectStoreUrl::parse(

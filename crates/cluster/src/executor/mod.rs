@@ -1,6 +1,7 @@
 //! Ballista's executor, which runs its tasks in manylane's engine.
 
 mod attempts;
+mod folder;
 mod task;
 mod zoned;
 
@@ -15,13 +16,13 @@ use ballista_executor::metrics::ExecutorMetricCollectionPolicy;
 use futures::FutureExt;
 use manylane::Session;
 use manylane_cli::program::{self, Failure};
-use tempfile::TempDir;
 
 use crate::arguments::ExecutorArguments;
 use crate::codec::{self, Codec};
 use crate::link::Link;
 use crate::process;
 use crate::settings::{self, MAX_MESSAGE_BYTES, Orders};
+use folder::WorkFolder;
 use task::Engine;
 
 const HEARTBEAT_SECONDS: u64 = 2;
@@ -46,7 +47,7 @@ pub fn run(arguments: &ExecutorArguments) -> Result<(), Failure> {
         .work_dir
         .clone()
         .unwrap_or_else(std::env::temp_dir);
-    let folder = TempDir::with_prefix_in("manylane-executor-", &parent).map_err(|error| {
+    let folder = WorkFolder::new(&parent).map_err(|error| {
         Failure::Failed(format!(
             "cannot make a folder in '{}': {error}",
             parent.display()
@@ -88,7 +89,7 @@ fn configure(
     session: &Session,
     host: String,
     [port, grpc_port]: [u16; 2],
-    folder: &TempDir,
+    folder: &WorkFolder,
 ) -> Result<ExecutorProcessConfig, Failure> {
     let state = codec::decoding_state(session)?;
     let mut functions = BallistaFunctionRegistry::from(&state);

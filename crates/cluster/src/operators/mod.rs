@@ -2,6 +2,7 @@
 
 mod outlet;
 mod parts;
+mod sealed;
 mod series;
 mod settled;
 
@@ -16,11 +17,17 @@ use manylane::cluster as engine;
 use crate::Plan;
 pub use outlet::{OutletExec, compact, to_ipc};
 pub use parts::PartsExec;
+pub use sealed::{SealedExec, seal};
 pub use series::SharesExec;
 pub use settled::{SettledExec, window_functions};
 
 /// A stage as a task runs it, with what `state` fuses.
 pub fn make_runnable(stage: Plan, state: &SessionState) -> Result<Plan> {
+    let unseal = |node: Plan| match node.downcast_ref::<SealedExec>() {
+        Some(sealed) => sealed.open().map(Transformed::yes),
+        None => Ok(Transformed::no(node)),
+    };
+    let stage = stage.transform_up(unseal)?.data;
     let open = |node: Plan| {
         Ok(Transformed::yes(
             if let Some(settled) = node.downcast_ref::<SettledExec>() {

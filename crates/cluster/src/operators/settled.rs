@@ -1,8 +1,8 @@
 //! A join or a window whose place in the plan the client has settled.
 //!
-//! Ballista changes how a join that it can see is distributed, after the operators above have come to rely on its
-//! output. It also runs a nested-loop join in many tasks where each would give the unmatched rows. Behind this
-//! operator a join asks for what is right across machines, and promises only what every executor's form of it keeps.
+//! DataFusion takes all partitions for one process's, where a join can note which rows of a broadcast side any has
+//! matched. Behind this operator a join asks for what is right across machines, and promises only what every
+//! executor's form of it keeps.
 
 use std::fmt;
 use std::sync::Arc;

@@ -167,6 +167,20 @@ impl Session {
         last.map_or_else(|| plan_err!("there is no statement to run"), Ok)
     }
 
+    /// Gives the statements of `script` their `parameters`, runs all but the last, and returns that one.
+    pub async fn lead_up(&self, script: &str, parameters: Parameters) -> Result<Statement> {
+        let mut statements = statements(script).collect::<Result<Vec<_>>>()?;
+        parameters.bind(&mut statements)?;
+        let Some(last) = statements.pop() else {
+            return plan_err!("there is no statement to run");
+        };
+        for statement in statements {
+            let mut rows = self.execute(statement).await?;
+            while rows.try_next().await?.is_some() {}
+        }
+        Ok(last)
+    }
+
     /// Starts `statement`. One that has no result has ended when this returns.
     pub async fn execute(&self, statement: Statement) -> Result<Execution> {
         self.start(statement, false).await
