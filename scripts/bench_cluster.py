@@ -124,7 +124,7 @@ def main() -> None:
                 for table in queries[name]["tables"]
             ]
             remote = [*views, *(f"SET {setting}" for setting in given.set)]
-            want = duckdb.connect().execute(";".join([*views, sql])).to_arrow_table()
+            want = duckdb.connect().sql(";".join([*views, sql])).to_arrow_table()
             for _ in range(given.rounds):
                 for way, command in ways.items():
                     setup = remote if scheduler in command else views

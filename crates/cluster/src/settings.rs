@@ -1,10 +1,14 @@
 //! The settings of a cluster's queries: the user's, Ballista's, and what a client tells executors.
 
+use std::collections::HashSet;
+
 use ballista_core::config::{self as keys, BallistaConfig};
 use datafusion::common::{Result, config_err};
-use datafusion::config::{ConfigEntry, ConfigExtension, ExtensionOptions};
+use datafusion::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::prelude::SessionConfig;
 use manylane::{Devices, Options, Session};
+
+use crate::link::Roster;
 
 /// The most rows of a client's own that a query may take to the cluster, in bytes.
 pub const MAX_CARRIED_BYTES: usize = 128 << 20;
@@ -120,8 +124,32 @@ pub fn with_ballista(config: SessionConfig) -> SessionConfig {
         // Ballista waits three seconds, three times, before it takes an executor's rows for lost.
         .set_usize(keys::BALLISTA_CLIENT_IO_RETRY_WAIT_TIME_MS, 300)
         .set_bool(keys::BALLISTA_SCHEDULER_SHARE_FILE_STATISTICS_CACHE, false)
+        .set_str(keys::BALLISTA_SHUFFLE_COMPRESSION_CODEC, "auto")
         // A kernel's morsel on the CPU is a batch, and these would have a quarter of a session's rows.
         .set_usize(keys::BALLISTA_SHUFFLE_SORT_BASED_BATCH_SIZE, 32_768)
+}
+
+/// Settles the compression of shuffles, unless a user has. Within one machine it costs TPC-H a tenth of its time, and
+/// saves nothing.
+pub fn choose_compression(options: &mut ConfigOptions, roster: &Roster) -> Result<()> {
+    let key = keys::BALLISTA_SHUFFLE_COMPRESSION_CODEC;
+    let given = options
+        .extensions
+        .get::<BallistaConfig>()
+        .and_then(|config| config.settings().get(key));
+    if given.is_some_and(|codec| codec != "auto") {
+        return Ok(());
+    }
+    let hosts =
+        (roster.executors.iter()).filter_map(|executor| Some(executor.address.rsplit_once(':')?.0));
+    options.set(
+        key,
+        if HashSet::<&str>::from_iter(hosts).len() > 1 {
+            "lz4"
+        } else {
+            "none"
+        },
+    )
 }
 
 /// A session for its functions and its stores, which runs nothing.

@@ -13,6 +13,7 @@ use crate::float_bounds::InexactFloatBounds;
 use crate::fuse::{Fusion, Sorting};
 use crate::memory::Pool;
 use crate::offsets::Offsets;
+use crate::padding::PaddedConstants;
 use crate::settings::Settings;
 use crate::{MAX_THREADS, Options};
 
@@ -50,6 +51,7 @@ pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionCo
         rules.insert(place + 1, Arc::new(Offsets::Reveal));
         rules.insert(place, Arc::new(Offsets::Hide));
         rules.insert(place, Arc::new(Fusion));
+        rules.insert(0, Arc::new(PaddedConstants));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(Sorting));
         *state = SessionStateBuilder::new_from_existing(state.clone())

@@ -27,7 +27,7 @@
 //! | `memory` | Reservations from DataFusion's pool |
 //! | `extremes` | `min` and `max` of a group's floats |
 //! | `float_bounds` | Keeps answers from being taken from the statistics of floats |
-//! | `offsets` | Keeps sorts from being placed below an `OFFSET` |
+//! | `offsets`, `padding` | Keep sorts right above an `OFFSET`, and above an outer join |
 //! | `placement` | Which devices run a pipeline, and what is known of them |
 //! | `explain` | The `not fused:` lines, and the kernels in `EXPLAIN VERBOSE` |
 //! | `session` | The statement layer |
@@ -57,6 +57,7 @@ mod lower;
 mod memory;
 mod offsets;
 mod options;
+mod padding;
 mod placement;
 mod rewrite;
 mod session;

@@ -56,6 +56,7 @@ JOINS = [
     "SELECT id FROM b WHERE g = 0 OR EXISTS (SELECT 1 FROM a WHERE a.k = b.k)",
     "SELECT id, (SELECT count(*) FROM a WHERE a.k = b.k) AS n FROM b",
     "SELECT b.k, count(*) FROM b CROSS JOIN (SELECT max(length(s)) FROM a) LEFT JOIN b AS c ON c.k = b.k GROUP BY 1",
+    "SELECT c.g, a.id FROM a LEFT JOIN (FROM b WHERE g = 1) AS c ON a.k = c.k ORDER BY 1, 2",
     "SELECT k FROM a INTERSECT SELECT k FROM b",
     "SELECT k FROM b EXCEPT SELECT k FROM a",
     "SELECT a.id FROM a JOIN b USING (k) UNION ALL SELECT b.id FROM b LEFT JOIN a USING (k) UNION ALL SELECT 7",
@@ -181,6 +182,44 @@ def test_other_settings(remote, views, here, setting):
     remote.sql(f"{views}; {SETUP}; SET {setting}")
     for sql in [*JOINS[::6], *OTHERS[21:25]]:
         check(remote, here, sql)
+
+
+FEW = "(FROM b WHERE g = 1) AS b"
+SUMS = "(SELECT k, sum(id) AS id FROM a GROUP BY k) AS a"
+
+
+@pytest.mark.parametrize(
+    ("sql", "is_sieved"),
+    [
+        (f"SELECT b.id, a.id AS n FROM {FEW} JOIN {SUMS} ON a.k = b.k", True),
+        (f"SELECT b.id, a.id AS n FROM {FEW} LEFT JOIN a ON a.k = b.k", True),
+        (
+            f"SELECT id FROM {FEW} WHERE NOT EXISTS (FROM a WHERE a.k = b.k AND a.g > b.g)",
+            True,
+        ),
+        (
+            f"SELECT c.id, a.id AS n FROM {FEW} JOIN a AS c ON b.k = c.k LEFT JOIN {SUMS} ON a.k = c.k",
+            True,
+        ),
+        (f"SELECT b.id, a.id AS n FROM {FEW} RIGHT JOIN {SUMS} ON a.k = b.k", False),
+        (f"SELECT b.id, a.id AS n FROM {FEW} FULL JOIN {SUMS} ON a.k = b.k", False),
+        (
+            f"SELECT b.id, a.id AS n FROM {FEW} JOIN {SUMS} ON a.k IS NOT DISTINCT FROM b.k",
+            False,
+        ),
+        (
+            f"SELECT b.id, n FROM {FEW} JOIN (SELECT k, count(*) AS n FROM a GROUP BY ROLLUP (k)) AS a USING (k)",
+            False,
+        ),
+        (f"SELECT id FROM {FEW} WHERE k NOT IN (SELECT k FROM a)", False),
+    ],
+)
+def test_keys_are_probed_below_a_grouping_or_a_shuffle(
+    remote, views, here, sql, is_sieved
+):
+    plan = remote.sql(f"{views}; EXPLAIN {sql}").to_arrow()["plan"].to_pylist()
+    assert ("= sieve@0" in str(plan)) == is_sieved
+    check(remote, here, sql)
 
 
 def test_rows_keep_the_order_of_their_files(there):

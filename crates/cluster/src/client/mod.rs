@@ -6,7 +6,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `sources` | Which parts of a query are for the cluster, and the rows of the others |
-//! | `shape` | The physical plan that is sent |
+//! | `shape`, `sieve` | The physical plan that is sent |
 //! | `exec`, `job` | Sends it, and fetches its rows |
 //! | `journal`, `explain` | What the executors did |
 
@@ -15,6 +15,7 @@ mod explain;
 mod job;
 mod journal;
 mod shape;
+mod sieve;
 mod sources;
 
 use std::sync::Arc;

@@ -17,13 +17,14 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use manylane::cluster::{self as engine, Series};
 
+use super::sieve::Sieve;
 use super::sources::shared_bytes;
 use crate::Plan;
 use crate::codec::sendable;
-use crate::link::Link;
+use crate::link::{Link, Roster};
 use crate::operators::{SettledExec, SharesExec};
 use crate::report::Fault;
-use crate::settings::{ClusterSettings, MAX_PARTITIONS};
+use crate::settings::{self, ClusterSettings, MAX_PARTITIONS};
 
 /// Of files. A partition of a join must fit in memory, and one that is lost is computed again.
 const PARTITION_BYTES: u64 = 256 << 20;
@@ -47,12 +48,20 @@ pub async fn plan(
     let exchanges = rules
         .iter()
         .position(|rule| rule.name() == "EnsureRequirements");
-    rules.insert(exchanges.unwrap_or_default(), Arc::new(Settle));
+    let (place, fuses) = (
+        exchanges.unwrap_or_default(),
+        engine::fuses(state.config_options()),
+    );
+    rules.insert(place, Arc::new(Settle));
+    if fuses {
+        rules.insert(place, Arc::new(Sieve));
+    }
     let mut state = SessionStateBuilder::new_from_existing(state.clone())
         .with_physical_optimizer_rules(rules)
         .build();
+    let roster = link.roster().await?;
     let (partitions, ballista) = (
-        partitions(query, state.config_options(), link).await?,
+        partitions(query, state.config_options(), &roster, link)?,
         state.config().ballista_config(),
     );
     let options = state.config_mut().options_mut();
@@ -70,6 +79,7 @@ pub async fn plan(
         "datafusion.optimizer.enable_dynamic_filter_pushdown",
         "false",
     )?;
+    settings::choose_compression(options, &roster)?;
     let plan = DefaultPhysicalPlanner::default()
         .create_physical_plan(query, &state)
         .await?;
@@ -79,10 +89,13 @@ pub async fn plan(
     Ok((plan, state))
 }
 
-async fn partitions(query: &LogicalPlan, config: &ConfigOptions, link: &Link) -> Result<usize> {
-    let threads: usize = link
-        .roster()
-        .await?
+fn partitions(
+    query: &LogicalPlan,
+    config: &ConfigOptions,
+    roster: &Roster,
+    link: &Link,
+) -> Result<usize> {
+    let threads: usize = roster
         .executors
         .iter()
         .map(|executor| executor.threads)

@@ -19,7 +19,7 @@ pub use outlet::{OutletExec, compact, to_ipc};
 pub use parts::PartsExec;
 pub use sealed::{SealedExec, seal};
 pub use series::SharesExec;
-pub use settled::{SettledExec, window_functions};
+pub use settled::{SettledExec, estimated_rows, is_shuffled, window_functions};
 
 /// A stage as a task runs it, with what `state` fuses.
 pub fn make_runnable(stage: Plan, state: &SessionState) -> Result<Plan> {

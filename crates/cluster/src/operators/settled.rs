@@ -38,6 +38,16 @@ fn awaits_all_probes(kind: JoinType) -> bool {
     matches!(kind, Left | LeftSemi | LeftAnti | LeftMark | Full)
 }
 
+/// Whether both sides of `join` will be dealt out by their keys.
+pub fn is_shuffled(join: &HashJoinExec) -> bool {
+    *join.partition_mode() == PartitionMode::Partitioned || awaits_all_probes(*join.join_type())
+}
+
+pub fn estimated_rows(plan: &Plan) -> Option<usize> {
+    let statistics = StatisticsContext::new().compute(&**plan, &StatisticsArgs::new());
+    statistics.ok()?.num_rows.get_value().copied()
+}
+
 /// Those of `node`, if it is a window.
 pub fn window_functions(node: &Plan) -> Option<&[Arc<dyn WindowExpr>]> {
     let bounded = node.downcast_ref().map(BoundedWindowAggExec::window_expr);
@@ -93,14 +103,10 @@ impl SettledExec {
 
     /// The operator itself. A task knows how many rows its shuffles have brought, and builds on the side with fewer.
     pub(super) fn open(&self) -> Result<Plan> {
-        let rows = |side: &Plan| {
-            let statistics = StatisticsContext::new().compute(&**side, &StatisticsArgs::new());
-            statistics.ok()?.num_rows.get_value().copied()
-        };
         match partitioned_join(&self.inner) {
             Some(join)
-                if rows(join.left())
-                    .zip(rows(join.right()))
+                if estimated_rows(join.left())
+                    .zip(estimated_rows(join.right()))
                     .is_some_and(|(left, right)| left > right) =>
             {
                 join.swap_inputs(PartitionMode::Partitioned)

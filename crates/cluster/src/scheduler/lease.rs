@@ -99,9 +99,12 @@ async fn end(scheduler: Scheduler, job: JobId) {
         match status.ok().flatten().and_then(|status| status.status) {
             Some(Status::Queued(_)) => {}
             Some(Status::Running(_)) => drop(scheduler.cancel_job(job.clone()).await),
-            Some(_) => return scheduler.state.executor_manager.clean_up_job_data(job),
+            Some(_) => break,
             None => return,
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
+    // Ballista is removing the earlier stages' rows, and would complain of finding them gone.
+    tokio::time::sleep(CHECK_PERIOD).await;
+    scheduler.state.executor_manager.clean_up_job_data(job);
 }
