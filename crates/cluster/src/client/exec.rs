@@ -31,7 +31,6 @@ use super::Remote;
 use super::job::Job;
 use super::journal::Journal;
 use crate::operators::PartsExec;
-use crate::report::Fault;
 use crate::settings::{MAX_MESSAGE_BYTES, Orders};
 use crate::{Plan, codec};
 
@@ -127,11 +126,9 @@ impl ClusterExec {
 
     /// The inner error is one that another attempt may not meet.
     async fn attempt(&self) -> Result<Result<Batches>> {
-        let Some(job) = Job::run(&self.remote, ExecuteQueryParams::clone(&self.query)).await?
-        else {
-            return Ok(Err(Fault::of_cluster(
-                "the job has not got over the loss of an executor",
-            )));
+        let job = match Job::run(&self.remote, ExecuteQueryParams::clone(&self.query)).await? {
+            Ok(job) => job,
+            Err(loss) => return Ok(Err(loss)),
         };
         let reports = job.reports().await?;
         let partitions = job.fetch(&GrpcClientConfig::from(&self.config.ballista_config()));

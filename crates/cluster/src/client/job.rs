@@ -20,6 +20,9 @@ use crate::connections::Connections;
 use crate::link::root;
 use crate::report::{Fault, Report};
 
+/// How Ballista prints a fetch that fails after its headers and before its schema, which it alone does not repeat.
+const BROKEN_TRANSFER: &str = "Ipc error: code: ";
+
 /// One that has succeeded.
 pub struct Job {
     remote: Remote,
@@ -31,9 +34,9 @@ pub struct Job {
 }
 
 impl Job {
-    /// Runs `query` to its end. Dropping the future cancels it. It is absent if the scheduler has
-    /// cancelled it, which it does with one that has not got over the loss of an executor.
-    pub async fn run(remote: &Remote, query: ExecuteQueryParams) -> Result<Option<Self>> {
+    /// Runs `query` to its end. Dropping the future cancels it. The inner error is the loss
+    /// of an executor that the job has not got over, which another run may not meet.
+    pub async fn run(remote: &Remote, query: ExecuteQueryParams) -> Result<Result<Self>> {
         let lost = |why: &dyn std::fmt::Display| {
             Fault::of_cluster(format!(
                 "the scheduler at {} was lost, and the query with it: {why}",
@@ -75,14 +78,21 @@ impl Job {
                             .as_ref()
                             .is_none_or(|size| size.num_rows != 0)
                     });
-                    return Ok(Some(Self {
+                    return Ok(Ok(Self {
                         remote: remote.clone(),
                         id: update.job_id,
                         blocks,
                         _lease: Mutex::new(news),
                     }));
                 }
-                Some(Status::Failed(failure)) if failure.error == "Cancelled" => return Ok(None),
+                Some(Status::Failed(failure)) if failure.error == "Cancelled" => {
+                    let why = "the job has not got over the loss of an executor";
+                    return Ok(Err(Fault::of_cluster(why)));
+                }
+                Some(Status::Failed(failure)) if failure.error.contains(BROKEN_TRANSFER) => {
+                    let why = "a transfer of rows between two executors broke off";
+                    return Ok(Err(Fault::of_cluster(why)));
+                }
                 Some(Status::Failed(failure)) => return Err(Fault::unwrap(&failure.error)),
                 _ => {}
             }
