@@ -13,8 +13,6 @@ use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::{FunctionRegistry, SessionState, TaskContext};
 use datafusion::logical_expr::ScalarUDF;
-use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion_proto::physical_plan::{
     AsExecutionPlan, PhysicalExtensionCodec, PhysicalPlanDecodeContext,
@@ -28,7 +26,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Plan;
-use crate::operators::{PartsExec, SealedExec, SettledExec, SharesExec, seal};
+use crate::operators::{PartsExec, SealedExec, SettledExec, SharesExec, seal, without_inputs};
 use crate::settings::plain_session;
 pub use gaps::sendable;
 
@@ -107,9 +105,7 @@ impl PhysicalExtensionCodec for Codec {
         let source = plan.downcast_ref().map(DataSourceExec::data_source);
         let scan = source.and_then(|source| source.downcast_ref::<FileScanConfig>());
         let (kind, details) = if let Some(settled) = plan.downcast_ref::<SettledExec>() {
-            let stand_in = |input: &Plan| Arc::new(EmptyExec::new(input.schema())) as Plan;
-            let inputs = settled.children().into_iter().map(stand_in).collect();
-            let alone = replace_children_if_necessary(settled.inner.clone(), inputs)?;
+            let alone = without_inputs(&settled.inner)?;
             let mut node = PhysicalPlanNode::try_from_physical_plan(alone, self)?;
             gaps::restore_ignore_nulls(&settled.inner, &mut node)?;
             (Some(Kind::Settled(Box::new(node))), Vec::new())

@@ -17,7 +17,7 @@ use manylane::cluster as engine;
 use crate::Plan;
 pub use outlet::{OutletExec, compact, to_ipc};
 pub use parts::PartsExec;
-pub use sealed::{SealedExec, seal};
+pub use sealed::{SealedExec, seal, without_inputs};
 pub use series::SharesExec;
 pub use settled::{SettledExec, estimated_rows, is_shuffled, window_functions};
 

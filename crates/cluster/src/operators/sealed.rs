@@ -52,6 +52,16 @@ fn map_children(node: &Plan, map: impl FnMut(&Plan) -> Result<Plan>) -> Result<P
     replace_children_if_necessary(node.clone(), children)
 }
 
+/// What takes the place of `input` in an operator that travels without it.
+fn stand_in(input: &Plan) -> Plan {
+    Arc::new(EmptyExec::new(input.schema()))
+}
+
+/// `node` with a stand-in for each of its inputs.
+pub fn without_inputs(node: &Plan) -> Result<Plan> {
+    map_children(node, |input| Ok(stand_in(input)))
+}
+
 /// All of a finished `plan`, sealed.
 pub fn seal(plan: &Plan) -> Result<Plan> {
     if stays_visible(plan) {
@@ -65,7 +75,6 @@ pub fn seal(plan: &Plan) -> Result<Plan> {
 
 /// `node`, with stand-ins for what is added to `inputs`.
 fn hollow(node: &Plan, inputs: &mut Vec<(Plan, bool)>) -> Result<Plan> {
-    let stand_in = |input: &Plan| Arc::new(EmptyExec::new(input.schema())) as Plan;
     if node.is::<CoalescePartitionsExec>() || node.is::<SortPreservingMergeExec>() {
         return map_children(node, |input| {
             inputs.push((Arc::new(CoalescePartitionsExec::new(seal(input)?)), true));
