@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use manylane_cpu::{Cpu, Isa, MachineCode};
 use manylane_gpu::{Api, DRIVER_ADVICE, DeviceInfo, Store};
-pub use manylane_gpu::{Profile, programs_built};
+pub use manylane_gpu::{Profile, programs_built, set_wheel_folders};
 use manylane_kernel::ordered::Primitives;
 use manylane_kernel::suite::{
     self, CaseError, PRIMITIVE_ROWS, PrimitiveCase, VECTOR_SHAPES, VectorCase,

@@ -1,0 +1,3 @@
+//! Cargo ignores the build-dependencies of a crate that has no build script.
+
+fn main() {}
