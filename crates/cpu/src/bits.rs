@@ -3,7 +3,7 @@
 use manylane_kernel::{ColumnBuf, Type};
 
 use crate::Isa;
-use crate::tile::Mask;
+use crate::layout::Mask;
 
 /// The number of bits set.
 pub(crate) fn count(isa: Isa, words: &[u64]) -> usize {

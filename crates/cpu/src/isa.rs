@@ -98,12 +98,12 @@ impl Isa {
     }
 
     /// What to generate code in, if that can be done here.
-    pub(crate) fn width(self) -> Option<crate::x86::Width> {
+    pub(crate) fn width(self) -> Option<Width> {
         match self.0 {
             #[cfg(all(target_arch = "x86_64", unix))]
-            Level::Avx2 => Some(crate::x86::Width::Avx2),
+            Level::Avx2 => Some(Width::Avx2),
             #[cfg(all(target_arch = "x86_64", unix))]
-            Level::Avx512 => Some(crate::x86::Width::Avx512),
+            Level::Avx512 => Some(Width::Avx512),
             _ => None,
         }
     }
@@ -135,6 +135,22 @@ impl Isa {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => unsafe { with_avx512(output, body) },
+        }
+    }
+}
+
+/// An instruction set that this processor has and that code is generated for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Width {
+    Avx2,
+    Avx512,
+}
+
+impl Width {
+    pub fn lanes(self) -> usize {
+        match self {
+            Self::Avx2 => 4,
+            Self::Avx512 => 8,
         }
     }
 }

@@ -7,7 +7,7 @@
 use manylane_kernel::table::prefetch;
 use manylane_kernel::{Column, Type};
 
-use crate::{BLOCK_ROWS, MAX_TILE_ROWS};
+use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS};
 
 const CACHE_LINE_BYTES: usize = 64;
 const TILE_BLOCKS: usize = MAX_TILE_ROWS / BLOCK_ROWS;

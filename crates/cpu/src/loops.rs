@@ -9,8 +9,9 @@ use std::slice;
 use manylane_kernel::math::{Function, Pair};
 use manylane_kernel::{Table, table};
 
+use crate::Isa;
+use crate::layout::BLOCK_ROWS;
 use crate::number::Number;
-use crate::{BLOCK_ROWS, Isa};
 
 /// The rows of one block.
 pub(crate) type Block<T> = [T; BLOCK_ROWS];

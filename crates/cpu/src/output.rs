@@ -5,10 +5,11 @@ use std::slice;
 
 use manylane_kernel::{ColumnBuf, Type};
 
+use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS};
 use crate::loops::{Block, Source};
 use crate::number::{Number, with_type};
 use crate::ops::canonical;
-use crate::{BLOCK_ROWS, Isa, MAX_TILE_ROWS, bits};
+use crate::{Isa, bits};
 
 /// An empty column with room for `rows`.
 pub(crate) fn with_capacity(ty: Type, rows: usize) -> ColumnBuf {

@@ -10,27 +10,14 @@ use manylane_kernel::{
 };
 
 use crate::group::GroupTable;
+use crate::jit::Generated;
+use crate::jit_step::Compiled;
+use crate::liveness::lifetimes;
 use crate::loops::Loop;
 use crate::reduce::Reducer;
 use crate::sink::{self, Kind, Total};
-use crate::stretch::{Compiled, Generated};
+use crate::tile::{Live, Register, Role};
 use crate::{Isa, ops};
-
-/// The index of a register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Register(pub usize);
-
-/// What a register is for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Role {
-    /// The input column with this index.
-    Column(usize),
-    Constant(Scalar),
-    Computed,
-}
-
-/// The registers whose values are still needed at some point, which compacting a tile must move.
-pub(crate) type Live = Vec<(Register, Type)>;
 
 pub(crate) enum Step {
     /// Inputs that the operation lacks repeat its first.
@@ -143,29 +130,6 @@ impl Plan {
             .take_while(|s| !matches!(s, Step::Each { .. }))
             .count()
     }
-}
-
-/// For each value, the earlier one with the same bits, or itself. And for each such original, the position
-/// of its last reader. The sink comes after all code.
-pub(crate) fn lifetimes(kernel: &Kernel) -> (Vec<Value>, Vec<usize>) {
-    let len = kernel.code().len();
-    let mut original: Vec<Value> = Vec::with_capacity(len);
-    let mut last_use = vec![0; len];
-    for (value, Instruction { op, ty }) in kernel.code() {
-        let relabels =
-            |from: Type| from.is_integer() && ty.is_integer() && from.bits() == ty.bits();
-        original.push(match op {
-            Op::Bitcast(a) => original[a.index()],
-            Op::Convert(a) if relabels(kernel.ty(a)) => original[a.index()],
-            _ => value,
-        });
-        op.operands()
-            .for_each(|a| last_use[original[a.index()].index()] = value.index());
-    }
-    for operand in kernel.sink().operands() {
-        last_use[original[operand.index()].index()] = len;
-    }
-    (original, last_use)
 }
 
 struct Planner<'a> {

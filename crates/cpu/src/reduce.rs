@@ -2,9 +2,10 @@
 
 use manylane_kernel::{ReduceOp, Type};
 
+use crate::Isa;
+use crate::layout::BLOCK_ROWS;
 use crate::loops::{Block, Source, blend};
 use crate::number::{Number, with_type};
-use crate::{BLOCK_ROWS, Isa};
 
 /// The partial results of a float sum: four vectors of f64, which hides the latency of an addition.
 /// Other folds are on integers and need only one, since the compiler may reorder those itself.

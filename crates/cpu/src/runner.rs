@@ -11,12 +11,13 @@ use manylane_kernel::{
     Type,
 };
 
+use crate::jit_step::{Compiled, MAX_DIRECT_ROWS, Surroundings, is_readable};
+use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS, Mask};
 use crate::lookahead::Lookahead;
-use crate::plan::{Live, Plan, Register, Role, Step};
+use crate::plan::{Plan, Step};
 use crate::sink::Sink;
-use crate::stretch::{Compiled, MAX_DIRECT_ROWS, Surroundings, is_readable};
-use crate::tile::{Mask, Stash, Tile, first_set};
-use crate::{BLOCK_ROWS, Cpu, MAX_TILE_ROWS, bits};
+use crate::tile::{Live, Register, Role, Stash, Tile, first_set};
+use crate::{Cpu, bits};
 
 /// After so many turns a run stops with its tile, even if a filter has dropped them all, so that it can be cancelled.
 const MAX_TURNS: usize = 1 << 22;
@@ -112,7 +113,7 @@ impl TileRunner {
         };
         let cpu = self.state.cpu;
         if let Some((kernel, tables, _)) = self.pending.take_if(is_due)
-            && let Some(routines) = crate::divide::routines(&kernel, cpu)
+            && let Some(routines) = crate::jit::routines(&kernel, cpu)
         {
             let reports_kept = self.plan.reports_kept;
             let (plan, mut sink, stretches) =

@@ -3,9 +3,8 @@
 use manylane_kernel::{ColumnBuf, Emitted, Groups, Holding, Outcome, Scalar, Type};
 
 use crate::group::GroupTable;
-use crate::plan::{Live, Register};
 use crate::reduce::Reducer;
-use crate::tile::Tile;
+use crate::tile::{Live, Register, Tile};
 use crate::{Isa, bits, output};
 
 pub(crate) struct Total {

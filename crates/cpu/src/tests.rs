@@ -4,7 +4,8 @@ use manylane_kernel::{
     Op, Outcome, Reduction, RunStats, Sink, Type,
 };
 
-use crate::{BLOCK_ROWS, Cpu, Isa, MAX_TILE_ROWS, MachineCode};
+use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS};
+use crate::{Cpu, Isa, MachineCode};
 
 fn check_everywhere(case: &Case) {
     for isa in Isa::available() {

@@ -5,19 +5,28 @@
 
 use std::slice;
 
-use manylane_kernel::{Column, Type};
+use manylane_kernel::{Column, Scalar, Type};
 
+use crate::layout::{BLOCK_ROWS, CacheLine, MAX_TILE_ROWS, Mask};
 use crate::loops::{Loop, Operands, Source};
 use crate::number::{Number, with_type};
-use crate::plan::{Live, Register, Role};
-use crate::{BLOCK_ROWS, Isa, MAX_TILE_ROWS, bits};
+use crate::{Isa, bits};
 
-/// One bit for each row of a tile.
-pub(crate) type Mask = [u64; MAX_TILE_ROWS / 64];
+/// The index of a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Register(pub usize);
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-pub(crate) struct CacheLine(pub [u64; 8]);
+/// What a register is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    /// The input column with this index.
+    Column(usize),
+    Constant(Scalar),
+    Computed,
+}
+
+/// The registers whose values are still needed at some point, which compacting a tile must move.
+pub(crate) type Live = Vec<(Register, Type)>;
 
 /// A tile's live registers, set aside while the turns of its rows go through it.
 #[derive(Default)]

@@ -1,12 +1,9 @@
 //! What goes into a run and what comes out. The layouts are Arrow's, so neither needs a copy.
 
-use std::any::Any;
-use std::sync::Arc;
-
 use bytemuck::Pod;
 
 use crate::vector::{ListType, Lists};
-use crate::{Groups, Scalar, Type};
+use crate::{Groups, Resident, Scalar, Type};
 
 /// The values of one input column in one chunk.
 #[derive(Clone, Copy, Debug)]
@@ -93,9 +90,6 @@ impl<'a> Chunk<'a> {
         }
     }
 }
-
-/// A column in a device's own memory, which only that device can read.
-pub type Resident = Arc<dyn Any + Send + Sync>;
 
 /// The rows of one run: those of its chunks, one after another.
 #[derive(Clone, Debug)]

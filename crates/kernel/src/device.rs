@@ -2,24 +2,8 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::{Groups, Kernel, Morsel, Outcome, Scalar, Table};
-
-/// Why a device did not do its work. Each message names the cause and, where there is one, the
-/// remedy. Bad data is no fault of the device: see [`Outcome::Failed`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum DeviceError {
-    /// The device or its driver is not there.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The device lacks something that this kernel needs. Other kernels may still run on it.
-    #[error("{0}")]
-    Declined(String),
-    /// A call to the driver failed.
-    #[error("{0}")]
-    Failed(String),
-}
+use crate::{DeviceError, Groups, Kernel, Morsel, Outcome, RunStats, Scalar, Table};
 
 /// Something that runs kernels, with the results of [`reference::run`](crate::reference::run).
 pub trait Device: Debug + Send + Sync {
@@ -77,21 +61,4 @@ pub struct Holding {
     pub rows: usize,
     /// The size of their table.
     pub len_bytes: usize,
-}
-
-/// What runs have cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct RunStats {
-    /// Input bytes copied to the device.
-    pub bytes_uploaded: u64,
-    /// Result bytes copied from the device.
-    pub bytes_downloaded: u64,
-    /// Input bytes read from copies that were on the device already.
-    pub bytes_resident: u64,
-    /// Rows that the CPU took through generated machine code.
-    pub machine_code_rows: u64,
-    /// Time spent packing and copying, in both directions.
-    pub copy_time: Duration,
-    /// Time spent in the kernel.
-    pub kernel_time: Duration,
 }

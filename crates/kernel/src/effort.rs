@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::{BinaryOp, Kernel, MathFunction, Op, Sink, Type, UnaryOp, math};
+use crate::{BinaryOp, Kernel, MathFunction, Op, Sink, Type, UnaryOp, trace};
 
 /// A division or a square root takes about as long as this many additions, on CPUs and GPUs alike.
 const DIVISION: f64 = 8.0;
@@ -89,7 +89,7 @@ impl Kernel {
 fn of_math(function: MathFunction) -> &'static Effort {
     static EFFORTS: [OnceLock<Effort>; MathFunction::ALL.len()] =
         [const { OnceLock::new() }; MathFunction::ALL.len()];
-    EFFORTS[function as usize].get_or_init(|| math::trace(function).common.effort())
+    EFFORTS[function as usize].get_or_init(|| trace(function).common.effort())
 }
 
 #[cfg(test)]

@@ -1,19 +1,8 @@
 //! A verified kernel and its parts.
 
-use crate::op::opcodes;
+use crate::opcodes::opcodes;
 use crate::vector::ListType;
-use crate::{BinaryOp, Fold, Op, Scalar, Type};
-
-/// The result of the instruction at one position in a kernel's code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Value(pub(crate) u32);
-
-impl Value {
-    /// The position of the instruction that defines this value.
-    pub const fn index(self) -> usize {
-        self.0 as usize
-    }
-}
+use crate::{BinaryOp, Fold, Op, Scalar, Type, Value};
 
 /// An operation and the type of its result. Effects have the type `Bool`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

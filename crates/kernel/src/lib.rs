@@ -28,7 +28,7 @@
 //! |---|---|
 //! | [`Builder`], [`Kernel`] | Write a kernel, verify it, print it, [optimise](Kernel::optimize) it |
 //! | [`reference`](mod@reference) | What each operation and each kernel means, one row at a time |
-//! | [`math`] | `exp`, `sin` and the rest, written once for every device |
+//! | [`math`], [`trace()`] | `exp`, `sin` and the rest, written once for every device, and their IR |
 //! | [`group`] | The states of a grouping sink |
 //! | [`Index`], [`table`] | A join's index, and the code that searches it |
 //! | [`ordered`] | The primitives of sorts and windows, which see whole columns |
@@ -46,25 +46,33 @@ mod index;
 mod kernel;
 pub mod math;
 mod op;
+mod opcodes;
 pub mod ordered;
 mod passes;
 mod print;
 pub mod reference;
+mod runtime;
 mod scalar;
 pub mod suite;
 pub mod table;
+mod trace;
+mod value;
 pub mod vector;
 mod verify;
 
 pub use builder::Builder;
-pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, Resident, Rest};
-pub use device::{Device, DeviceError, Holding, Program, RunStats, Runner};
+pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, Rest};
+pub use device::{Device, Holding, Program, Runner};
 pub use effort::Effort;
 pub use group::{Fold, Groups};
 pub use half::f16;
 pub use index::{Bind, Index, MAX_INDEX_ROWS, Match, Probe};
-pub use kernel::{Instruction, Kernel, ReduceOp, Reduction, Sink, Value};
-pub use op::{BinaryOp, CompareOp, MathFunction, Op, Other, UnaryOp};
+pub use kernel::{Instruction, Kernel, ReduceOp, Reduction, Sink};
+pub use math::MathFunction;
+pub use op::{BinaryOp, CompareOp, Op, Other, UnaryOp};
+pub use runtime::{DeviceError, Resident, RunStats};
 pub use scalar::{Scalar, Type};
 pub use table::{NOT_FOUND, Table};
+pub use trace::{Traced, trace};
+pub use value::Value;
 pub use verify::VerifyError;

@@ -6,8 +6,9 @@
 
 use std::cmp::Ordering;
 
+use crate::opcodes::opcodes;
 use crate::vector::Metric;
-use crate::{Scalar, Type, Value, math};
+use crate::{MathFunction, Scalar, Type, Value, math};
 
 /// What an instruction does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,30 +142,6 @@ impl Op {
         })
     }
 }
-
-/// Declares an enum of opcodes with `ALL` and `name`.
-macro_rules! opcodes {
-    ($(#[$doc:meta])* $enum:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub enum $enum {
-            $(#[doc = concat!("`", $name, "`.")] $(#[$variant_doc])* $variant,)*
-        }
-
-        impl $enum {
-            /// Every opcode of this kind.
-            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
-
-            /// The opcode's name in printed IR.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
-pub(crate) use opcodes;
 
 opcodes! {
     /// An operation on one value.
@@ -338,37 +315,6 @@ impl CompareOp {
             Self::IeeeEq => ieee.is_some_and(Ordering::is_eq),
             Self::IeeeLt => ieee.is_some_and(Ordering::is_lt),
             Self::IeeeLe => ieee.is_some_and(Ordering::is_le),
-        }
-    }
-}
-
-opcodes! {
-    /// A function that [`math`] defines, within 1 ULP and with the same bits on every device.
-    MathFunction {
-        Exp = "exp",
-        Ln = "ln",
-        Log2 = "log2",
-        Log10 = "log10",
-        /// Takes the base, then the exponent.
-        Power = "power",
-        Sin = "sin",
-        Cos = "cos",
-        Tan = "tan",
-        Asin = "asin",
-        Acos = "acos",
-        Atan = "atan",
-        /// Takes y, then x.
-        Atan2 = "atan2",
-        Tanh = "tanh",
-    }
-}
-
-impl MathFunction {
-    /// The number of operands: one or two.
-    pub const fn arity(self) -> usize {
-        match self {
-            Self::Power | Self::Atan2 => 2,
-            _ => 1,
         }
     }
 }

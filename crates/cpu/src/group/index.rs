@@ -7,8 +7,8 @@
 use manylane_kernel::Groups;
 use manylane_kernel::table::{mix, prefetch};
 
-use crate::tile::Mask;
-use crate::{Isa, MAX_TILE_ROWS};
+use crate::Isa;
+use crate::layout::{MAX_TILE_ROWS, Mask};
 
 /// An array of this many cells is used for however few groups: it fits an L2 cache.
 const CACHED_CELLS: u64 = 1 << 18;

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use manylane_kernel::group::{Moments, wide};
 use manylane_kernel::{Fold, Groups, Holding};
 
-use crate::tile::Mask;
-use crate::x86::{Request, Routine, supports_folds};
-use crate::{Isa, MAX_TILE_ROWS, bits};
+use crate::jit::{Request, Routine, supports_folds};
+use crate::layout::{MAX_TILE_ROWS, Mask};
+use crate::{Isa, bits};
 use index::Index;
 
 const SMALL_GROUPS: usize = 1 << 16;

@@ -8,8 +8,8 @@ use std::ops::Range;
 use manylane_kernel::Fold;
 
 use super::add_moment;
-use crate::tile::Mask;
-use crate::{Isa, MAX_TILE_ROWS};
+use crate::Isa;
+use crate::layout::{MAX_TILE_ROWS, Mask};
 
 /// The least mean length from which runs repay finding them.
 const MIN_ROWS: usize = 24;

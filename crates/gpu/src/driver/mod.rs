@@ -8,6 +8,7 @@ pub mod opencl;
 
 use std::ffi::OsStr;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::Library;
 use manylane_kernel::DeviceError;
@@ -136,6 +137,20 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
 fn not_shared() -> DeviceError {
     DeviceError::Failed("this driver shares no memory with the host".to_owned())
+}
+
+/// A fork copies a driver's state but not its threads, for which the child would wait for ever.
+pub(crate) fn check_not_forked() -> Result<()> {
+    static USER: AtomicU32 = AtomicU32::new(0);
+    let own = std::process::id();
+    match USER.compare_exchange(0, own, Ordering::Relaxed, Ordering::Relaxed) {
+        Err(user) if user != own => Err(DeviceError::Unavailable(
+            "this process was forked from one that had loaded a GPU's driver, which does not survive that; \
+             spawn it instead, or use the device cpu"
+                .to_owned(),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Loads a library for good: unloading a driver is not safe while its threads run.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::driver::Result;
-use crate::lock;
+use crate::sync::lock;
 
 struct Slot<V> {
     value: OnceLock<V>,

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use manylane_kernel::{Column, DeviceError, Resident, RunStats};
 
 use super::lists::Packed;
-use super::memory::{Berth, ColumnCopy, MAX_BUFFER_BYTES, Memory, Shares};
 use super::pack::pack;
 use super::pool::Pool;
 use crate::driver::{Driver, Result};
 use crate::layout::MAX_LANES;
-use crate::{DeviceInfo, Keep, Store, lock};
+use crate::memory::{Berth, ColumnCopy, MAX_BUFFER_BYTES, Memory, Shares};
+use crate::sync::lock;
+use crate::{DeviceInfo, Keep, Store};
 
 /// How long the driver's word on free memory is relied on.
 const FREE_MEMORY_AGE: Duration = Duration::from_secs(1);

@@ -10,7 +10,6 @@ mod emit;
 mod group;
 mod lists;
 mod measure;
-mod memory;
 mod ordered;
 mod pack;
 mod pool;
@@ -30,14 +29,15 @@ use manylane_kernel::{
     Device, DeviceError, Kernel, Program, Resident, RunStats, Runner, Scalar, Sink, Table,
 };
 
-use crate::accelerator::{guard_primitives, guard_vectors};
 use crate::driver::{Driver, Result};
 use crate::layout::{ALIGN_ROWS, Layout};
-use crate::{Accelerator, DeviceInfo, Keep, Profile, Store, fill, print};
+use crate::memory::{Berth, Holdings};
+use crate::self_test::{guard_primitives, guard_vectors};
+use crate::sync::fill;
+use crate::{Accelerator, DeviceInfo, Keep, Profile, Store, print};
 use cache::Cache;
 pub use card::programs_built;
 use card::{Card, Entry};
-pub use memory::{Berth, Holdings, Shares};
 use ordered::{GpuPrimitives, Programs};
 use runner::GpuRunner;
 use tables::Uploaded;

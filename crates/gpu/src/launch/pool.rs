@@ -5,10 +5,11 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use manylane_kernel::DeviceError;
 
+use super::Card;
 use super::workspace::Workspace;
-use super::{Card, Shares};
 use crate::driver::{Driver, Result};
-use crate::lock;
+use crate::memory::Shares;
+use crate::sync::lock;
 
 pub struct Pool<D: Driver> {
     state: Mutex<State<D>>,

@@ -14,9 +14,10 @@ use super::lists::Packed;
 use super::pack::pack;
 use super::tables::Tables;
 use super::workspace::{Slot, Workspace};
-use super::{GpuProgram, Shares, emit};
+use super::{GpuProgram, emit};
 use crate::driver::{Driver, Result};
 use crate::layout::{Header, Input, RESIDENT_COLUMNS, Status, result_type, stride};
+use crate::memory::Shares;
 
 pub struct GpuRunner<D: Driver> {
     program: Arc<GpuProgram<D>>,

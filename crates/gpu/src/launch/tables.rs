@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use manylane_kernel::{DeviceError, RunStats, Table};
 
-use super::memory::Allocation;
-use super::{Card, Shares};
+use super::Card;
 use crate::driver::{Driver, Result};
-use crate::lock;
+use crate::memory::Allocation;
+use crate::memory::Shares;
+use crate::sync::lock;
 
 pub struct Tables<D: Driver> {
     pub allocation: Allocation<D>,

@@ -13,9 +13,10 @@ use manylane_kernel::{DeviceError, RunStats};
 use super::cache::Cache;
 use super::lists::Packed;
 use super::workspace::{Slot, Workspace};
-use super::{Card, Entry, Shares};
+use super::{Card, Entry};
 use crate::driver::{Driver, Result};
 use crate::layout::Header;
+use crate::memory::Shares;
 use crate::print::VectorProgram;
 
 /// As in `product.h`: the columns of a tile, and the rows and the columns of a lane.

@@ -13,10 +13,10 @@ use std::time::Instant;
 
 use manylane_kernel::RunStats;
 
-use super::memory::{Allocation, Claim, Memory};
 use super::{Card, Entry};
 use crate::driver::{Driver, Pinned, Result};
 use crate::layout::{Header, Status};
+use crate::memory::{Allocation, Claim, Memory};
 
 /// The fewest rows for each lane, so that a reduction's fold is a small part of its work.
 const MIN_ROWS_PER_LANE: usize = 4;

@@ -11,7 +11,7 @@ mod vector;
 
 use std::ffi::CStr;
 
-use manylane_kernel::{Kernel, MathFunction, Op, Other, Type, Value, math};
+use manylane_kernel::{Kernel, MathFunction, Op, Other, Type, Value, trace};
 
 use crate::layout::{Input, Layout, MAX_LANES, RESIDENT_COLUMNS};
 use crate::{Api, Capabilities};
@@ -227,7 +227,7 @@ impl Printer {
         }
         let operands = &["x", "y"][..function.arity()];
         let parameters = ["f64 x", "f64 y"][..function.arity()].join(", ");
-        let traced = math::trace(function);
+        let traced = trace(function);
         let (mut body, results) = self.math_body(&traced.common, operands);
         if let Some(rare) = &traced.rare {
             let rare_name = format!("{name}_rare");

@@ -10,7 +10,8 @@ use manylane_kernel::DeviceError;
 use crate::driver::opencl::OpenCl;
 use crate::driver::{Driver, KeepImage, Pinned, Result};
 use crate::launch::Gpu;
-use crate::{Accelerator, Api, DeviceInfo, Store, lock};
+use crate::sync::lock;
+use crate::{Accelerator, Api, DeviceInfo, Store};
 
 type Compiled = (Arc<<OpenCl as Driver>::Function>, usize);
 

@@ -15,7 +15,8 @@ use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
-use crate::{Accelerator, Api, lock, nvrtc_status, open};
+use crate::sync::lock;
+use crate::{Accelerator, Api, nvrtc_status, open};
 
 pub use child::{Child, Folder};
 pub use faulty::{Fault, Rig, Tally};

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use manylane_kernel::DeviceError;
 
 use super::{case, check};
-use crate::accelerator::guard;
+use crate::self_test::guard;
 use crate::testing::{Fault, Folder, Rig, present, test_devices};
 use crate::{Api, Profile, Store, open_unguarded};
 

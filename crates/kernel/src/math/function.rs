@@ -124,4 +124,4 @@ macro_rules! for_function {
         }
     };
 }
-pub(super) use for_function;
+pub(crate) use for_function;

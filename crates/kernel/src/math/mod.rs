@@ -1,7 +1,7 @@
 //! `exp`, `sin` and the rest, written once for every device.
 //!
 //! Each function is straight-line code over [`Lanes`], with no branches and no table lookups. The
-//! CPU instantiates it in a loop that the compiler vectorises, and [`trace`] turns it into IR for
+//! CPU instantiates it in a loop that the compiler vectorises, and [`trace`](crate::trace()) turns it into IR for
 //! the code generators. It uses only operations that IEEE 754 rounds exactly, so all give the bits
 //! of [`evaluate`].
 //!
@@ -26,22 +26,21 @@ mod function;
 mod inverse_trig;
 mod lanes;
 mod log;
+mod opcode;
 mod pair;
 mod power;
 #[cfg(test)]
 mod tests;
-mod trace;
 mod trig;
 
 pub use function::{
     Acos, Asin, Atan, Atan2, Cos, Exp, Function, Ln, Log2, Log10, Power, Sin, Tan, Tanh,
 };
 pub use lanes::{Bits, Lanes, Operand};
+pub use opcode::MathFunction;
 pub use pair::Pair;
-pub use trace::{Traced, trace};
 
-use crate::MathFunction;
-use function::for_function;
+pub(crate) use function::for_function;
 
 /// The scalar reference. A function of one argument ignores `y`.
 pub fn evaluate(function: MathFunction, x: f64, y: f64) -> f64 {

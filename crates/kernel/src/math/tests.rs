@@ -3,10 +3,10 @@
 use std::f64::consts::{FRAC_PI_2, PI};
 
 use super::arithmetic::two_to;
-use super::{Function, Pair, evaluate, for_function, trace};
+use super::{Function, Pair, evaluate, for_function};
 use crate::MathFunction::{self, *};
 use crate::suite::Rng;
-use crate::{Column, Kernel, Morsel, Outcome, Scalar, reference};
+use crate::{Column, Kernel, Morsel, Outcome, Scalar, reference, trace};
 
 /// Set `MATH_CASES` to a longer file from `scripts/math_cases.py` to measure the worst errors.
 #[test]

@@ -1,6 +1,6 @@
 //! The ways to make one state of two.
 
-use crate::op::opcodes;
+use crate::opcodes::opcodes;
 
 opcodes! {
     /// How a scan combines states. Each is commutative, and associative apart from rounding. Words of zero

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use half::f16;
 
-use crate::op::opcodes;
+use crate::opcodes::opcodes;
 
 /// A span has the place of a vector's first number in so many low bits, and its length above them.
 pub const START_BITS: u32 = 36;

@@ -4,7 +4,7 @@
 //! device gives their bits, and a vector unit works on several rows rather than along one.
 
 use super::{List, Number};
-use crate::op::opcodes;
+use crate::opcodes::opcodes;
 use crate::with_number;
 
 /// What [`Metric::Cosine`] gives if a vector is zero. No angle has this value.

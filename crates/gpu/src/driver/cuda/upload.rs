@@ -11,7 +11,7 @@ use manylane_kernel::DeviceError;
 use super::library::CudaLibrary;
 use super::{Context, HostMemory, Owned, Pinned, Queue};
 use crate::driver::Result;
-use crate::lock;
+use crate::sync::lock;
 
 /// As DLPack asks.
 const ALIGNMENT: usize = 256;
@@ -71,7 +71,7 @@ pub struct Uploader {
 impl Uploader {
     /// For the device at `index` in [`list`](crate::list).
     pub fn open(index: usize) -> Result<Self> {
-        crate::check_not_forked()?;
+        crate::driver::check_not_forked()?;
         Self::open_in(CudaLibrary::get()?, index)
     }
 

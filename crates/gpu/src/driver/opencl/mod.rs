@@ -19,7 +19,8 @@ use opencl3::{command_queue as queue, event, kernel, memory, program};
 
 use super::{Driver, KeepImage, Pinned, Result, excerpt};
 use crate::print::ENTRY;
-use crate::{Api, DeviceInfo, lock};
+use crate::sync::lock;
+use crate::{Api, DeviceInfo};
 use listing::devices;
 
 type Raw = *mut c_void;

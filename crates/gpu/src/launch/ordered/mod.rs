@@ -10,9 +10,11 @@ use std::sync::{Arc, Mutex};
 use manylane_kernel::RunStats;
 use manylane_kernel::ordered::{Combine, Primitives, reference};
 
-use super::{Card, Entry, MAX_LAUNCH_ROWS, Shares};
+use super::{Card, Entry, MAX_LAUNCH_ROWS};
 use crate::driver::{Driver, Result};
-use crate::{fill, print};
+use crate::memory::Shares;
+use crate::print;
+use crate::sync::fill;
 
 /// A smaller buffer has no room for a work-group's counters beside its rows.
 const MIN_BUFFER_BYTES: usize = 4096;

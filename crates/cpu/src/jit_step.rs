@@ -7,28 +7,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use manylane_kernel::{
-    Chunk, Column, Instruction, Kernel, Op, ReduceOp, Reduction, Scalar, Type, Value,
-};
+use manylane_kernel::{Chunk, Column, Op, ReduceOp, Reduction, Scalar, Type, Value};
 
+use crate::jit::{COPIES, Generated, Routine, Stretch};
+use crate::layout::{CacheLine, MAX_TILE_ROWS, Mask};
 use crate::lookahead::Lookahead;
 use crate::number::Number;
-use crate::plan::Register;
+use crate::output;
 use crate::sink::Sink;
-use crate::tile::{CacheLine, Mask, Tile, first_set};
-use crate::x86::{COPIES, Routine, Width};
-use crate::{MAX_TILE_ROWS, output};
-
-/// The code finds all in *slots*. These have the addresses of the rows that are alive, of those that
-/// fail, and of each row's place before any compaction.
-pub(crate) const ALIVE: usize = 0;
-pub(crate) const FAILING: usize = 1;
-pub(crate) const ORIGINS: usize = 2;
-/// These have numbers.
-pub(crate) const FIRST_ROW: usize = 3;
-pub(crate) const THRESHOLD: usize = 4;
-/// From here on are the addresses of the inputs, the outputs, the prefetches and the emitted columns.
-pub(crate) const STREAMS: usize = 5;
+use crate::tile::{Register, Tile, first_set};
 
 /// The most rows in one call that reads the columns in place.
 pub(crate) const MAX_DIRECT_ROWS: usize = 8 * MAX_TILE_ROWS;
@@ -43,37 +30,6 @@ static IN_ORDER: [u16; MAX_DIRECT_ROWS] = {
     }
     rows
 };
-
-/// All that the code depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stretch {
-    pub width: Width,
-    pub kernel: Arc<Kernel>,
-    pub range: Range<usize>,
-    /// The values that it reads from the tile, and those that it leaves there.
-    pub inputs: Vec<Value>,
-    pub outputs: Vec<Value>,
-    /// The columns whose next tile it asks for.
-    pub prefetches: Vec<Value>,
-    /// What it does of the sink: all of it, or nothing.
-    pub emitted: Vec<Value>,
-    pub totals: Vec<Reduction>,
-}
-
-pub(crate) type Generated = (Stretch, Arc<Routine>);
-
-impl Stretch {
-    pub fn code(&self) -> impl Iterator<Item = (Value, Instruction)> {
-        self.kernel
-            .code()
-            .take(self.range.end)
-            .skip(self.range.start)
-    }
-
-    pub fn is_sink(&self) -> bool {
-        !self.emitted.is_empty() || !self.totals.is_empty()
-    }
-}
 
 /// What the steps of one tile share, beside its registers.
 pub(crate) struct Surroundings<'a> {

@@ -4,12 +4,12 @@ use std::sync::OnceLock;
 
 use manylane_kernel::{
     BinaryOp, CompareOp, Instruction, Kernel, MathFunction, Op, ReduceOp, Reduction, Scalar, Type,
-    UnaryOp, Value, math,
+    UnaryOp, Value, trace,
 };
 
 use super::Width;
 use super::body::*;
-use crate::stretch::{ALIVE, FAILING, FIRST_ROW, ORIGINS, STREAMS, Stretch, THRESHOLD};
+use crate::jit::region::{ALIVE, FAILING, FIRST_ROW, ORIGINS, STREAMS, Stretch, THRESHOLD};
 
 /// Whether code can be generated for an instruction of `kernel`. The tile executor is as fast or faster
 /// on the rest: it has twice the lanes for `F32`, and a table's reads wait for memory either way.
@@ -389,7 +389,7 @@ fn convert(b: &mut Body, from: Type, to: Type, x: Virtual) -> Virtual {
 fn math_function(b: &mut Body, function: MathFunction, arguments: [Virtual; 2]) -> Virtual {
     static TRACED: [OnceLock<Kernel>; MathFunction::ALL.len()] =
         [const { OnceLock::new() }; MathFunction::ALL.len()];
-    let kernel = TRACED[function as usize].get_or_init(|| math::trace(function).common);
+    let kernel = TRACED[function as usize].get_or_init(|| trace(function).common);
     let mut values = Values::new(kernel);
     for (value, Instruction { op, .. }) in kernel.code() {
         match op {

@@ -10,7 +10,7 @@ use manylane_kernel::vector::Element;
 use manylane_kernel::{Resident, Type};
 
 use crate::driver::{Driver, Result};
-use crate::lock;
+use crate::sync::lock;
 
 /// With eight queues, as many threads pack at once, which it takes to fill a PCIe 5 link.
 const MAX_QUEUES: u64 = 8;
@@ -34,7 +34,7 @@ pub struct Shares {
 
 impl Shares {
     /// The least limit that has buffers of this size.
-    pub(super) fn least_limit(buffer_bytes: usize) -> u64 {
+    pub(crate) fn least_limit(buffer_bytes: usize) -> u64 {
         let queues = if buffer_bytes as u64 > GOOD_BUFFER_BYTES {
             MAX_QUEUES
         } else {
@@ -74,7 +74,7 @@ pub struct Berth {
     /// With the time of its last use.
     copy: Mutex<Option<(Resident, Instant)>>,
     /// Held by the thread that uploads, while others that want the column wait.
-    pub(super) filling: Mutex<()>,
+    pub(crate) filling: Mutex<()>,
 }
 
 impl Berth {

@@ -24,8 +24,9 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use manylane_kernel::Fold;
 use memmap2::{Mmap, MmapMut};
 
-use crate::stretch::Stretch;
-use crate::tile::CacheLine;
+use super::Stretch;
+use crate::isa::Width;
+use crate::layout::CacheLine;
 use assemble::Assembler;
 pub(crate) use folds::supports_folds;
 pub(crate) use select::supports;
@@ -35,22 +36,6 @@ pub(crate) const COPIES: usize = 4;
 
 /// The routines that are kept. Past this, all are forgotten.
 const CACHED_ROUTINES: usize = 256;
-
-/// An instruction set that this processor has and that code is generated for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Width {
-    Avx2,
-    Avx512,
-}
-
-impl Width {
-    pub fn lanes(self) -> usize {
-        match self {
-            Self::Avx2 => 4,
-            Self::Avx512 => 8,
-        }
-    }
-}
 
 /// What a routine does.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
-use super::{Bits, Function, Lanes, Operand, for_function};
+use crate::math::{Bits, Function, Lanes, Operand, for_function};
 use crate::{
     BinaryOp, Builder, CompareOp, Kernel, MathFunction, Scalar, Sink, Type, UnaryOp, Value,
 };
@@ -17,7 +17,7 @@ pub struct Traced {
     pub rare: Option<Kernel>,
 }
 
-/// `function` as optimised kernels, which give the bits of [`evaluate`](super::evaluate).
+/// `function` as optimised kernels, which give the bits of [`evaluate`](crate::math::evaluate).
 pub fn trace(function: MathFunction) -> Traced {
     for_function!(function, trace_paths(function.arity()))
 }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use manylane_kernel::{Kernel, Op, Sink, Type, Value};
 
-use crate::plan::lifetimes;
-use crate::stretch::{Generated, Stretch};
-use crate::x86::{Request, Routine, Width, supports};
+use super::x86::{Request, Routine, supports};
+use super::{Generated, Stretch};
+use crate::isa::Width;
+use crate::liveness::lifetimes;
 use crate::{Cpu, MachineCode, ops};
 
 /// The [cost](ops::cost) after a filter from which it ends a stretch.

@@ -1,0 +1,20 @@
+//! The JIT: compiles regions of a kernel, and the folds of a grouping sink, to x86-64 machine code.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `region` | A region, and the slots through which its code gets its arguments |
+//! | `partition` | Splits a kernel into regions, and compiles those that gain by it |
+//! | `x86` | The code generator and its cache |
+
+mod partition;
+mod region;
+mod x86;
+
+use std::sync::Arc;
+
+pub(crate) use partition::routines;
+pub(crate) use region::Stretch;
+pub(crate) use x86::{COPIES, Request, Routine, supports_folds};
+
+/// A region with its machine code.
+pub(crate) type Generated = (Stretch, Arc<Routine>);
