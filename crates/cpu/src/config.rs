@@ -3,9 +3,9 @@
 use crate::Isa;
 use crate::layout::MAX_TILE_ROWS;
 
-/// When a kernel is compiled to machine code, where the processor and the system allow it.
+/// When the JIT compiles a kernel, where the processor and the system allow it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MachineCode {
+pub enum JitMode {
     /// The tile executor does all.
     Never,
     /// Once enough rows have come, and only the parts that gain by it.
@@ -15,7 +15,7 @@ pub enum MachineCode {
     Always,
 }
 
-impl MachineCode {
+impl JitMode {
     pub(crate) fn after_rows(self) -> Option<usize> {
         match self {
             Self::Never => None,
@@ -31,7 +31,7 @@ impl MachineCode {
 pub struct Cpu {
     pub(crate) isa: Isa,
     pub(crate) tile_rows: usize,
-    pub(crate) machine_code: MachineCode,
+    pub(crate) jit_mode: JitMode,
 }
 
 impl Cpu {
@@ -40,16 +40,13 @@ impl Cpu {
         Self {
             isa,
             tile_rows: MAX_TILE_ROWS,
-            machine_code: MachineCode::Auto,
+            jit_mode: JitMode::Auto,
         }
     }
 
-    /// The same device, with another rule for when it generates code.
-    pub fn with_machine_code(self, machine_code: MachineCode) -> Self {
-        Self {
-            machine_code,
-            ..self
-        }
+    /// The same device, with another JIT mode.
+    pub fn with_jit_mode(self, jit_mode: JitMode) -> Self {
+        Self { jit_mode, ..self }
     }
 
     /// The instructions that it uses.

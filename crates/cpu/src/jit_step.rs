@@ -1,4 +1,4 @@
-//! A stretch of a kernel that runs as one loop of machine code, as one step of a plan.
+//! Runs a JIT region, which is one compiled loop, as one step of a plan.
 //!
 //! Values that begin and end within it never leave the processor's registers. If it reaches the end of
 //! the kernel it may do the sink's work too, and if it also begins at the start it is the whole pipeline,
@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use manylane_kernel::{Chunk, Column, Op, ReduceOp, Reduction, Scalar, Type, Value};
 
-use crate::jit::{COPIES, Generated, Routine, Stretch};
+use crate::jit::{COPIES, CompiledRegion, JitRegion, Routine};
 use crate::layout::{CacheLine, MAX_TILE_ROWS, Mask};
-use crate::lookahead::Lookahead;
 use crate::number::Number;
 use crate::output;
+use crate::prefetch::Prefetcher;
 use crate::sink::Sink;
 use crate::tile::{Register, Tile, first_set};
 
@@ -32,15 +32,15 @@ static IN_ORDER: [u16; MAX_DIRECT_ROWS] = {
 };
 
 /// What the steps of one tile share, beside its registers.
-pub(crate) struct Surroundings<'a> {
+pub(crate) struct StepContext<'a> {
     pub first_row: u64,
     pub threshold: u64,
     pub sink: &'a mut Sink,
 }
 
-/// A stretch with its code and its own memory.
-pub(crate) struct Compiled {
-    stretch: Stretch,
+/// A region with its code and its own memory.
+pub(crate) struct JitStep {
+    region: JitRegion,
     routine: Arc<Routine>,
     inputs: Vec<Register>,
     outputs: Vec<Register>,
@@ -49,21 +49,21 @@ pub(crate) struct Compiled {
     scratch: Vec<CacheLine>,
 }
 
-impl Compiled {
+impl JitStep {
     /// With the registers of its inputs and its outputs.
     pub fn new(
-        (stretch, routine): Generated,
+        (region, routine): CompiledRegion,
         inputs: Vec<Register>,
         outputs: Vec<Register>,
     ) -> Self {
-        let can_fail = stretch
+        let can_fail = region
             .code()
             .any(|(_, instruction)| matches!(instruction.op, Op::Fail(_)));
         Self {
             scratch: vec![CacheLine([0; 8]); routine.scratch_lines],
             slots: Vec::new(),
             can_fail,
-            stretch,
+            region,
             routine,
             inputs,
             outputs,
@@ -72,12 +72,12 @@ impl Compiled {
 
     /// Whether the sink is left nothing to do with a tile.
     pub fn is_sink(&self) -> bool {
-        self.stretch.is_sink()
+        self.region.is_sink()
     }
 
     /// Whether it goes from the columns to the sink.
     pub fn is_whole(&self) -> bool {
-        self.is_sink() && self.stretch.range.start == 0
+        self.is_sink() && self.region.range.start == 0
     }
 
     /// Gives the first of the tile's rows that fails.
@@ -87,21 +87,21 @@ impl Compiled {
     pub unsafe fn run(
         &mut self,
         tile: &mut Tile,
-        lookahead: &mut Lookahead,
-        around: Surroundings<'_>,
+        prefetcher: &mut Prefetcher,
+        context: StepContext<'_>,
     ) -> Option<usize> {
         let (mut alive, mut failing) = (*tile.alive(), Mask::default());
         let origins = tile
             .origins()
             .map_or(IN_ORDER.as_ptr(), |origins| origins.as_ptr());
-        self.begin_slots([&mut alive, &mut failing], origins, &around);
+        self.begin_slots([&mut alive, &mut failing], origins, &context);
         let registers = self.inputs.iter().chain(&self.outputs);
         (self.slots).extend(registers.map(|&register| address(tile.source(register).start)));
-        if !self.stretch.prefetches.is_empty() {
-            self.slots.extend(lookahead.hand_over(tile.rows()));
+        if !self.region.prefetches.is_empty() {
+            self.slots.extend(prefetcher.delegate(tile.rows()));
         }
-        // SAFETY: the caller's promise. The slots are in the stretch's order, and a source has whole blocks.
-        unsafe { self.call(tile.rows(), around.sink) };
+        // SAFETY: the caller's promise. The slots are in the region's order, and a source has whole blocks.
+        unsafe { self.call(tile.rows(), context.sink) };
         tile.keep(alive);
         self.can_fail.then(|| first_set(&failing)).flatten()
     }
@@ -115,11 +115,11 @@ impl Compiled {
         &mut self,
         chunk: &Chunk<'_>,
         rows: Range<usize>,
-        around: Surroundings<'_>,
+        context: StepContext<'_>,
     ) -> Option<usize> {
         let (mut alive, mut failing) = (ALL_TRUE, [0; MAX_DIRECT_ROWS / 64]);
-        self.begin_slots([&mut alive, &mut failing], IN_ORDER.as_ptr(), &around);
-        let kernel = &self.stretch.kernel;
+        self.begin_slots([&mut alive, &mut failing], IN_ORDER.as_ptr(), &context);
+        let kernel = &self.region.kernel;
         let at = |value: Value, row: usize| match kernel.op(value) {
             Op::Column(index) => match chunk.columns[index] {
                 Column::Values(bytes) => {
@@ -134,15 +134,15 @@ impl Compiled {
             op => unreachable!("a whole kernel has no input from {op}"),
         };
         (self.slots).extend(
-            self.stretch
+            self.region
                 .inputs
                 .iter()
                 .map(|&input| at(input, rows.start)),
         );
-        let prefetches = self.stretch.prefetches.iter();
+        let prefetches = self.region.prefetches.iter();
         (self.slots).extend(prefetches.map(|&column| at(column, rows.start + MAX_TILE_ROWS)));
-        // SAFETY: the caller's promise. The slots are in the stretch's order, and it has no outputs.
-        unsafe { self.call(rows.len(), around.sink) };
+        // SAFETY: the caller's promise. The slots are in the region's order, and it has no outputs.
+        unsafe { self.call(rows.len(), context.sink) };
         self.can_fail.then(|| first_set(&failing)).flatten()
     }
 
@@ -150,7 +150,7 @@ impl Compiled {
         &mut self,
         masks: [&mut [u64]; 2],
         origins: *const u16,
-        around: &Surroundings<'_>,
+        context: &StepContext<'_>,
     ) {
         let [alive, failing] = masks.map(|mask| address(mask.as_mut_ptr()));
         self.slots.clear();
@@ -158,15 +158,15 @@ impl Compiled {
             alive,
             failing,
             address(origins),
-            around.first_row,
-            around.threshold,
+            context.first_row,
+            context.threshold,
         ]);
     }
 
     /// # Safety
     /// The slots are filled up to the emitted columns, with streams of whole blocks for `rows`.
     unsafe fn call(&mut self, rows: usize, sink: &mut Sink) {
-        let mut emitted = sink.emitted().filter(|_| !self.stretch.emitted.is_empty());
+        let mut emitted = sink.emitted().filter(|_| !self.region.emitted.is_empty());
         for column in emitted.iter_mut().flat_map(|emitted| &mut emitted.columns) {
             self.slots.push(address(output::room(column, rows)));
         }
@@ -182,14 +182,14 @@ impl Compiled {
     /// Begins a morsel.
     pub fn start(&mut self) {
         for (reduction, lines) in self
-            .stretch
+            .region
             .totals
             .iter()
             .zip(self.scratch.chunks_mut(COPIES))
         {
             let identity = reduction
                 .op
-                .identity(self.stretch.kernel.ty(reduction.value));
+                .identity(self.region.kernel.ty(reduction.value));
             let lane = match (identity.ty(), reduction.op) {
                 (Type::F64, ReduceOp::Sum) => identity.bits(),
                 (Type::F64, _) => identity.as_float().key() as u64,
@@ -201,12 +201,12 @@ impl Compiled {
 
     /// The result of each reduction that it does, over the morsel.
     pub fn totals(&self) -> impl Iterator<Item = Scalar> {
-        let totals = self.stretch.totals.iter().zip(self.scratch.chunks(COPIES));
+        let totals = self.region.totals.iter().zip(self.scratch.chunks(COPIES));
         totals.map(|(&Reduction { op, value, .. }, lines)| {
-            let identity = op.identity(self.stretch.kernel.ty(value));
+            let identity = op.identity(self.region.kernel.ty(value));
             let lanes = lines
                 .iter()
-                .flat_map(|line| &line.0[..self.stretch.width.lanes()]);
+                .flat_map(|line| &line.0[..self.region.width.lanes()]);
             let (ty, lanes) = (identity.ty(), lanes.copied());
             let place = |&lane: &u64| {
                 if ty == Type::U64 {

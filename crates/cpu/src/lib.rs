@@ -3,7 +3,7 @@
 //! The tile executor takes a few hundred rows at a time and runs one vectorised loop for each
 //! operation, so that every intermediate value stays in the L1 cache. Each loop is compiled once
 //! for each [`Isa`], and the best one that the processor has is chosen at run time. On x86-64,
-//! [machine code](MachineCode) is then generated for each stretch of operations that can share one
+//! a [JIT](JitMode) then compiles each region of operations that can share one
 //! loop, which is often the whole kernel. A runner uses the calling thread; callers run one on each core.
 //!
 //! ```
@@ -40,13 +40,13 @@ mod jit;
 mod jit_step;
 mod layout;
 mod liveness;
-mod lookahead;
 mod loops;
 mod number;
 mod ops;
 mod ordered;
 mod output;
 mod plan;
+mod prefetch;
 mod reduce;
 mod runner;
 mod sink;
@@ -56,5 +56,5 @@ mod tile;
 mod vector;
 pub mod wide;
 
-pub use config::{Cpu, MachineCode};
+pub use config::{Cpu, JitMode};
 pub use isa::Isa;

@@ -18,14 +18,14 @@ pub(crate) type Block<T> = [T; BLOCK_ROWS];
 
 /// Where a value's blocks are.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Source {
+pub(crate) struct BlockSource {
     /// The first block.
     pub start: *const u8,
     /// All ones, or zero for a constant, whose one block serves for every row.
     pub index_mask: usize,
 }
 
-impl Source {
+impl BlockSource {
     /// # Safety
     /// The source holds at least `index + 1` initialised, aligned `B`s, or one if it is a constant,
     /// and nothing writes to them while the result is in use.
@@ -39,7 +39,7 @@ impl Source {
 /// What one call of a [`Loop`] works on.
 pub(crate) struct Operands {
     output: *mut u8,
-    inputs: [Source; 3],
+    inputs: [BlockSource; 3],
     blocks: usize,
 }
 
@@ -48,7 +48,7 @@ impl Operands {
     /// `output` and the inputs hold `blocks` blocks of the types that the loop was made for,
     /// initialised and aligned, and `output` overlaps no input.
     #[inline(always)]
-    pub unsafe fn new(output: *mut u8, inputs: [Source; 3], blocks: usize) -> Self {
+    pub unsafe fn new(output: *mut u8, inputs: [BlockSource; 3], blocks: usize) -> Self {
         Self {
             output,
             inputs,

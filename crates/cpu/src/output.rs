@@ -6,7 +6,7 @@ use std::slice;
 use manylane_kernel::{ColumnBuf, Type};
 
 use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS};
-use crate::loops::{Block, Source};
+use crate::loops::{Block, BlockSource};
 use crate::number::{Number, with_type};
 use crate::ops::canonical;
 use crate::{Isa, bits};
@@ -24,7 +24,7 @@ pub(crate) fn with_capacity(ty: Type, rows: usize) -> ColumnBuf {
 ///
 /// # Safety
 /// `values` holds blocks of the column's type for at least `rows` rows, and `rows` fits in a tile.
-pub(crate) unsafe fn append(isa: Isa, column: &mut ColumnBuf, values: Source, rows: usize) {
+pub(crate) unsafe fn append(isa: Isa, column: &mut ColumnBuf, values: BlockSource, rows: usize) {
     // SAFETY: the caller's promise, and each arm reads the type that it matched.
     unsafe {
         match column.ty {
@@ -48,7 +48,7 @@ pub(crate) unsafe fn append(isa: Isa, column: &mut ColumnBuf, values: Source, ro
 unsafe fn append_numbers<T: Number, R: Number>(
     isa: Isa,
     column: &mut ColumnBuf,
-    values: Source,
+    values: BlockSource,
     rows: usize,
     finish: impl Fn(T) -> R,
 ) {

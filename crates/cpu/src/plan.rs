@@ -10,12 +10,12 @@ use manylane_kernel::{
 };
 
 use crate::group::GroupTable;
-use crate::jit::Generated;
-use crate::jit_step::Compiled;
+use crate::jit::CompiledRegion;
+use crate::jit_step::JitStep;
 use crate::liveness::lifetimes;
 use crate::loops::Loop;
 use crate::reduce::Reducer;
-use crate::sink::{self, Kind, Total};
+use crate::sink::{self, SinkKind, Total};
 use crate::tile::{Live, Register, Role};
 use crate::{Isa, ops};
 
@@ -53,8 +53,8 @@ pub(crate) enum Step {
     Fail {
         condition: Register,
     },
-    /// The machine code with this number.
-    Stretch(usize),
+    /// The JIT region with this number.
+    Region(usize),
 }
 
 pub(crate) struct Plan {
@@ -73,32 +73,30 @@ impl Plan {
         tables: &[Table],
         reports_kept: bool,
         isa: Isa,
-        routines: Vec<Generated>,
-    ) -> (Self, sink::Sink, Vec<Compiled>) {
+        routines: Vec<CompiledRegion>,
+    ) -> (Self, sink::Sink, Vec<JitStep>) {
         let mut planner = Planner::new(kernel, tables);
         let mut steps = Vec::new();
         let mut cost_ahead: f32 = kernel.code().map(|(value, _)| planner.cost(value)).sum();
         cost_ahead += planner.sink_cost();
-        let (mut routines, mut stretches, mut covered) =
+        let (mut routines, mut jit_steps, mut covered) =
             (routines.into_iter().peekable(), Vec::new(), 0);
         for (position, next) in kernel.code().map(Some).chain([None]).enumerate() {
-            if let Some(generated) =
-                routines.next_if(|(stretch, _)| stretch.range.start == position)
-            {
-                let stretch = &generated.0;
-                let inputs = stretch
+            if let Some(compiled) = routines.next_if(|(region, _)| region.range.start == position) {
+                let region = &compiled.0;
+                let inputs = region
                     .inputs
                     .iter()
                     .map(|&input| planner.register(input))
                     .collect();
-                let outputs = stretch
+                let outputs = region
                     .outputs
                     .iter()
                     .map(|&output| planner.define(output))
                     .collect();
-                covered = stretch.range.end;
-                steps.push(Step::Stretch(stretches.len()));
-                stretches.push(Compiled::new(generated, inputs, outputs));
+                covered = region.range.end;
+                steps.push(Step::Region(jit_steps.len()));
+                jit_steps.push(JitStep::new(compiled, inputs, outputs));
             }
             if let Some((value, instruction)) = next {
                 cost_ahead -= planner.cost(value);
@@ -111,7 +109,7 @@ impl Plan {
         let sink = planner.sink(
             isa,
             reports_kept,
-            stretches.last().is_some_and(Compiled::is_sink),
+            jit_steps.last().is_some_and(JitStep::is_sink),
         );
         let plan = Self {
             columns: kernel.columns().to_vec(),
@@ -120,7 +118,7 @@ impl Plan {
             steps,
             reports_kept,
         };
-        (plan, sink, stretches)
+        (plan, sink, jit_steps)
     }
 
     /// The steps before the first that repeats rows, which take each tile once.
@@ -306,7 +304,7 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// If machine code does its work, it reads no register.
+    /// If a JIT region does its work, it reads no register.
     fn sink(&self, isa: Isa, reports_kept: bool, is_done: bool) -> sink::Sink {
         let ty = |value| self.kernel.ty(value);
         let operands = self
@@ -316,7 +314,7 @@ impl<'a> Planner<'a> {
             .into_iter()
             .filter(|_| !is_done);
         let kind = match self.kernel.sink() {
-            Sink::Emit(values) => Kind::Emit {
+            Sink::Emit(values) => SinkKind::Emit {
                 types: values.iter().map(|&value| ty(value)).collect(),
                 outputs: operands.map(|value| self.register(value)).collect(),
                 reports_kept,
@@ -333,9 +331,9 @@ impl<'a> Planner<'a> {
                         mask: self.register(reduction.mask),
                         bits: 0,
                     });
-                Kind::Reduce(totals.collect())
+                SinkKind::Reduce(totals.collect())
             }
-            Sink::Group { keys, folds } => Kind::Group {
+            Sink::Group { keys, folds } => SinkKind::Group {
                 operands: operands.map(|value| self.register(value)).collect(),
                 table: GroupTable::new(isa, keys.len(), folds),
                 none: Groups::new(keys.len(), folds),

@@ -4,17 +4,17 @@ use manylane_kernel::{ReduceOp, Type};
 
 use crate::Isa;
 use crate::layout::BLOCK_ROWS;
-use crate::loops::{Block, Source, blend};
+use crate::loops::{Block, BlockSource, blend};
 use crate::number::{Number, with_type};
 
 /// The partial results of a float sum: four vectors of f64, which hides the latency of an addition.
 /// Other folds are on integers and need only one, since the compiler may reorder those itself.
 const FLOAT_SUM_LANES: usize = 16;
 
-type Fold = dyn Fn(u64, Source, &[u64]) -> u64 + Send;
+type ReduceFn = dyn Fn(u64, BlockSource, &[u64]) -> u64 + Send;
 
 /// One reduction, compiled for its type.
-pub(crate) struct Reducer(Box<Fold>);
+pub(crate) struct Reducer(Box<ReduceFn>);
 
 impl Reducer {
     pub fn new(isa: Isa, op: ReduceOp, ty: Type) -> Self {
@@ -42,7 +42,7 @@ impl Reducer {
     ///
     /// # Safety
     /// `values` holds a block of this reducer's type for each word of `chosen`.
-    pub unsafe fn apply(&self, result: u64, values: Source, chosen: &[u64]) -> u64 {
+    pub unsafe fn apply(&self, result: u64, values: BlockSource, chosen: &[u64]) -> u64 {
         self.0(result, values, chosen)
     }
 }
@@ -53,8 +53,8 @@ fn fold<const LANES: usize, T: Number, K: Number>(
     enter: impl Fn(T) -> K + Copy + Send + 'static,
     merge: impl Fn(K, K) -> K + Copy + Send + 'static,
     leave: impl Fn(K) -> T + Copy + Send + 'static,
-) -> Box<Fold> {
-    Box::new(move |result, values: Source, chosen: &[u64]| {
+) -> Box<ReduceFn> {
+    Box::new(move |result, values: BlockSource, chosen: &[u64]| {
         isa.run(
             #[inline(always)]
             move || {

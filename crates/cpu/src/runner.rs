@@ -7,59 +7,60 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use manylane_kernel::{
-    Chunk, DeviceError, Groups, Holding, Kernel, Morsel, Outcome, Rest, RunStats, Runner, Table,
-    Type,
+    Chunk, DeviceError, Groups, HeldGroups, Kernel, Morsel, Outcome, ResumePoint, RunStats, Runner,
+    Table, Type,
 };
 
-use crate::jit_step::{Compiled, MAX_DIRECT_ROWS, Surroundings, is_readable};
+use crate::jit_step::{JitStep, MAX_DIRECT_ROWS, StepContext, is_readable};
 use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS, Mask};
-use crate::lookahead::Lookahead;
 use crate::plan::{Plan, Step};
+use crate::prefetch::Prefetcher;
 use crate::sink::Sink;
-use crate::tile::{Live, Register, Role, Stash, Tile, first_set};
+use crate::tile::{Live, Register, Role, SavedRegisters, Tile, first_set};
 use crate::{Cpu, bits};
 
-/// After so many turns a run stops with its tile, even if a filter has dropped them all, so that it can be cancelled.
-const MAX_TURNS: usize = 1 << 22;
+/// After so many iterations a run stops with its tile, even if a filter has dropped them all, so
+/// that it can be cancelled.
+const MAX_ITERATIONS: usize = 1 << 22;
 
 pub(crate) struct TileRunner {
     plan: Plan,
     /// The columns that the plan reads: the register, the index and the type of each.
     loads: Vec<(Register, usize, Type)>,
-    state: State,
+    state: RunState,
     /// What to generate code for, once so many more rows have come.
     pending: Option<(Arc<Kernel>, Vec<Table>, usize)>,
-    has_machine_code: bool,
+    uses_jit: bool,
 }
 
 /// All that a run changes.
-struct State {
+struct RunState {
     cpu: Cpu,
     tile: Tile,
-    lookahead: Lookahead,
+    prefetcher: Prefetcher,
     sink: Sink,
-    stretches: Vec<Compiled>,
+    jit_steps: Vec<JitStep>,
     /// Those that no `Each` is using.
-    stashes: Vec<Stash>,
+    spare_saves: Vec<SavedRegisters>,
     /// The row index of the tile's first row.
     first_row: u64,
     threshold: u64,
     /// The first of the tile's rows that is known to fail.
     failed: Option<usize>,
     /// For a plan that repeats rows.
-    tally: Option<Tally>,
+    progress: Option<SinkProgress>,
 }
 
 /// Counts the rows that reach the sink, to say where a run stopped.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct SinkProgress {
     /// The position in the morsel of the tile's first row.
     position: usize,
     to_skip: u64,
     room: usize,
-    turns: usize,
+    iterations: usize,
     /// The last row that reached the sink, and how often it has.
-    last: Rest,
+    last: ResumePoint,
 }
 
 impl Runner for TileRunner {
@@ -70,9 +71,9 @@ impl Runner for TileRunner {
             ));
         }
         let started = Instant::now();
-        self.generate_if_due(morsel.rows());
+        self.jit_if_due(morsel.rows());
         let outcome = self.run_tiles(morsel);
-        if self.has_machine_code {
+        if self.uses_jit {
             stats.machine_code_rows += match outcome {
                 Outcome::Stopped(_, rest) => rest.row,
                 _ => morsel.rows(),
@@ -82,7 +83,7 @@ impl Runner for TileRunner {
         Ok(outcome)
     }
 
-    fn held(&self) -> Holding {
+    fn held(&self) -> HeldGroups {
         self.state.sink.held()
     }
 
@@ -96,7 +97,7 @@ impl TileRunner {
     pub fn new(kernel: Kernel, tables: &[Table], reports_kept: bool, cpu: Cpu) -> Self {
         let (plan, sink, _) = Plan::new(&kernel, tables, reports_kept, cpu.isa, Vec::new());
         let due = cpu
-            .machine_code
+            .jit_mode
             .after_rows()
             .filter(|_| cpu.isa.width().is_some());
         Self {
@@ -105,8 +106,8 @@ impl TileRunner {
         }
     }
 
-    /// Moves to a plan with machine code, if enough rows have come and the system allows it.
-    fn generate_if_due(&mut self, rows: usize) {
+    /// Moves to a plan with JIT regions, if enough rows have come and the system allows it.
+    fn jit_if_due(&mut self, rows: usize) {
         let is_due = |(.., left): &mut (_, _, usize)| {
             *left = left.saturating_sub(rows);
             *left == 0
@@ -116,16 +117,16 @@ impl TileRunner {
             && let Some(routines) = crate::jit::routines(&kernel, cpu)
         {
             let reports_kept = self.plan.reports_kept;
-            let (plan, mut sink, stretches) =
+            let (plan, mut sink, jit_steps) =
                 Plan::new(&kernel, &tables, reports_kept, cpu.isa, routines);
             *self = Self {
-                has_machine_code: sink.inherit(&mut self.state.sink) || !stretches.is_empty(),
-                ..Self::planned(plan, sink, stretches, cpu)
+                uses_jit: sink.inherit(&mut self.state.sink) || !jit_steps.is_empty(),
+                ..Self::planned(plan, sink, jit_steps, cpu)
             };
         }
     }
 
-    fn planned(plan: Plan, sink: Sink, stretches: Vec<Compiled>, cpu: Cpu) -> Self {
+    fn planned(plan: Plan, sink: Sink, jit_steps: Vec<JitStep>, cpu: Cpu) -> Self {
         let loads = plan
             .roles
             .iter()
@@ -137,21 +138,21 @@ impl TileRunner {
         let repeats = plan.steps.iter().any(|s| matches!(s, Step::Each { .. }));
         Self {
             loads: loads.collect(),
-            state: State {
+            state: RunState {
                 cpu,
                 tile: Tile::new(cpu.isa, &plan.roles),
-                lookahead: Lookahead::new(plan.steps_on_all_rows()),
+                prefetcher: Prefetcher::new(plan.steps_on_all_rows()),
                 sink,
-                stretches,
-                stashes: Vec::new(),
+                jit_steps,
+                spare_saves: Vec::new(),
                 first_row: 0,
                 threshold: 0,
                 failed: None,
-                tally: repeats.then(Tally::default),
+                progress: repeats.then(SinkProgress::default),
             },
             plan,
             pending: None,
-            has_machine_code: false,
+            uses_jit: false,
         }
     }
 
@@ -160,22 +161,22 @@ impl TileRunner {
             plan, loads, state, ..
         } = self;
         state.sink.start(morsel.rows());
-        state.stretches.iter_mut().for_each(Compiled::start);
+        state.jit_steps.iter_mut().for_each(JitStep::start);
         (state.threshold, state.failed) = (morsel.threshold, None);
-        if let Some(tally) = &mut state.tally {
-            *tally = Tally {
+        if let Some(progress) = &mut state.progress {
+            *progress = SinkProgress {
                 to_skip: morsel.skip,
                 room: morsel.room.max(1),
-                turns: 0,
-                last: Rest {
+                iterations: 0,
+                last: ResumePoint {
                     row: 0,
                     skip: morsel.skip,
                 },
                 position: 0,
             };
         }
-        let is_one_loop = matches!(plan.steps[..], [Step::Stretch(0)])
-            && state.stretches[0].is_whole()
+        let is_one_loop = matches!(plan.steps[..], [Step::Region(0)])
+            && state.jit_steps[0].is_whole()
             && state
                 .sink
                 .emitted()
@@ -189,14 +190,14 @@ impl TileRunner {
             let most_rows = state.cpu.tile_rows * (MAX_DIRECT_ROWS / MAX_TILE_ROWS);
             for start in (0..direct_rows).step_by(most_rows) {
                 let rows = start..direct_rows.min(start + most_rows);
-                let around = Surroundings {
+                let context = StepContext {
                     first_row: morsel.first_row.wrapping_add(position as u64),
                     threshold: morsel.threshold,
                     sink: &mut state.sink,
                 };
                 // SAFETY: the morsel fits, and the rest was checked just above.
                 let failed =
-                    unsafe { state.stretches[0].run_directly(chunk, rows.clone(), around) };
+                    unsafe { state.jit_steps[0].run_directly(chunk, rows.clone(), context) };
                 if let Some(row) = failed {
                     return Outcome::Failed {
                         row: position + row,
@@ -208,11 +209,11 @@ impl TileRunner {
                 let rows = state.cpu.tile_rows.min(chunk.rows - start);
                 state.first_row = morsel.first_row.wrapping_add(position as u64);
                 state.tile.reset(rows);
-                state.lookahead.clear();
+                state.prefetcher.clear();
                 for &(register, index, ty) in loads.iter() {
                     // SAFETY: the morsel fits, and it is borrowed until the run ends.
                     unsafe { state.tile.load(register, ty, chunk.columns[index], start) };
-                    state.lookahead.add(ty, chunk.columns[index], start + rows);
+                    state.prefetcher.add(ty, chunk.columns[index], start + rows);
                 }
                 state.run_steps(&plan.steps, 0, (chunk, start));
                 if let Some(row) = state.failed {
@@ -222,23 +223,25 @@ impl TileRunner {
                 }
                 state.sink.end_tile(&state.tile, rows);
                 position += rows;
-                match &mut state.tally {
-                    Some(Tally { room: 0, last, .. }) => {
+                match &mut state.progress {
+                    Some(SinkProgress { room: 0, last, .. }) => {
                         return Outcome::Stopped(Box::new(state.sink.outcome()), *last);
                     }
-                    Some(tally) if tally.turns >= MAX_TURNS && position < morsel.rows() => {
-                        let rest = Rest {
+                    Some(progress)
+                        if progress.iterations >= MAX_ITERATIONS && position < morsel.rows() =>
+                    {
+                        let rest = ResumePoint {
                             row: position,
                             skip: 0,
                         };
                         return Outcome::Stopped(Box::new(state.sink.outcome()), rest);
                     }
-                    Some(tally) => tally.position = position,
+                    Some(progress) => progress.position = position,
                     None => {}
                 }
             }
         }
-        match (state.sink.outcome(), state.stretches.last()) {
+        match (state.sink.outcome(), state.jit_steps.last()) {
             (Outcome::Reduced(_), Some(last)) if last.is_sink() => {
                 Outcome::Reduced(last.totals().collect())
             }
@@ -247,12 +250,12 @@ impl TileRunner {
     }
 }
 
-impl State {
+impl RunState {
     /// Takes the tile through `steps` from the one at `first` on, and into the sink. `place` has its chunk,
     /// and the row there at which it starts.
     fn run_steps(&mut self, steps: &[Step], first: usize, place: (&Chunk<'_>, usize)) {
         for (index, step) in steps.iter().enumerate().skip(first) {
-            self.lookahead.reach(index + 1);
+            self.prefetcher.reach(index + 1);
             let tile = &mut self.tile;
             match *step {
                 Step::Compute {
@@ -297,7 +300,7 @@ impl State {
                     tile.keep(unsafe { tile.rows_where(keep) });
                     let left = bits::count(self.cpu.isa, tile.alive());
                     if left == 0 {
-                        return self.lookahead.reach(steps.len());
+                        return self.prefetcher.reach(steps.len());
                     }
                     if (left as f32) < compact_below * tile.rows() as f32 {
                         // SAFETY: the plan lists the live registers with their types.
@@ -309,17 +312,17 @@ impl State {
                     let failing = unsafe { tile.rows_where(condition) };
                     self.note_failure(first_set(&failing));
                 }
-                Step::Stretch(number) => {
-                    let around = Surroundings {
+                Step::Region(number) => {
+                    let context = StepContext {
                         first_row: self.first_row,
                         threshold: self.threshold,
                         sink: &mut self.sink,
                     };
                     // SAFETY: it was planned with these steps and this sink.
                     let failed =
-                        unsafe { self.stretches[number].run(tile, &mut self.lookahead, around) };
+                        unsafe { self.jit_steps[number].run(tile, &mut self.prefetcher, context) };
                     self.note_failure(failed);
-                    if self.stretches[number].is_sink() {
+                    if self.jit_steps[number].is_sink() {
                         return;
                     }
                 }
@@ -335,8 +338,8 @@ impl State {
             }
         }
         if self.failed.is_none() {
-            if let Some(tally) = &mut self.tally {
-                tally.count(&mut self.tile);
+            if let Some(progress) = &mut self.progress {
+                progress.count(&mut self.tile);
             }
             // SAFETY: the sink was planned with these steps, and they have all run.
             unsafe { self.sink.add(&mut self.tile) };
@@ -349,19 +352,25 @@ impl State {
         self.failed = self.failed.into_iter().chain(row).min();
     }
 
-    /// Fills the tile with the turns of its rows, and calls `rest`, as often as it takes.
-    fn each(&mut self, count: Register, turn: Register, live: &Live, rest: impl Fn(&mut Self)) {
-        let mut stash = self.stashes.pop().unwrap_or_default();
+    /// Fills the tile with the iterations of its rows, and calls `rest`, as often as it takes.
+    fn each(
+        &mut self,
+        count: Register,
+        iteration: Register,
+        live: &Live,
+        rest: impl Fn(&mut Self),
+    ) {
+        let mut saved = self.spare_saves.pop().unwrap_or_default();
         // SAFETY: the verifier allows only a `U32` as the count, and the plan lists the live
         // registers with their types.
-        unsafe { self.tile.stash(count, live, &mut stash) };
-        let (mut rows, mut turns) = ([0; MAX_TILE_ROWS], [0; MAX_TILE_ROWS]);
+        unsafe { self.tile.save(count, live, &mut saved) };
+        let (mut rows, mut iterations) = ([0; MAX_TILE_ROWS], [0; MAX_TILE_ROWS]);
         let (mut row, mut taken) = (0, 0);
-        while self.tally.is_some_and(|tally| tally.room > 0) {
+        while self.progress.is_some_and(|progress| progress.room > 0) {
             let mut filled = 0;
-            while row < stash.counts.len() && filled < self.cpu.tile_rows {
-                if taken < stash.counts[row] {
-                    (rows[filled], turns[filled]) = (row as u16, taken);
+            while row < saved.counts.len() && filled < self.cpu.tile_rows {
+                if taken < saved.counts[row] {
+                    (rows[filled], iterations[filled]) = (row as u16, taken);
                     (filled, taken) = (filled + 1, taken + 1);
                 } else {
                     (row, taken) = (row + 1, 0);
@@ -370,22 +379,24 @@ impl State {
             if filled == 0 {
                 break;
             }
-            self.tally
+            self.progress
                 .iter_mut()
-                .for_each(|tally| tally.turns += filled);
-            // SAFETY: the stash was made from these registers and has these rows, and the plan gives
-            // the turn a computed register.
+                .for_each(|progress| progress.iterations += filled);
+            // SAFETY: `saved` was made from these registers and has these rows, and the plan gives
+            // the iteration a computed register.
             unsafe {
-                self.tile.restore(live, &stash, &rows[..filled]);
-                self.tile.output(turn).copy_from_slice(&turns[..filled]);
+                self.tile.restore(live, &saved, &rows[..filled]);
+                self.tile
+                    .output(iteration)
+                    .copy_from_slice(&iterations[..filled]);
             }
             rest(self);
         }
-        self.stashes.push(stash);
+        self.spare_saves.push(saved);
     }
 }
 
-impl Tally {
+impl SinkProgress {
     /// Drops the tile's rows that an earlier run gave, and counts the others.
     fn count(&mut self, tile: &mut Tile) {
         let mut alive: Mask = *tile.alive();
@@ -408,7 +419,7 @@ impl Tally {
                 0
             };
             let skip = before + 1 + origins.take_while(|&origin| origin == row).count() as u64;
-            self.last = Rest { row, skip };
+            self.last = ResumePoint { row, skip };
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Collects the rows that have passed all of a plan's steps.
 
-use manylane_kernel::{ColumnBuf, Emitted, Groups, Holding, Outcome, Scalar, Type};
+use manylane_kernel::{ColumnBuf, Emitted, Groups, HeldGroups, Outcome, Scalar, Type};
 
 use crate::group::GroupTable;
 use crate::reduce::Reducer;
@@ -16,7 +16,7 @@ pub(crate) struct Total {
     pub bits: u64,
 }
 
-pub(crate) enum Kind {
+pub(crate) enum SinkKind {
     Emit {
         types: Vec<Type>,
         outputs: Vec<Register>,
@@ -35,14 +35,14 @@ pub(crate) struct Sink {
     pub isa: Isa,
     /// The registers that it reads.
     pub live: Live,
-    pub kind: Kind,
+    pub kind: SinkKind,
 }
 
 impl Sink {
     /// Begins a morsel of `rows` rows.
     pub fn start(&mut self, rows: usize) {
         match &mut self.kind {
-            Kind::Emit {
+            SinkKind::Emit {
                 types,
                 reports_kept,
                 emitted,
@@ -55,22 +55,22 @@ impl Sink {
                     columns: (columns.map(|&ty| output::with_capacity(ty, rows))).collect(),
                 };
             }
-            Kind::Reduce(totals) => totals.iter_mut().for_each(|t| t.bits = t.identity.bits()),
-            Kind::Group { .. } => {}
+            SinkKind::Reduce(totals) => totals.iter_mut().for_each(|t| t.bits = t.identity.bits()),
+            SinkKind::Group { .. } => {}
         }
     }
 
     /// The rows of the morsel so far, if it emits them.
     pub fn emitted(&mut self) -> Option<&mut Emitted> {
         match &mut self.kind {
-            Kind::Emit { emitted, .. } => Some(emitted),
+            SinkKind::Emit { emitted, .. } => Some(emitted),
             _ => None,
         }
     }
 
-    /// Takes over the groups of `other`, which is for the same kernel. Returns whether it has machine code for them.
+    /// Takes over the groups of `other`, which is for the same kernel. Returns whether it has JIT code for them.
     pub fn inherit(&mut self, other: &mut Self) -> bool {
-        if let (Kind::Group { table, .. }, Kind::Group { table: old, .. }) =
+        if let (SinkKind::Group { table, .. }, SinkKind::Group { table: old, .. }) =
             (&mut self.kind, &mut other.kind)
         {
             std::mem::swap(table, old);
@@ -86,10 +86,10 @@ impl Sink {
     pub unsafe fn add(&mut self, tile: &mut Tile) {
         let left = bits::count(self.isa, tile.alive());
         let compacts = match self.kind {
-            Kind::Emit { .. } => left < tile.rows() && !self.live.is_empty(),
-            Kind::Reduce(_) => false,
+            SinkKind::Emit { .. } => left < tile.rows() && !self.live.is_empty(),
+            SinkKind::Reduce(_) => false,
             // A dropped row costs a fold as much as one that is kept.
-            Kind::Group { .. } => 3 * left < 2 * tile.rows(),
+            SinkKind::Group { .. } => 3 * left < 2 * tile.rows(),
         };
         if left == 0 {
             return;
@@ -101,7 +101,7 @@ impl Sink {
                 tile.compact(&self.live);
             }
             match &mut self.kind {
-                Kind::Emit {
+                SinkKind::Emit {
                     outputs, emitted, ..
                 } => {
                     for (&register, column) in outputs.iter().zip(&mut emitted.columns) {
@@ -109,14 +109,14 @@ impl Sink {
                     }
                     emitted.rows += left;
                 }
-                Kind::Reduce(totals) => {
+                SinkKind::Reduce(totals) => {
                     for total in totals {
                         let chosen = &tile.rows_where(total.mask)[..tile.blocks()];
                         let values = tile.source(total.value);
                         total.bits = total.reducer.apply(total.bits, values, chosen);
                     }
                 }
-                Kind::Group {
+                SinkKind::Group {
                     operands, table, ..
                 } => {
                     let operands: Vec<&[u64]> = operands.iter().map(|&r| tile.values(r)).collect();
@@ -128,7 +128,7 @@ impl Sink {
 
     /// Ends a tile that began with `rows` rows.
     pub fn end_tile(&mut self, tile: &Tile, rows: usize) {
-        if let Kind::Emit { emitted, .. } = &mut self.kind
+        if let SinkKind::Emit { emitted, .. } = &mut self.kind
             && let Some(kept) = &mut emitted.kept
         {
             bits::append(kept, &tile.survivors(), rows);
@@ -138,29 +138,29 @@ impl Sink {
     /// The result of the morsel so far.
     pub fn outcome(&mut self) -> Outcome {
         match &mut self.kind {
-            Kind::Emit { emitted, .. } => {
+            SinkKind::Emit { emitted, .. } => {
                 let shrink = |column: &mut ColumnBuf| column.words.shrink_to_fit();
                 emitted.columns.iter_mut().for_each(shrink);
                 Outcome::Emitted(std::mem::take(emitted))
             }
-            Kind::Reduce(totals) => {
+            SinkKind::Reduce(totals) => {
                 let scalar = |t: &Total| Scalar::from_bits(t.identity.ty(), t.bits).canonical();
                 Outcome::Reduced(totals.iter().map(scalar).collect())
             }
-            Kind::Group { none, .. } => Outcome::Grouped(none.clone()),
+            SinkKind::Group { none, .. } => Outcome::Grouped(none.clone()),
         }
     }
 
-    pub fn held(&self) -> Holding {
+    pub fn held(&self) -> HeldGroups {
         match &self.kind {
-            Kind::Group { table, .. } => table.held(),
-            _ => Holding::default(),
+            SinkKind::Group { table, .. } => table.held(),
+            _ => HeldGroups::default(),
         }
     }
 
     pub fn flush(&mut self) -> Option<Groups> {
         match &mut self.kind {
-            Kind::Group { table, .. } => Some(table.flush()),
+            SinkKind::Group { table, .. } => Some(table.flush()),
             _ => None,
         }
     }

@@ -5,20 +5,20 @@ use manylane_kernel::{
 };
 
 use crate::layout::{BLOCK_ROWS, MAX_TILE_ROWS};
-use crate::{Cpu, Isa, MachineCode};
+use crate::{Cpu, Isa, JitMode};
 
 fn check_everywhere(case: &Case) {
     for isa in Isa::available() {
         for tile_rows in [BLOCK_ROWS, MAX_TILE_ROWS] {
-            for machine_code in [MachineCode::Never, MachineCode::Always] {
+            for jit_mode in [JitMode::Never, JitMode::Always] {
                 let cpu = Cpu {
                     isa,
                     tile_rows,
-                    machine_code,
+                    jit_mode,
                 };
-                let generates = machine_code == MachineCode::Always && isa.width().is_some();
+                let generates = jit_mode == JitMode::Always && isa.width().is_some();
                 if !generates || has_arithmetic(case) {
-                    assert_eq!(has_machine_code(case, cpu), generates, "{}", case.name);
+                    assert_eq!(uses_jit(case, cpu), generates, "{}", case.name);
                 }
                 if let Err(error) = case.check(&cpu) {
                     panic!("{} on {cpu:?}: {error}\n{}", case.name, case.kernel);
@@ -28,7 +28,7 @@ fn check_everywhere(case: &Case) {
     }
 }
 
-fn has_machine_code(case: &Case, cpu: Cpu) -> bool {
+fn uses_jit(case: &Case, cpu: Cpu) -> bool {
     let program = cpu.compile(&case.kernel).unwrap();
     let mut runner = program.start_with(&case.arguments, &case.tables).unwrap();
     let (morsel, mut stats) = (case.morsel(0, &[case.rows]), RunStats::default());
@@ -91,11 +91,11 @@ fn count_below(bound: f64) -> Kernel {
         .unwrap()
 }
 
-/// The rows that went through machine code, of a run that is checked against the tile executor.
+/// The rows that went through JIT code, of a run that is checked against the tile executor.
 fn generated_rows(kernel: &Kernel, rows: usize) -> u64 {
-    let [(want, _), (got, stats)] = [MachineCode::Never, MachineCode::Auto].map(|machine_code| {
+    let [(want, _), (got, stats)] = [JitMode::Never, JitMode::Auto].map(|jit_mode| {
         let program = Cpu::default()
-            .with_machine_code(machine_code)
+            .with_jit_mode(jit_mode)
             .compile(kernel)
             .unwrap();
         let (morsel, mut stats) = (Morsel::single(rows, Vec::new()), RunStats::default());
@@ -123,7 +123,7 @@ fn code_is_generated_only_for_enough_rows() {
 }
 
 #[test]
-fn groups_outlast_the_move_to_machine_code() {
+fn groups_outlast_the_move_to_the_jit() {
     let mut b = Builder::new();
     let index = b.row_index();
     let key = b.binary_with(BinaryOp::And, index, 1);

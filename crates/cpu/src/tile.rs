@@ -8,7 +8,7 @@ use std::slice;
 use manylane_kernel::{Column, Scalar, Type};
 
 use crate::layout::{BLOCK_ROWS, CacheLine, MAX_TILE_ROWS, Mask};
-use crate::loops::{Loop, Operands, Source};
+use crate::loops::{BlockSource, Loop, Operands};
 use crate::number::{Number, with_type};
 use crate::{Isa, bits};
 
@@ -28,10 +28,10 @@ pub(crate) enum Role {
 /// The registers whose values are still needed at some point, which compacting a tile must move.
 pub(crate) type Live = Vec<(Register, Type)>;
 
-/// A tile's live registers, set aside while the turns of its rows go through it.
+/// A tile's live registers, saved while an `Each` reuses the tile for its rows' iterations.
 #[derive(Default)]
-pub(crate) struct Stash {
-    /// The turns of each row: none for one that was dropped.
+pub(crate) struct SavedRegisters {
+    /// The iterations of each row: none for one that was dropped.
     pub counts: Vec<u32>,
     origins: Vec<u16>,
     /// A tile of words for each register.
@@ -45,7 +45,7 @@ pub(crate) struct Tile {
     /// Each register's own memory: a tile of the widest type. Loops read one block of a constant.
     homes: Vec<*mut u8>,
     /// Where each register's value is: at home, or for a column in the caller's chunk.
-    sources: Vec<Source>,
+    sources: Vec<BlockSource>,
     rows: usize,
     alive: Mask,
     is_compacted: bool,
@@ -78,7 +78,7 @@ impl Tile {
                 };
             }
             homes.push(home);
-            sources.push(Source {
+            sources.push(BlockSource {
                 start: home,
                 index_mask,
             });
@@ -115,7 +115,7 @@ impl Tile {
         self.rows.div_ceil(BLOCK_ROWS)
     }
 
-    pub fn source(&self, register: Register) -> Source {
+    pub fn source(&self, register: Register) -> BlockSource {
         self.sources[register.0]
     }
 
@@ -175,20 +175,20 @@ impl Tile {
         unsafe { slice::from_raw_parts_mut(self.homes[register.0].cast(), self.rows) }
     }
 
-    /// Copies the `live` registers to `stash`.
+    /// Copies the `live` registers to `saved`.
     ///
     /// # Safety
     /// `count` holds `U32`s, and each of `live` values of the type given with it.
-    pub unsafe fn stash(&self, count: Register, live: &Live, stash: &mut Stash) {
+    pub unsafe fn save(&self, count: Register, live: &Live, saved: &mut SavedRegisters) {
         // SAFETY: the caller's promise.
         let counts = unsafe { self.values::<u32>(count) }.iter().enumerate();
         let is_alive = |row: usize| (self.alive[row / 64] >> (row % 64)) as u32 & 1;
-        stash.counts.clear();
-        (stash.counts).extend(counts.map(|(row, count)| count * is_alive(row)));
-        stash.origins.clear();
-        (stash.origins).extend((0..self.rows).map(|row| self.origin(row) as u16));
-        (stash.words).resize(stash.words.len().max(live.len() * MAX_TILE_ROWS), 0);
-        for (&(register, ty), to) in live.iter().zip(stash.words.chunks_mut(MAX_TILE_ROWS)) {
+        saved.counts.clear();
+        (saved.counts).extend(counts.map(|(row, count)| count * is_alive(row)));
+        saved.origins.clear();
+        (saved.origins).extend((0..self.rows).map(|row| self.origin(row) as u16));
+        (saved.words).resize(saved.words.len().max(live.len() * MAX_TILE_ROWS), 0);
+        for (&(register, ty), to) in live.iter().zip(saved.words.chunks_mut(MAX_TILE_ROWS)) {
             let len_bytes = ty.len_bytes(self.rows);
             // SAFETY: the caller vouches for the type.
             let from = unsafe { slice::from_raw_parts(self.source(register).start, len_bytes) };
@@ -196,17 +196,17 @@ impl Tile {
         }
     }
 
-    /// Starts on the given `rows` of `stash`.
+    /// Starts on the given `rows` of `saved`.
     ///
     /// # Safety
-    /// `stash` was made from `live`, none of which is a constant, and it has these rows.
-    pub unsafe fn restore(&mut self, live: &Live, stash: &Stash, rows: &[u16]) {
+    /// `saved` was made from `live`, none of which is a constant, and it has these rows.
+    pub unsafe fn restore(&mut self, live: &Live, saved: &SavedRegisters, rows: &[u16]) {
         self.reset(rows.len());
         self.is_compacted = true;
         for (origin, &row) in self.origins.iter_mut().zip(rows) {
-            *origin = stash.origins[usize::from(row)];
+            *origin = saved.origins[usize::from(row)];
         }
-        for (&(register, ty), from) in live.iter().zip(stash.words.chunks(MAX_TILE_ROWS)) {
+        for (&(register, ty), from) in live.iter().zip(saved.words.chunks(MAX_TILE_ROWS)) {
             self.sources[register.0].start = from.as_ptr().cast();
             // SAFETY: the caller's promise.
             unsafe { self.gather(register, ty, rows) };

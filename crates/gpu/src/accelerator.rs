@@ -7,7 +7,7 @@ use manylane_kernel::ordered::Primitives;
 use manylane_kernel::vector::Vectors;
 use manylane_kernel::{Device, DeviceError, Kernel, Morsel, Resident, RunStats, Type};
 
-use crate::{Berth, DeviceInfo, Holdings, Profile};
+use crate::{CacheEntry, DeviceInfo, MemoryUsage, Profile};
 
 /// A [`Device`] with memory of its own.
 pub trait Accelerator: Device {
@@ -29,14 +29,14 @@ pub trait Accelerator: Device {
     /// The same for its work on vectors.
     fn vectors(&self, limit_bytes: u64) -> Result<Arc<dyn Vectors>, DeviceError>;
 
-    /// What this process holds of its memory.
-    fn holdings(&self) -> Holdings;
+    /// This process's usage of its memory.
+    fn memory_usage(&self) -> MemoryUsage;
 
-    /// The copy in `berth`, which is uploaded unless it is there, or none if there is no room.
-    fn keep(
+    /// The copy in `entry`, which is uploaded unless it is there, or none if there is no room.
+    fn cache_column(
         &self,
-        berth: &Arc<Berth>,
-        keep: &Keep<'_>,
+        entry: &Arc<CacheEntry>,
+        request: &CacheRequest<'_>,
         stats: &mut RunStats,
     ) -> Result<Option<Resident>, DeviceError>;
 
@@ -47,9 +47,9 @@ pub trait Accelerator: Device {
     fn measure(&self, limit_bytes: u64) -> Result<Profile, DeviceError>;
 }
 
-/// A column that is to stay on a device.
+/// A column that is to be cached in a device's memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Keep<'a> {
+pub struct CacheRequest<'a> {
     /// A morsel of that one column.
     pub column: &'a Morsel<'a>,
     /// Its type.

@@ -11,8 +11,8 @@ use crate::driver::check_not_forked;
 use crate::driver::cuda::Cuda;
 use crate::driver::opencl::OpenCl;
 use crate::launch::Gpu;
-use crate::sync::{fill, lock};
-use crate::{Accelerator, Api, Capabilities, DeviceInfo, Profile, Store, self_test};
+use crate::sync::{get_or_try_init, lock};
+use crate::{Accelerator, Api, Capabilities, DeviceInfo, DiskCache, Profile, self_test};
 
 /// The devices that `api` offers, real GPUs first. If there are none, the error says why.
 ///
@@ -26,24 +26,24 @@ pub fn list(api: Api) -> Result<Vec<DeviceInfo>, DeviceError> {
         Api::OpenCl => OpenCl::list(),
     }?;
     let hidden = std::env::var("MANYLANE_GPU_WITHOUT").unwrap_or_default();
-    let pose = pose()?;
+    let profile = test_profile()?;
     for device in &mut devices {
         device.capabilities = device.capabilities.without(&hidden)?;
-        if let Some(pose) = pose.filter(|_| device.is_software) {
-            device.capabilities.shares_memory = pose.shares_memory;
+        if let Some(profile) = profile.filter(|_| device.is_software) {
+            device.capabilities.shares_memory = profile.shares_memory;
         }
     }
     Ok(devices)
 }
 
-/// The profile that software devices are to pass for GPUs with, if `MANYLANE_TEST_PROFILE` gives one.
-pub fn pose() -> Result<Option<Profile>, DeviceError> {
+/// The profile with which tests have software devices treated as GPUs, if `MANYLANE_TEST_PROFILE` gives one.
+pub fn test_profile() -> Result<Option<Profile>, DeviceError> {
     let text = std::env::var("MANYLANE_TEST_PROFILE").ok();
-    let pose = text
+    let profile = text
         .filter(|text| !text.is_empty())
         .map(|text| text.parse());
     let refuse = |why| DeviceError::Unavailable(format!("in MANYLANE_TEST_PROFILE, {why}"));
-    pose.transpose().map_err(refuse)
+    profile.transpose().map_err(refuse)
 }
 
 /// Whether this machine may have a GPU, as far as can be told without loading a driver. On Linux, every
@@ -59,7 +59,7 @@ pub fn may_be_present() -> bool {
 }
 
 /// The device at `index` in [`list`]. It is opened once in a process and then shared. A device or driver
-/// that is new to the [cache](Store::usual) must first pass a quick self-test.
+/// that is new to the [cache](DiskCache::usual) must first pass a quick self-test.
 pub fn open(api: Api, index: usize) -> Result<Arc<dyn Accelerator>, DeviceError> {
     type Slot = Arc<Mutex<Option<Result<Arc<dyn Accelerator>, DeviceError>>>>;
     static OPENED: Mutex<BTreeMap<(Api, usize), Slot>> = Mutex::new(BTreeMap::new());
@@ -67,11 +67,11 @@ pub fn open(api: Api, index: usize) -> Result<Arc<dyn Accelerator>, DeviceError>
     check_not_forked()?;
     // Opening can take seconds, so each device has a lock of its own.
     let slot = lock(&OPENED).entry((api, index)).or_default().clone();
-    fill(&slot, || {
-        let store = Store::usual();
-        let gpu = open_unguarded(api, index, &store, |_| {})?;
+    get_or_try_init(&slot, || {
+        let disk_cache = DiskCache::usual();
+        let gpu = open_without_self_test(api, index, &disk_cache, |_| {})?;
         // Wrong results are remembered, and a failed call is tried again.
-        match self_test::guard(&*gpu, &store) {
+        match self_test::check_kernels(&*gpu, &disk_cache) {
             Err(error @ DeviceError::Failed(_)) => Err(error),
             verdict => Ok(verdict.map(|()| gpu)),
         }
@@ -80,10 +80,10 @@ pub fn open(api: Api, index: usize) -> Result<Arc<dyn Accelerator>, DeviceError>
 
 /// The device at `index` in [`list`], opened afresh and with no self-test. It has the capabilities that
 /// `adjust` leaves it.
-pub fn open_unguarded(
+pub fn open_without_self_test(
     api: Api,
     index: usize,
-    store: &Store,
+    disk_cache: &DiskCache,
     adjust: impl FnOnce(&mut Capabilities),
 ) -> Result<Arc<dyn Accelerator>, DeviceError> {
     let devices = list(api)?;
@@ -98,7 +98,7 @@ pub fn open_unguarded(
     };
     adjust(&mut info.capabilities);
     Ok(match api {
-        Api::Cuda => Arc::new(Gpu::open(|| Cuda::open(index), info, store.clone())?),
-        Api::OpenCl => Arc::new(Gpu::open(|| OpenCl::open(index), info, store.clone())?),
+        Api::Cuda => Arc::new(Gpu::open(|| Cuda::open(index), info, disk_cache.clone())?),
+        Api::OpenCl => Arc::new(Gpu::open(|| OpenCl::open(index), info, disk_cache.clone())?),
     })
 }

@@ -27,12 +27,13 @@
 //! | `accelerator`, `profile` | What placement needs of a device: its memory and its speeds |
 //! | `self_test` | Checks a device against the reference before its first use |
 //! | `memory` | Memory accounting, and the cache of resident columns |
-//! | `store` | The cache on disk |
+//! | `disk_cache` | The cache on disk |
 //! | `driver` | Lists, compiles, allocates, copies, launches and waits, once for each API |
 
 mod accelerator;
 mod compile;
 mod devices;
+mod disk_cache;
 mod driver;
 mod info;
 mod launch;
@@ -41,20 +42,19 @@ mod memory;
 mod print;
 mod profile;
 mod self_test;
-mod store;
 mod sync;
 #[doc(hidden)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use accelerator::{Accelerator, Keep};
+pub use accelerator::{Accelerator, CacheRequest};
 pub use compile::{compile_for_cuda, nvrtc_status, set_wheel_folders, source};
-pub use devices::{list, may_be_present, open, open_unguarded, pose};
+pub use devices::{list, may_be_present, open, open_without_self_test, test_profile};
+pub use disk_cache::DiskCache;
 pub use driver::cuda::{Upload, Uploader};
 pub use info::{Api, Capabilities, DRIVER_ADVICE, DeviceInfo};
 pub use launch::programs_built;
 pub use layout::RESIDENT_COLUMNS;
-pub use memory::{Berth, Holdings, Shares};
+pub use memory::{CacheEntry, MemoryBudget, MemoryUsage};
 pub use profile::Profile;
-pub use store::Store;

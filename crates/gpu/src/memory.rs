@@ -1,6 +1,6 @@
-//! Counts a device's memory, and keeps columns on it while there is room.
+//! Memory accounting for a device, and its LRU cache of resident columns.
 //!
-//! A limit is [shared out](Shares). The queues' buffers keep to their part by their number and size.
+//! A limit is [split](MemoryBudget). The queues' buffers keep to their part by their number and size.
 //! Columns and joins' tables take the rest, from which the column used least recently is evicted first.
 
 use std::sync::{Arc, Mutex, Weak};
@@ -23,16 +23,16 @@ pub const MAX_BUFFER_BYTES: u64 = 64 << 20;
 
 /// How a limit on a device's memory is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shares {
+pub struct MemoryBudget {
     /// The morsels that can be on the device at once.
     pub queues: usize,
     /// The size of each buffer of a queue.
     pub buffer_bytes: usize,
     /// The room for resident columns and the tables of joins.
-    pub kept_bytes: u64,
+    pub resident_bytes: u64,
 }
 
-impl Shares {
+impl MemoryBudget {
     /// The least limit that has buffers of this size.
     pub(crate) fn least_limit(buffer_bytes: usize) -> u64 {
         let queues = if buffer_bytes as u64 > GOOD_BUFFER_BYTES {
@@ -51,33 +51,33 @@ impl Shares {
         Self {
             queues: queues as usize,
             buffer_bytes: buffer_bytes as usize,
-            kept_bytes: limit_bytes - queues * BUFFERS * buffer_bytes,
+            resident_bytes: limit_bytes - queues * BUFFERS * buffer_bytes,
         }
     }
 }
 
-/// What this process holds of a device's memory.
+/// This process's usage of a device's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Holdings {
+pub struct MemoryUsage {
     /// All of it.
     pub len_bytes: u64,
     /// The part that is columns and tables.
-    pub kept_bytes: u64,
+    pub resident_bytes: u64,
     /// The most that it has ever been.
     pub peak_bytes: u64,
 }
 
-/// The place for one device's copy of a column that never changes. The column's owner owns it, so the
+/// The cache's entry for one device's copy of a column that never changes. The column's owner owns it, so the
 /// copy ends with the column and cannot be stale.
 #[derive(Debug, Default)]
-pub struct Berth {
+pub struct CacheEntry {
     /// With the time of its last use.
     copy: Mutex<Option<(Resident, Instant)>>,
     /// Held by the thread that uploads, while others that want the column wait.
-    pub(crate) filling: Mutex<()>,
+    pub(crate) uploading: Mutex<()>,
 }
 
-impl Berth {
+impl CacheEntry {
     /// The copy, which is not evicted while the result lives.
     pub fn get(&self) -> Option<Resident> {
         let mut copy = lock(&self.copy);
@@ -116,17 +116,17 @@ pub struct ColumnCopy<D: Driver> {
 /// Device memory that is counted.
 pub struct Allocation<D: Driver> {
     pub buffer: D::Buffer,
-    pub claim: Claim,
+    pub reservation: Reservation,
 }
 
 /// Bytes that count as held until this is dropped.
-pub struct Claim {
-    memory: Arc<Memory>,
+pub struct Reservation {
+    memory: Arc<MemoryTracker>,
     pub len_bytes: usize,
-    is_kept: bool,
+    is_resident: bool,
 }
 
-impl Claim {
+impl Reservation {
     pub fn allocate<D: Driver>(self, driver: &D, is_shared: bool) -> Result<Allocation<D>> {
         let buffer = match is_shared {
             true => driver.allocate_shared(self.len_bytes),
@@ -134,84 +134,84 @@ impl Claim {
         }?;
         Ok(Allocation {
             buffer,
-            claim: self,
+            reservation: self,
         })
     }
 
-    pub fn is_of(&self, memory: &Arc<Memory>) -> bool {
+    pub fn is_of(&self, memory: &Arc<MemoryTracker>) -> bool {
         Arc::ptr_eq(&self.memory, memory)
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut holdings = lock(&self.memory.holdings);
-        holdings.len_bytes -= self.len_bytes as u64;
-        holdings.kept_bytes -= self.len_bytes as u64 * u64::from(self.is_kept);
+        let mut usage = lock(&self.memory.usage);
+        usage.len_bytes -= self.len_bytes as u64;
+        usage.resident_bytes -= self.len_bytes as u64 * u64::from(self.is_resident);
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Memory {
-    holdings: Mutex<Holdings>,
+pub struct MemoryTracker {
+    usage: Mutex<MemoryUsage>,
     /// Also held while room is made and taken.
-    berths: Mutex<Vec<Weak<Berth>>>,
+    entries: Mutex<Vec<Weak<CacheEntry>>>,
 }
 
-impl Memory {
-    pub fn holdings(&self) -> Holdings {
-        *lock(&self.holdings)
+impl MemoryTracker {
+    pub fn usage(&self) -> MemoryUsage {
+        *lock(&self.usage)
     }
 
     /// Counts a queue's buffer.
-    pub fn claim(self: &Arc<Self>, len_bytes: usize) -> Claim {
+    pub fn reserve(self: &Arc<Self>, len_bytes: usize) -> Reservation {
         self.count(len_bytes, false)
     }
 
-    fn count(self: &Arc<Self>, len_bytes: usize, is_kept: bool) -> Claim {
-        let mut holdings = lock(&self.holdings);
-        holdings.len_bytes += len_bytes as u64;
-        holdings.kept_bytes += len_bytes as u64 * u64::from(is_kept);
-        holdings.peak_bytes = holdings.peak_bytes.max(holdings.len_bytes);
-        Claim {
+    fn count(self: &Arc<Self>, len_bytes: usize, is_resident: bool) -> Reservation {
+        let mut usage = lock(&self.usage);
+        usage.len_bytes += len_bytes as u64;
+        usage.resident_bytes += len_bytes as u64 * u64::from(is_resident);
+        usage.peak_bytes = usage.peak_bytes.max(usage.len_bytes);
+        Reservation {
             memory: self.clone(),
             len_bytes,
-            is_kept,
+            is_resident,
         }
     }
 
     /// Counts a column or a table, if evicting columns last used before `since` makes room for it.
     /// Sparing the later ones keeps a scan that is too large from evicting its own start.
-    pub fn claim_kept(
+    pub fn reserve_resident(
         self: &Arc<Self>,
         len_bytes: usize,
-        shares: Shares,
+        budget: MemoryBudget,
         since: Instant,
-    ) -> Option<Claim> {
-        let room = shares.kept_bytes.checked_sub(len_bytes as u64)?;
-        let mut berths = lock(&self.berths);
-        let is_over = || self.holdings().kept_bytes > room;
+    ) -> Option<Reservation> {
+        let room = budget.resident_bytes.checked_sub(len_bytes as u64)?;
+        let mut entries = lock(&self.entries);
+        let is_over = || self.usage().resident_bytes > room;
         if is_over() {
-            berths.retain(|berth| berth.upgrade().is_some_and(|berth| berth.is_filled()));
-            let live = berths.iter().filter_map(Weak::upgrade);
-            let idle = live.filter_map(|berth| Some((berth.idle_since()?, berth)));
+            entries.retain(|entry| entry.upgrade().is_some_and(|entry| entry.is_filled()));
+            let live = entries.iter().filter_map(Weak::upgrade);
+            let idle = live.filter_map(|entry| Some((entry.idle_since()?, entry)));
             let mut idle: Vec<_> = idle.filter(|(used, _)| *used < since).collect();
             idle.sort_by_key(|(used, _)| *used);
             let evicted = idle.iter().take_while(|_| is_over());
-            evicted.for_each(|(_, berth)| berth.evict());
+            evicted.for_each(|(_, entry)| entry.evict());
         }
         (!is_over()).then(|| self.count(len_bytes, true))
     }
 
-    pub fn fill(&self, berth: &Arc<Berth>, copy: Resident) {
-        *lock(&berth.copy) = Some((copy, Instant::now()));
-        let mut berths = lock(&self.berths);
-        berths.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(berth));
-        berths.push(Arc::downgrade(berth));
+    pub fn insert(&self, entry: &Arc<CacheEntry>, copy: Resident) {
+        *lock(&entry.copy) = Some((copy, Instant::now()));
+        let mut entries = lock(&self.entries);
+        entries.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(entry));
+        entries.push(Arc::downgrade(entry));
     }
 
     pub fn evict_all(&self) {
-        let berths = std::mem::take(&mut *lock(&self.berths));
-        (berths.iter().filter_map(Weak::upgrade)).for_each(|berth| berth.evict());
+        let entries = std::mem::take(&mut *lock(&self.entries));
+        (entries.iter().filter_map(Weak::upgrade)).for_each(|entry| entry.evict());
     }
 }

@@ -5,7 +5,7 @@ use manylane_kernel::ordered::Primitives;
 use manylane_kernel::suite::{CaseError, PrimitiveCase, VectorCase, quick_cases};
 use manylane_kernel::vector::Vectors;
 
-use crate::{Accelerator, Store};
+use crate::{Accelerator, DiskCache};
 
 /// More than a work-group has lanes.
 const QUICK_ROWS: usize = 300;
@@ -14,47 +14,50 @@ const QUICK_ROWS: usize = 300;
 const QUICK_SHAPE: [usize; 3] = [19, 16, 21];
 
 /// Refuses a device whose kernels give wrong results.
-pub(crate) fn guard(gpu: &dyn Accelerator, store: &Store) -> Result<(), DeviceError> {
+pub(crate) fn check_kernels(
+    gpu: &dyn Accelerator,
+    disk_cache: &DiskCache,
+) -> Result<(), DeviceError> {
     let verdicts = || {
         let cases = quick_cases().into_iter();
         cases.map(|case| (case.check(gpu), case.name))
     };
-    vouch(gpu, store, "self-test", verdicts).inspect(|()| gpu.release())
+    check_once(gpu, disk_cache, "self-test", verdicts).inspect(|()| gpu.release())
 }
 
 /// The same for its `primitives`, which few queries need.
-pub(crate) fn guard_primitives(
+pub(crate) fn check_primitives(
     gpu: &dyn Accelerator,
     primitives: &dyn Primitives,
-    store: &Store,
+    disk_cache: &DiskCache,
 ) -> Result<(), DeviceError> {
     let verdicts =
         || PrimitiveCase::all().map(|case| (case.check(primitives, &[QUICK_ROWS]), case.name()));
-    vouch(gpu, store, "self-test of the primitives", verdicts)
+    check_once(gpu, disk_cache, "self-test of the primitives", verdicts)
 }
 
 /// The same for its `vectors`.
-pub(crate) fn guard_vectors(
+pub(crate) fn check_vectors(
     gpu: &dyn Accelerator,
     vectors: &dyn Vectors,
-    store: &Store,
+    disk_cache: &DiskCache,
 ) -> Result<(), DeviceError> {
     let verdicts =
         || VectorCase::all().map(|case| (case.check(vectors, &[QUICK_SHAPE]), case.name()));
-    vouch(gpu, store, "self-test of the vectors", verdicts)
+    check_once(gpu, disk_cache, "self-test of the vectors", verdicts)
 }
 
 /// A device that passes is not checked again until it, its driver or manylane changes.
-fn vouch<I: Iterator<Item = (Result<(), CaseError>, String)>>(
+fn check_once<I: Iterator<Item = (Result<(), CaseError>, String)>>(
     gpu: &dyn Accelerator,
-    store: &Store,
+    disk_cache: &DiskCache,
     test: &str,
     verdicts: impl FnOnce() -> I,
 ) -> Result<(), DeviceError> {
     let (info, version) = (gpu.info(), env!("CARGO_PKG_VERSION"));
     let has = format!("{:?}", info.capabilities);
     let key = [test, gpu.identity(), &has, version];
-    if store.get(&key).is_some() {
+    if disk_cache.get(&key).is_some() {
         return Ok(());
     }
     for (verdict, name) in verdicts() {
@@ -70,6 +73,6 @@ fn vouch<I: Iterator<Item = (Result<(), CaseError>, String)>>(
             }
         }
     }
-    store.put(&key, b"passed");
+    disk_cache.put(&key, b"passed");
     Ok(())
 }

@@ -10,7 +10,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// The value in `slot`, which one thread makes while the others wait. A failure is not kept.
-pub(crate) fn fill<T: Clone>(
+pub(crate) fn get_or_try_init<T: Clone>(
     slot: &Mutex<Option<T>>,
     make: impl FnOnce() -> Result<T, DeviceError>,
 ) -> Result<T, DeviceError> {

@@ -101,7 +101,7 @@ pub struct Morsel<'a> {
     /// What [`Op::Threshold`](crate::Op::Threshold) gives.
     pub threshold: u64,
     /// The times that the first row has reached the sink in earlier runs, which are left out of this
-    /// one. It is zero, or comes from a [`Rest`].
+    /// one. It is zero, or comes from a [`ResumePoint`].
     pub skip: u64,
     /// The rows that may reach the sink before a run [stops](Outcome::Stopped). At least one.
     pub room: usize,
@@ -111,9 +111,9 @@ pub struct Morsel<'a> {
     pub resident_row: usize,
 }
 
-/// Where the next run must take up a morsel.
+/// Where the next run resumes a morsel whose run stopped early.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rest {
+pub struct ResumePoint {
     /// The position in the morsel of the first row that is not done.
     pub row: usize,
     /// That run's [`Morsel::skip`]. Unless the sink emits rows, only the device that gave this can
@@ -136,7 +136,7 @@ impl<'a> Morsel<'a> {
     }
 
     /// What is left of this morsel from `rest` up to the row `end`. Its columns have these `types`.
-    pub fn part(&self, types: &[Type], rest: Rest, end: usize) -> Self {
+    pub fn part(&self, types: &[Type], rest: ResumePoint, end: usize) -> Self {
         let mut passed = 0;
         let chunks = self.chunks.iter().filter_map(|chunk| {
             let [from, to] = [rest.row, end].map(|row| row.saturating_sub(passed).min(chunk.rows));
@@ -284,7 +284,7 @@ pub enum Outcome {
     Grouped(Groups),
     /// The result of the rows up to some point, after which the morsel had no more room or had run long.
     /// Only a kernel that [repeats](crate::Kernel::repeats) rows or groups them stops.
-    Stopped(Box<Outcome>, Rest),
+    Stopped(Box<Outcome>, ResumePoint),
     /// A row raised [`Op::Fail`](crate::Op::Fail), and the morsel gives nothing. Groups that the
     /// runner holds are then of no use.
     Failed {

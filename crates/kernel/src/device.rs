@@ -42,8 +42,8 @@ pub trait Runner: Send {
     fn limit_memory(&mut self, _len_bytes: u64) {}
 
     /// The groups that it keeps from one run to the next. Only a device that cannot be lost keeps any.
-    fn held(&self) -> Holding {
-        Holding::default()
+    fn held(&self) -> HeldGroups {
+        HeldGroups::default()
     }
 
     /// Gives up the groups that it holds.
@@ -52,9 +52,9 @@ pub trait Runner: Send {
     }
 }
 
-/// How much a runner holds.
+/// The groups that a runner holds between runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Holding {
+pub struct HeldGroups {
     /// The number of groups.
     pub groups: usize,
     /// The rows that were folded into them.

@@ -244,10 +244,10 @@ impl Index {
             if repeats {
                 let (count, one) = (b.binary(Sub, end, start), b.constant(1_u32));
                 let count = b.select(probe.found, count, one);
-                let turn = b.each(count);
-                let taken = b.binary(Add, turn, one);
+                let iteration = b.each(count);
+                let taken = b.binary(Add, iteration, one);
                 is_last = b.compare(CompareOp::Eq, taken, count);
-                position = b.binary(Add, start, turn);
+                position = b.binary(Add, start, iteration);
             }
         }
         if let Some(rows) = &self.rows {

@@ -33,14 +33,14 @@
 //! | [`Index`], [`table`] | A join's index, and the code that searches it |
 //! | [`ordered`] | The primitives of sorts and windows, which see whole columns |
 //! | [`vector`] | Distances, matrix products and Fourier transforms |
-//! | [`Effort`] | What a row costs, by which a device is chosen |
+//! | [`Cost`] | What a row costs, by which a device is chosen |
 //! | [`Device`] | What a back end implements |
 //! | [`suite`] | The checks that every device must pass |
 
 mod builder;
+mod cost;
 mod data;
 mod device;
-mod effort;
 pub mod group;
 mod index;
 mod kernel;
@@ -61,9 +61,9 @@ pub mod vector;
 mod verify;
 
 pub use builder::Builder;
-pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, Rest};
-pub use device::{Device, Holding, Program, Runner};
-pub use effort::Effort;
+pub use cost::Cost;
+pub use data::{Chunk, Column, ColumnBuf, Emitted, Morsel, Outcome, ResumePoint};
+pub use device::{Device, HeldGroups, Program, Runner};
 pub use group::{Fold, Groups};
 pub use half::f16;
 pub use index::{Bind, Index, MAX_INDEX_ROWS, Match, Probe};

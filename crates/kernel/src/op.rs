@@ -33,7 +33,7 @@ pub enum Op {
     /// [column of vectors](crate::Builder::lists).
     Measure(Metric, Value, Other),
     /// Takes the row through the rest of the code as many times as a `U32` says, and gives the
-    /// number of each turn, from zero.
+    /// number of each iteration, from zero.
     Each(Value),
     /// An operation whose operand has the type of its result.
     Unary(UnaryOp, Value),

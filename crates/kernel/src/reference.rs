@@ -23,7 +23,7 @@ pub fn run_with(
     tables: &[Table],
     morsel: &Morsel<'_>,
 ) -> Outcome {
-    let mut machine = Machine {
+    let mut interpreter = Interpreter {
         kernel,
         arguments,
         tables,
@@ -35,16 +35,21 @@ pub fn run_with(
     let mut kept = Vec::new();
     for chunk in &morsel.chunks {
         for row in 0..chunk.rows {
-            let before = machine.rows.len();
-            machine.values.clear();
-            if machine.fails(chunk, row, kept.len()) {
+            let before = interpreter.rows.len();
+            interpreter.values.clear();
+            if interpreter.fails(chunk, row, kept.len()) {
                 return Outcome::Failed { row: kept.len() };
             }
-            kept.push(Scalar::from(machine.rows.len() > before));
+            kept.push(Scalar::from(interpreter.rows.len() > before));
         }
     }
-    let rows = &machine.rows[machine.rows.len().min(morsel.skip as usize)..];
-    let place = |value: Value| machine.operands.iter().position(|&known| known == value);
+    let rows = &interpreter.rows[interpreter.rows.len().min(morsel.skip as usize)..];
+    let place = |value: Value| {
+        interpreter
+            .operands
+            .iter()
+            .position(|&known| known == value)
+    };
     let place = |value| place(value).expect("the sink reads it");
     let column = |value| -> Vec<Scalar> {
         let place = place(value);
@@ -77,7 +82,7 @@ pub fn run_with(
     }
 }
 
-struct Machine<'a> {
+struct Interpreter<'a> {
     kernel: &'a Kernel,
     arguments: &'a [Scalar],
     tables: &'a [Table],
@@ -90,7 +95,7 @@ struct Machine<'a> {
     rows: Vec<Vec<Scalar>>,
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     /// Takes `row` of `chunk`, which is at `position` in the morsel, through the rest of the code.
     fn fails(&mut self, chunk: &Chunk<'_>, row: usize, position: usize) -> bool {
         for (value, Instruction { op, ty }) in self.kernel.code().skip(self.values.len()) {
@@ -117,9 +122,9 @@ impl Machine<'_> {
                     metric.measure(vector(a), other).into()
                 }
                 Op::Each(count) => {
-                    return (0..of(count).bits() as u32).any(|turn| {
+                    return (0..of(count).bits() as u32).any(|iteration| {
                         self.values.truncate(value.index());
-                        self.values.push(turn.into());
+                        self.values.push(iteration.into());
                         self.fails(chunk, row, position)
                     });
                 }

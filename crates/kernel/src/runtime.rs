@@ -28,7 +28,7 @@ pub struct RunStats {
     pub bytes_downloaded: u64,
     /// Input bytes read from copies that were on the device already.
     pub bytes_resident: u64,
-    /// Rows that the CPU took through generated machine code.
+    /// Rows that the CPU took through JIT-compiled code.
     pub machine_code_rows: u64,
     /// Time spent packing and copying, in both directions.
     pub copy_time: Duration,

@@ -21,26 +21,29 @@ const PREFETCHED_BYTES: usize = 1 << 19;
 
 /// The values that a key word may have in an array: `len` of them from `least` on, wrapping.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Span {
+pub(super) struct KeyRange {
     least: u64,
     len: u64,
 }
 
-pub(super) enum Index {
+pub(super) enum GroupIndex {
     /// The number of each key's group, or zero. A last cell stands for all keys outside the spans.
-    Array { spans: Vec<Span>, cells: Vec<u32> },
+    Array {
+        spans: Vec<KeyRange>,
+        cells: Vec<u32>,
+    },
     /// Each slot is the high half of a hash and then a group's number, or zero. At most half are
     /// taken, and their count is a power of two.
     Hash { slots: Vec<u64> },
 }
 
-impl Default for Index {
+impl Default for GroupIndex {
     fn default() -> Self {
         Self::Hash { slots: Vec::new() }
     }
 }
 
-impl Index {
+impl GroupIndex {
     pub fn len_bytes(&self) -> usize {
         match self {
             Self::Array { cells, .. } => 4 * cells.len(),
@@ -158,7 +161,7 @@ fn slots_for(groups: usize) -> usize {
 }
 
 /// A span of at most `most` values that holds `values`. One that outgrows `old` at least doubles.
-fn span(values: impl Iterator<Item = u64>, old: Option<Span>, most: u64) -> Option<Span> {
+fn span(values: impl Iterator<Item = u64>, old: Option<KeyRange>, most: u64) -> Option<KeyRange> {
     // As signed numbers, so that small negative ones lie beside small positive ones.
     let (mut least, mut greatest) = (i64::MAX, i64::MIN);
     for value in values {
@@ -169,13 +172,13 @@ fn span(values: impl Iterator<Item = u64>, old: Option<Span>, most: u64) -> Opti
     }
     let (least, needed) = (least as u64, greatest.abs_diff(least).saturating_add(1));
     let span = match old {
-        None => Span { least, len: needed },
+        None => KeyRange { least, len: needed },
         Some(old) if least.wrapping_sub(old.least).saturating_add(needed) <= old.len => old,
         Some(old) => {
             let len = needed.max(2 * old.len);
             let grows_down = (least.wrapping_sub(old.least) as i64) < 0;
             let least = least.wrapping_sub(if grows_down { len - needed } else { 0 });
-            Span { least, len }
+            KeyRange { least, len }
         }
     };
     (span.len <= most).then_some(span)
@@ -205,7 +208,7 @@ fn append(groups: &mut Groups, keys: &[&[u64]], row: usize, count: &mut u32) -> 
 /// Returns whether every key lay within the spans.
 fn in_array(
     isa: Isa,
-    spans: &[Span],
+    spans: &[KeyRange],
     cells: &mut [u32],
     groups: &mut Groups,
     keys: &[&[u64]],

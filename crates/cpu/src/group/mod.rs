@@ -1,9 +1,9 @@
 //! The grouping sink: a table of groups that lasts from one morsel to the next.
 //!
 //! Groups lie one after another in the order of their arrival, each as its key and its state. An
-//! [index](index::Index) finds them, and can change its kind without moving them. A tile's rows
+//! [index](index::GroupIndex) finds them, and can change its kind without moving them. A tile's rows
 //! are first given their groups' places, and then each fold takes one pass, or
-//! machine code does all folds in one. Where many rows in a row have one key, they go as [runs].
+//! a JIT-compiled loop does all folds in one. Where many rows in a row have one key, they go as [runs].
 
 mod index;
 mod runs;
@@ -12,12 +12,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use manylane_kernel::group::{Moments, wide};
-use manylane_kernel::{Fold, Groups, Holding};
+use manylane_kernel::{Fold, Groups, HeldGroups};
 
-use crate::jit::{Request, Routine, supports_folds};
+use crate::jit::{Routine, RoutineSpec, supports_folds};
 use crate::layout::{MAX_TILE_ROWS, Mask};
 use crate::{Isa, bits};
-use index::Index;
+use index::GroupIndex;
 
 const SMALL_GROUPS: usize = 1 << 16;
 
@@ -27,9 +27,9 @@ pub(crate) struct GroupTable {
     folds: Vec<Fold>,
     /// The first is no group. Dropped rows are folded into it, which spares the loops a test.
     groups: Groups,
-    index: Index,
+    index: GroupIndex,
     rows: usize,
-    /// Machine code for all folds at once, and its slots.
+    /// The JIT-compiled loop for all folds at once, and its slots.
     routine: Option<(Arc<Routine>, Vec<u64>)>,
     /// Those of the last tile.
     runs: Vec<Range<usize>>,
@@ -44,23 +44,23 @@ impl GroupTable {
             key_words,
             folds: folds.to_vec(),
             groups,
-            index: Index::default(),
+            index: GroupIndex::default(),
             rows: 0,
             routine: None,
             runs: Vec::new(),
         }
     }
 
-    /// Moves to machine code, if it can. Returns whether it did.
+    /// Moves to a JIT-compiled loop, if it can. Returns whether it did.
     pub fn generate(&mut self) -> bool {
         let is_possible = self.isa.width().is_some() && supports_folds(&self.folds);
-        let request = is_possible.then(|| Request::Folds(self.folds.clone(), self.groups.stride));
-        self.routine = request.and_then(|request| Some((Routine::get(&request)?, Vec::new())));
+        let spec = is_possible.then(|| RoutineSpec::Folds(self.folds.clone(), self.groups.stride));
+        self.routine = spec.and_then(|spec| Some((Routine::get(&spec)?, Vec::new())));
         self.routine.is_some()
     }
 
-    pub fn held(&self) -> Holding {
-        Holding {
+    pub fn held(&self) -> HeldGroups {
+        HeldGroups {
             groups: self.groups.len() - 1,
             rows: self.rows,
             len_bytes: 8 * self.groups.words.capacity() + self.index.len_bytes(),

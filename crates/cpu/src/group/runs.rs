@@ -20,7 +20,7 @@ pub(super) const MAX_RUNS: usize = MAX_TILE_ROWS / MIN_ROWS + 1;
 /// The rows that are compared, or added, at once.
 const LANES: usize = 16;
 
-/// Fills `runs` with the rows that are `alive`. Returns `false`, after a glance, if their runs are short.
+/// Fills `runs` with the rows that are `alive`. Returns `false`, after a short sample, if their runs are short.
 pub(super) fn find(
     isa: Isa,
     keys: &[&[u64]],

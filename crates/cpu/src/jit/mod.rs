@@ -13,8 +13,8 @@ mod x86;
 use std::sync::Arc;
 
 pub(crate) use partition::routines;
-pub(crate) use region::Stretch;
-pub(crate) use x86::{COPIES, Request, Routine, supports_folds};
+pub(crate) use region::JitRegion;
+pub(crate) use x86::{COPIES, Routine, RoutineSpec, supports_folds};
 
 /// A region with its machine code.
-pub(crate) type Generated = (Stretch, Arc<Routine>);
+pub(crate) type CompiledRegion = (JitRegion, Arc<Routine>);

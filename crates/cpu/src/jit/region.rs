@@ -7,8 +7,8 @@ use manylane_kernel::{Instruction, Kernel, Reduction, Value};
 
 use crate::isa::Width;
 
-/// The code finds all in *slots*. These have the addresses of the rows that are alive, of those that
-/// fail, and of each row's place before any compaction.
+/// The code takes its arguments as an array of *slots*. These have the addresses of the rows that
+/// are alive, of those that fail, and of each row's place before any compaction.
 pub(crate) const ALIVE: usize = 0;
 pub(crate) const FAILING: usize = 1;
 pub(crate) const ORIGINS: usize = 2;
@@ -18,9 +18,9 @@ pub(crate) const THRESHOLD: usize = 4;
 /// From here on are the addresses of the inputs, the outputs, the prefetches and the emitted columns.
 pub(crate) const STREAMS: usize = 5;
 
-/// All that the code depends on.
+/// All that the code depends on, and so its key in the JIT's cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stretch {
+pub(crate) struct JitRegion {
     pub width: Width,
     pub kernel: Arc<Kernel>,
     pub range: Range<usize>,
@@ -34,7 +34,7 @@ pub(crate) struct Stretch {
     pub totals: Vec<Reduction>,
 }
 
-impl Stretch {
+impl JitRegion {
     pub fn code(&self) -> impl Iterator<Item = (Value, Instruction)> {
         self.kernel
             .code()

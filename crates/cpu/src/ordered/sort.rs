@@ -41,7 +41,7 @@ pub(super) fn sort(keys: &[&[u64]]) -> Vec<u32> {
     let len = keys[0].len();
     let mut rows: Vec<u32> = (0..len as u32).collect();
     let (mut items, mut spare) = (vec![0; len], vec![0; len]);
-    // Stretches of `rows` that tie on the keys before some place. A stack, since keys may be many.
+    // Ranges of `rows` that tie on the keys before some place. A stack, since keys may be many.
     let mut pending = vec![(0..len, 0)];
     while let Some((range, place)) = pending.pop() {
         let (start, keys) = (range.start, &keys[place..]);

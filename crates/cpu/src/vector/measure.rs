@@ -7,10 +7,10 @@ use crate::Isa;
 
 const LANES: usize = 8;
 
-/// The places of each vector that are turned into lanes at once. Both sides stay in the L1 cache.
+/// The places of each vector that are transposed into lanes at once. Both sides stay in the L1 cache.
 const STEP: usize = 64;
 
-type Step = [[f64; LANES]; STEP];
+type Transposed = [[f64; LANES]; STEP];
 
 /// Gives `take` the result for each of `pairs`, with its label and in its order. Each side has one type.
 pub(crate) fn measure<'a, L: Copy>(
@@ -41,14 +41,14 @@ fn add_up(
     metric: Metric,
     sides: &[[List<'_>; LANES]; 2],
     len: usize,
-    steps: &mut [Step; 2],
+    steps: &mut [Transposed; 2],
 ) -> [[f64; LANES]; 3] {
     let mut sums = [[0.0; LANES]; 3];
     for start in (0..len).step_by(STEP) {
         let count = STEP.min(len - start);
         for (side, step) in sides.iter().zip(&mut *steps) {
             with_number!(side[0].element, T => {
-                turn(isa, side.map(|list| &list.numbers::<T>()[start..][..count]), step)
+                transpose(isa, side.map(|list| &list.numbers::<T>()[start..][..count]), step)
             });
         }
         let terms = || steps[0][..count].iter().zip(&steps[1]);
@@ -82,7 +82,7 @@ fn add<'a>(
 }
 
 /// Puts each of `rows`, which have one length, into a lane of `step`.
-fn turn<T: Number>(isa: Isa, rows: [&[T]; LANES], step: &mut Step) {
+fn transpose<T: Number>(isa: Isa, rows: [&[T]; LANES], step: &mut Transposed) {
     let len = rows[0].len();
     isa.run_into(
         &mut step[..len],
@@ -99,7 +99,7 @@ fn turn<T: Number>(isa: Isa, rows: [&[T]; LANES], step: &mut Step) {
             if isa.has_avx2() {
                 done = len / 4 * 4;
                 // SAFETY: the processor has AVX2.
-                unsafe { turn_fours(&rows, &mut step[..done]) };
+                unsafe { transpose_fours(&rows, &mut step[..done]) };
             }
             for (place, to) in step.iter_mut().enumerate().skip(done) {
                 *to = rows.map(|row| row[place].to_f64());
@@ -112,7 +112,7 @@ fn turn<T: Number>(isa: Isa, rows: [&[T]; LANES], step: &mut Step) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 #[inline]
-fn turn_fours<T: Number>(rows: &[&[T]; LANES], step: &mut [[f64; LANES]]) {
+fn transpose_fours<T: Number>(rows: &[&[T]; LANES], step: &mut [[f64; LANES]]) {
     use std::arch::x86_64::{
         __m256d, _mm256_permute2f128_pd, _mm256_unpackhi_pd, _mm256_unpacklo_pd,
     };

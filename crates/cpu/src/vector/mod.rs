@@ -4,17 +4,18 @@
 //! |---|---|
 //! | `measure` | Distances, eight rows at a time |
 //! | `product`, `transform` | `gemm` and `rustfft`, on vectors as Arrow has them |
-//! | `sift`, `quantized` | The sieve of a similarity join, in `f32` or in 16-bit integers |
+//! | `prefilter`, `quantized` | The candidate prefilter of a similarity join, in `f32` or in 16-bit integers |
 
 mod measure;
+mod prefilter;
 mod product;
 #[cfg(target_arch = "x86_64")]
 mod quantized;
-mod sift;
 mod transform;
 
 use manylane_kernel::vector::{
-    Element, Floats, List, Lists, Map, Matrix, Metric, Number, Rows, Sieve, Transform, Vectors,
+    Element, Floats, List, Lists, Map, Matrix, Metric, Number, Prefilter, Transform, VectorRows,
+    Vectors,
 };
 use manylane_kernel::{DeviceError, RunStats, with_number};
 
@@ -68,7 +69,7 @@ fn dense<'a, T: Real>(isa: Isa, lists: Lists<'a>, len: usize, scratch: &'a mut V
     scratch
 }
 
-fn map(isa: Isa, map: Map, rows: Rows<'_>, others: Lists<'_>) -> Vec<f64> {
+fn map(isa: Isa, map: Map, rows: VectorRows<'_>, others: Lists<'_>) -> Vec<f64> {
     let (lists, len) = (rows.lists, rows.len);
     let (mut all, mut other, mut squares) =
         (vec![0.0; lists.rows() * len], vec![0.0; len], Vec::new());
@@ -118,7 +119,7 @@ impl Vectors for Cpu {
     fn map(
         &self,
         how: Map,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         others: Lists<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError> {
@@ -127,7 +128,7 @@ impl Vectors for Cpu {
 
     fn product(
         &self,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         matrix: Matrix<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError> {
@@ -140,7 +141,7 @@ impl Vectors for Cpu {
     fn transform(
         &self,
         how: Transform,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError> {
         let transformed = timed(stats, || match rows.lists.element() {
@@ -150,18 +151,18 @@ impl Vectors for Cpu {
         transformed?.map_err(|error| DeviceError::Failed(format!("cpu: {error}")))
     }
 
-    fn sift(
+    fn prefilter(
         &self,
-        items: Rows<'_>,
-        sieve: Sieve<'_>,
+        items: VectorRows<'_>,
+        prefilter: Prefilter<'_>,
         stats: &mut RunStats,
     ) -> Result<Vec<u8>, DeviceError> {
         timed(stats, || {
             #[cfg(target_arch = "x86_64")]
-            if let Some(kept) = quantized::sift(self.isa, items, sieve) {
+            if let Some(kept) = quantized::prefilter(self.isa, items, prefilter) {
                 return kept;
             }
-            sift::sift(self.isa, items, sieve)
+            prefilter::prefilter(self.isa, items, prefilter)
         })
     }
 }

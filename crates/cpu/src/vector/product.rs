@@ -1,6 +1,6 @@
 //! Matrix products, by `gemm`.
 
-use manylane_kernel::vector::{Matrix, Rows};
+use manylane_kernel::vector::{Matrix, VectorRows};
 
 use super::{Real, dense};
 use crate::Isa;
@@ -8,7 +8,7 @@ use crate::Isa;
 /// The rows of one call. They repay its packing of the matrix, and need little room if they must be converted.
 const BLOCK_ROWS: usize = 1024;
 
-pub(super) fn product<T: Real>(isa: Isa, rows: Rows<'_>, matrix: Matrix<'_>) -> Vec<T> {
+pub(super) fn product<T: Real>(isa: Isa, rows: VectorRows<'_>, matrix: Matrix<'_>) -> Vec<T> {
     let (count, mut scratch) = (rows.lists.rows(), Vec::new());
     let mut all = vec![T::zero(); count * matrix.columns];
     for (block, to) in all.chunks_mut(BLOCK_ROWS * matrix.columns).enumerate() {

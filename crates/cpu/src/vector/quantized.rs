@@ -1,4 +1,4 @@
-//! The sieve in 16-bit integers, of which x86-64 multiplies twice as many as of `f32`s.
+//! The prefilter in 16-bit integers, of which x86-64 multiplies twice as many as of `f32`s.
 //!
 //! Each vector is scaled to the length [`SIZE`] and rounded. By Cauchy's inequality no sum then overflows, and
 //! the rounding adds `√len / SIZE` to the slack. A tile of products is compared in the registers.
@@ -6,10 +6,12 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use manylane_kernel::vector::{MAX_SIFTED_SQUARES, MIN_SIFTED_SQUARES, Rows, Sieve};
+use manylane_kernel::vector::{
+    MAX_PREFILTER_SQUARES, MIN_PREFILTER_SQUARES, Prefilter, VectorRows,
+};
 
 use super::dense;
-use super::sift::squares;
+use super::prefilter::squares;
 use crate::Isa;
 
 const SIZE: f32 = 32_000.0;
@@ -27,38 +29,42 @@ const TILE_ITEMS: usize = 6;
 const BLOCK_BYTES: usize = 96 << 10;
 
 /// Two neighbouring numbers of a vector, as one lane holds them.
-type Pair = i32;
+type I16x2 = i32;
 
 /// Rounded items, tile after tile.
-struct Block {
+struct ItemBlock {
     /// For each tile and each place, the pair of each item.
-    pairs: Vec<[Pair; TILE_ITEMS]>,
+    pairs: Vec<[I16x2; TILE_ITEMS]>,
     /// Each item's scale, with the unit of its integers in it, and its shift.
     terms: Vec<[f32; 2]>,
 }
 
 /// Gives nothing where `f32` is the better choice.
-pub(super) fn sift(isa: Isa, items: Rows<'_>, sieve: Sieve<'_>) -> Option<Vec<u8>> {
-    if !(isa.has_avx2() && LENS.contains(&items.len) && sieve.count() >= MIN_QUERIES) {
+pub(super) fn prefilter(
+    isa: Isa,
+    items: VectorRows<'_>,
+    prefilter: Prefilter<'_>,
+) -> Option<Vec<u8>> {
+    if !(isa.has_avx2() && LENS.contains(&items.len) && prefilter.count() >= MIN_QUERIES) {
         return None;
     }
     Some(
         match isa.has_avx512() && is_x86_feature_detected!("avx512vnni") {
             // SAFETY: the processor has these instructions.
-            true => sift_by(isa, items, sieve, |tile| unsafe { tile_avx512(tile) }),
+            true => prefilter_by(isa, items, prefilter, |tile| unsafe { tile_avx512(tile) }),
             // SAFETY: and so it has these.
-            false => sift_by(isa, items, sieve, |tile| unsafe { tile_avx2(tile) }),
+            false => prefilter_by(isa, items, prefilter, |tile| unsafe { tile_avx2(tile) }),
         },
     )
 }
 
 /// Rounds `vector` into `to`. Gives its sum of squares and what a one in `to` stands for.
 #[inline(always)]
-fn round(vector: &[f32], to: &mut [Pair]) -> (f32, f32) {
+fn round(vector: &[f32], to: &mut [I16x2]) -> (f32, f32) {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
     let (squares, to) = (squares(vector), bytemuck::cast_slice_mut::<_, i16>(to));
-    if !(MIN_SIFTED_SQUARES..=MAX_SIFTED_SQUARES).contains(&squares) {
+    if !(MIN_PREFILTER_SQUARES..=MAX_PREFILTER_SQUARES).contains(&squares) {
         to.fill(0);
         return (squares, 0.0);
     }
@@ -71,34 +77,35 @@ fn round(vector: &[f32], to: &mut [Pair]) -> (f32, f32) {
 
 /// `WIDTH` queries and [`TILE_ITEMS`] items.
 #[derive(Clone, Copy)]
-struct Tile<'a, const WIDTH: usize> {
-    queries: &'a [[Pair; WIDTH]],
+struct ProductTile<'a, const WIDTH: usize> {
+    queries: &'a [[I16x2; WIDTH]],
     units: &'a [f32; WIDTH],
-    bars: &'a [f32; WIDTH],
-    items: &'a [[Pair; TILE_ITEMS]],
+    cutoffs: &'a [f32; WIDTH],
+    items: &'a [[I16x2; TILE_ITEMS]],
     terms: &'a [[f32; 2]; TILE_ITEMS],
 }
 
 /// `tile` gives for each item the bits of the queries that keep it.
-fn sift_by<const WIDTH: usize>(
+fn prefilter_by<const WIDTH: usize>(
     isa: Isa,
-    items: Rows<'_>,
-    sieve: Sieve<'_>,
-    tile: impl Fn(Tile<'_, WIDTH>) -> [u32; TILE_ITEMS],
+    items: VectorRows<'_>,
+    prefilter: Prefilter<'_>,
+    tile: impl Fn(ProductTile<'_, WIDTH>) -> [u32; TILE_ITEMS],
 ) -> Vec<u8> {
     let (len, depth, padded) = (
         items.len,
         items.len.div_ceil(2),
-        sieve.count().next_multiple_of(WIDTH),
+        prefilter.count().next_multiple_of(WIDTH),
     );
-    let slack = Sieve::slack(len) + 1.05 * (len as f32).sqrt() / SIZE;
-    let (mut bars, mut units, mut rounded) = (sieve.bars(slack), vec![0.0; padded], vec![0; depth]);
-    bars.resize(padded, 0.0);
+    let slack = Prefilter::slack(len) + 1.05 * (len as f32).sqrt() / SIZE;
+    let (mut cutoffs, mut units, mut rounded) =
+        (prefilter.cutoffs(slack), vec![0.0; padded], vec![0; depth]);
+    cutoffs.resize(padded, 0.0);
     let mut queries = vec![[0; WIDTH]; padded / WIDTH * depth];
     isa.run(
         #[inline(always)]
         || {
-            for (place, query) in sieve.queries.chunks_exact(len).enumerate() {
+            for (place, query) in prefilter.queries.chunks_exact(len).enumerate() {
                 units[place] = round(query, &mut rounded).1;
                 let panel = queries[place / WIDTH * depth..].iter_mut();
                 panel
@@ -108,9 +115,9 @@ fn sift_by<const WIDTH: usize>(
         },
     );
 
-    let (count, item_bytes) = (items.lists.rows(), sieve.item_bytes());
+    let (count, item_bytes) = (items.lists.rows(), prefilter.item_bytes());
     let block_items = (BLOCK_BYTES / (4 * depth)).next_multiple_of(TILE_ITEMS);
-    let mut block = Block {
+    let mut block = ItemBlock {
         pairs: vec![[0; TILE_ITEMS]; block_items / TILE_ITEMS * depth],
         terms: vec![[0.0; 2]; block_items],
     };
@@ -128,7 +135,7 @@ fn sift_by<const WIDTH: usize>(
             || {
                 for (row, item) in numbers.chunks_exact(len).enumerate() {
                     let (squares, unit) = round(item, &mut rounded);
-                    let [scale, shift] = sieve.terms(squares, slack);
+                    let [scale, shift] = prefilter.terms(squares, slack);
                     block.terms[row] = [scale * unit, shift];
                     is_in[row] = !(squares.is_nan() || lists.range(row).is_empty());
                     let tile = block.pairs[row / TILE_ITEMS * depth..].iter_mut();
@@ -138,17 +145,17 @@ fn sift_by<const WIDTH: usize>(
             },
         );
         for (panel, queries) in queries.chunks_exact(depth).enumerate() {
-            let (units, bars) = (&units.as_chunks().0[panel], &bars.as_chunks().0[panel]);
-            let present = u32::MAX >> (32 - WIDTH.min(sieve.count() - panel * WIDTH));
+            let (units, cutoffs) = (&units.as_chunks().0[panel], &cutoffs.as_chunks().0[panel]);
+            let present = u32::MAX >> (32 - WIDTH.min(prefilter.count() - panel * WIDTH));
             let tiles = block
                 .pairs
                 .chunks_exact(depth)
                 .zip(block.terms.as_chunks().0);
             for (first, (items, terms)) in (0..lists.rows()).step_by(TILE_ITEMS).zip(tiles) {
-                let masks = tile(Tile {
+                let masks = tile(ProductTile {
                     queries,
                     units,
-                    bars,
+                    cutoffs,
                     items,
                     terms,
                 });
@@ -171,11 +178,11 @@ fn sift_by<const WIDTH: usize>(
 macro_rules! tile {
     ($name:ident, $features:literal, $lanes:literal, $integers:ty, $floats:ty, $splat:ident, $add_pairs:expr, $keeps:expr) => {
         #[target_feature(enable = $features)]
-        fn $name(tile: Tile<'_, { 2 * $lanes }>) -> [u32; TILE_ITEMS] {
+        fn $name(tile: ProductTile<'_, { 2 * $lanes }>) -> [u32; TILE_ITEMS] {
             let mut sums = [[$splat(0); 2]; TILE_ITEMS];
             for (queries, items) in tile.queries.iter().zip(tile.items) {
                 // SAFETY: any bits are valid in a register and in an array of numbers.
-                let queries = unsafe { transmute::<[Pair; 2 * $lanes], [$integers; 2]>(*queries) };
+                let queries = unsafe { transmute::<[I16x2; 2 * $lanes], [$integers; 2]>(*queries) };
                 for item in 0..TILE_ITEMS {
                     let pair = $splat(items[item]);
                     sums[item] = [
@@ -184,7 +191,8 @@ macro_rules! tile {
                     ];
                 }
             }
-            let [units, bars]: [[[f32; $lanes]; 2]; 2] = bytemuck::cast([*tile.units, *tile.bars]);
+            let [units, cutoffs]: [[[f32; $lanes]; 2]; 2] =
+                bytemuck::cast([*tile.units, *tile.cutoffs]);
             let mut masks = [0; TILE_ITEMS];
             for item in 0..TILE_ITEMS {
                 let [scale, shift] = tile.terms[item];
@@ -196,10 +204,10 @@ macro_rules! tile {
                         sides[lane] = sums[lane] as f32 * units[half][lane] * scale + shift;
                     }
                     // SAFETY: as above.
-                    let [sides, bars] = unsafe {
-                        transmute::<[[f32; $lanes]; 2], [$floats; 2]>([sides, bars[half]])
+                    let [sides, cutoffs] = unsafe {
+                        transmute::<[[f32; $lanes]; 2], [$floats; 2]>([sides, cutoffs[half]])
                     };
-                    let mask = $keeps(sides, bars);
+                    let mask = $keeps(sides, cutoffs);
                     masks[item] |= (mask as u32) << (half * $lanes);
                 }
             }
@@ -216,7 +224,7 @@ tile!(
     __m256,
     _mm256_set1_epi32,
     |sum, a, b| _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
-    |sides, bars| _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(sides, bars))
+    |sides, cutoffs| _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(sides, cutoffs))
 );
 tile!(
     tile_avx512,

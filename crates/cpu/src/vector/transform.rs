@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
-use manylane_kernel::vector::{Rows, Transform};
+use manylane_kernel::vector::{Transform, VectorRows};
 use realfft::num_complex::Complex;
 use realfft::{FftError, RealFftPlanner};
 use rustfft::{Fft, FftPlanner};
@@ -29,7 +29,7 @@ fn planned<P: Clone + 'static>(len: usize, make: impl FnOnce() -> P) -> P {
 pub(super) fn transform<T: Real>(
     isa: Isa,
     how: Transform,
-    rows: Rows<'_>,
+    rows: VectorRows<'_>,
 ) -> Result<Vec<T>, FftError> {
     let (reals, result_len) = how.lengths(rows.len);
     if how == Transform::Forward && reals.is_multiple_of(2) {
@@ -67,18 +67,19 @@ pub(super) fn transform<T: Real>(
     Ok(all)
 }
 
-/// A transform of the even and the odd items as one complex signal, and what turns the odd items' part of bin `k`.
+/// A transform of the even and the odd items as one complex signal, and the twiddle factors for the
+/// odd items' part of bin `k`.
 struct Halved<T> {
     plan: Arc<dyn Fft<T>>,
     /// Half the cosine and half the sine of `2πk/n`, for `k` from 1.
-    turns: [Vec<T>; 2],
+    twiddles: [Vec<T>; 2],
 }
 
 /// As `realfft` does it, but with the last step in vectors, and no pass to clear the result.
-fn forward_even<T: Real>(isa: Isa, rows: Rows<'_>) -> Vec<T> {
+fn forward_even<T: Real>(isa: Isa, rows: VectorRows<'_>) -> Vec<T> {
     let (len, half) = (rows.len, rows.len / 2);
     let halved = planned(len, || {
-        let turn = |part: fn(f64) -> f64| {
+        let twiddle = |part: fn(f64) -> f64| {
             let angles = (1..half).map(|k| TAU * k as f64 / len as f64);
             angles
                 .map(|angle| T::from_number(0.5 * part(angle)))
@@ -86,7 +87,7 @@ fn forward_even<T: Real>(isa: Isa, rows: Rows<'_>) -> Vec<T> {
         };
         Arc::new(Halved {
             plan: FftPlanner::<T>::new().plan_fft_forward(half),
-            turns: [f64::cos, f64::sin].map(turn),
+            twiddles: [f64::cos, f64::sin].map(twiddle),
         })
     });
     let mut scratch = vec![Complex::from(T::zero()); halved.plan.get_inplace_scratch_len()];
@@ -96,7 +97,7 @@ fn forward_even<T: Real>(isa: Isa, rows: Rows<'_>) -> Vec<T> {
         convert(isa, row, &mut signal);
         let mixed = complex(&mut signal);
         halved.plan.process_with_scratch(mixed, &mut scratch);
-        let (first, rest, [cosines, sines]) = (mixed[0], &mixed[1..], &halved.turns);
+        let (first, rest, [cosines, sines]) = (mixed[0], &mixed[1..], &halved.twiddles);
         all.push([first.re + first.im, T::zero()]);
         isa.run_into(
             &mut all.spare_capacity_mut()[..half - 1],

@@ -17,7 +17,7 @@ use crate::Api;
 
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
-pub type KeepImage<'a> = &'a dyn Fn(&[u8]);
+pub type SaveImage<'a> = &'a dyn Fn(&[u8]);
 
 /// Page-locked host memory, which a device copies to and from at the full speed of its link.
 pub trait Pinned: Send {
@@ -44,8 +44,8 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn free_bytes(&self) -> Option<u64>;
 
     /// Compiles the [entry point](crate::print::ENTRY) of `source`. Also gives the most lanes that
-    /// its work-groups may have. `keep` is shown the compiled image, if the driver gives one.
-    fn compile(&self, source: &str, keep: Option<KeepImage<'_>>)
+    /// its work-groups may have. `save` is shown the compiled image, if the driver gives one.
+    fn compile(&self, source: &str, save: Option<SaveImage<'_>>)
     -> Result<(Self::Function, usize)>;
 
     /// The same from an image that `compile` showed on a device of this identity.

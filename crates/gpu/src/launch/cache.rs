@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::driver::Result;
 use crate::sync::lock;
 
-struct Slot<V> {
+struct CacheCell<V> {
     value: OnceLock<V>,
-    making: Mutex<()>,
+    initializing: Mutex<()>,
 }
 
 pub struct Cache<K, V> {
     capacity: usize,
     /// The most recently used first. There are few, and unequal keys differ early.
-    entries: Mutex<VecDeque<(K, Arc<Slot<V>>)>>,
+    entries: Mutex<VecDeque<(K, Arc<CacheCell<V>>)>>,
 }
 
 impl<K: Clone + Eq, V: Clone> Cache<K, V> {
@@ -31,8 +31,14 @@ impl<K: Clone + Eq, V: Clone> Cache<K, V> {
         let found = entries.iter().position(|(known, _)| known == key);
         let entry = found.and_then(|index| entries.remove(index));
         let entry = entry.unwrap_or_else(|| {
-            let (value, making) = Default::default();
-            (key.clone(), Arc::new(Slot { value, making }))
+            let (value, initializing) = Default::default();
+            (
+                key.clone(),
+                Arc::new(CacheCell {
+                    value,
+                    initializing,
+                }),
+            )
         });
         let slot = entry.1.clone();
         entries.push_front(entry);
@@ -40,7 +46,7 @@ impl<K: Clone + Eq, V: Clone> Cache<K, V> {
         // Releasing a program can wait for the device, so it happens outside the lock.
         drop(entries);
         drop(evicted);
-        let _making = lock(&slot.making);
+        let _initializing = lock(&slot.initializing);
         match slot.value.get() {
             Some(value) => Ok(value.clone()),
             None => make().map(|value| slot.value.get_or_init(|| value).clone()),

@@ -5,7 +5,7 @@
 
 use manylane_kernel::{DeviceError, Fold, Groups, Outcome, Value};
 
-use super::runner::Run;
+use super::runner::MorselRun;
 use super::workspace::Slot;
 use crate::driver::{Driver, Result};
 use crate::layout::{Slots, Status};
@@ -14,7 +14,7 @@ use crate::layout::{Slots, Status};
 pub const FIRST_SLOTS: usize = 1 << 12;
 const GROWTH: usize = 8;
 
-impl<D: Driver> Run<'_, D> {
+impl<D: Driver> MorselRun<'_, D> {
     pub(super) fn group(&mut self, keys: &[Value], folds: &[Fold]) -> Result<Outcome> {
         let layout = Slots::of(keys, folds);
         let mut groups = Groups::new(keys.len(), folds);
@@ -24,7 +24,7 @@ impl<D: Driver> Run<'_, D> {
         }
         let largest = 1 << (self.buffer_bytes / (8 * layout.words)).max(2).ilog2();
         let wanted = 1 << self.morsel.room.saturating_mul(2).clamp(2, largest).ilog2();
-        let mut slots = self.learnt.slots.min(wanted);
+        let mut slots = self.sizing.slots.min(wanted);
         self.upload(0..rows)?;
         loop {
             self.workspace
@@ -47,7 +47,7 @@ impl<D: Driver> Run<'_, D> {
                 return Err(DeviceError::Declined(format!(
                     "one row of this join makes more groups than {} has room for; raise \
                      `--gpu-memory`",
-                    self.program.card.info.name
+                    self.program.context.info.name
                 )));
             }
         }
@@ -63,7 +63,7 @@ impl<D: Driver> Run<'_, D> {
             layout.unpack(slot, group);
         }
         let is_crowded = 2 * count > slots;
-        self.learnt.slots = self.learnt.slots.max(slots << usize::from(is_crowded));
+        self.sizing.slots = self.sizing.slots.max(slots << usize::from(is_crowded));
         if rows < self.morsel.rows() {
             self.note_piece(rows, is_crowded && slots >= wanted);
         }

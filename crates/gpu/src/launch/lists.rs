@@ -6,15 +6,15 @@ use manylane_kernel::Morsel;
 use manylane_kernel::vector::{Lists, span};
 
 /// Some rows' vectors, one after another. Neighbours that share a vector still do.
-pub struct Packed<'a> {
+pub struct PackedLists<'a> {
     pub spans: Vec<u64>,
-    /// Stretches of the host's numbers, each with its place in the buffer.
+    /// Slices of the host's numbers, each with its place in the buffer.
     runs: Vec<(usize, &'a [u8])>,
     /// Where the numbers end in the buffer, as a multiple of 8.
     pub end_bytes: usize,
 }
 
-impl<'a> Packed<'a> {
+impl<'a> PackedLists<'a> {
     /// For numbers that are to lie from `start_bytes` on, which is a multiple of 8.
     pub fn new(parts: impl IntoIterator<Item = Lists<'a>>, start_bytes: usize) -> Self {
         let (mut spans, mut runs, mut end) = (Vec::new(), Vec::new(), start_bytes);

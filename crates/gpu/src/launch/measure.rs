@@ -26,7 +26,7 @@ fn best(mut time: impl FnMut() -> Result<Duration>) -> Result<f64> {
 impl<D: Driver> Gpu<D> {
     /// It uses at most `limit_bytes` of the device's memory.
     pub(super) fn measure_within(&self, limit_bytes: u64) -> Result<Profile> {
-        let (card, has) = (&self.card, self.card.info.capabilities);
+        let (context, has) = (&self.context, self.context.info.capabilities);
         let started = Instant::now();
         // A source that no cache has seen.
         let source = format!(
@@ -34,17 +34,17 @@ impl<D: Driver> Gpu<D> {
             SystemTime::now(),
             print::measurer(D::API, has.f64)
         );
-        let entry = card.entry(&source)?;
+        let entry = context.entry(&source)?;
         let compile = started.elapsed().as_secs_f64();
 
-        let most = match card.info.is_software {
+        let most = match context.info.is_software {
             true => LINK_BYTES,
             false => MEMORY_BYTES,
         };
         let room = (limit_bytes / 4).min(has.max_buffer_bytes).min(most as u64) as usize;
         let rows = (room / 16 / ALIGN_ROWS).max(1) * ALIGN_ROWS;
         let (memory_bytes, link_bytes) = (16 * rows, LINK_BYTES.min(16 * rows));
-        let mut workspace = Workspace::new(card)?;
+        let mut workspace = Workspace::new(context)?;
         workspace.resize(memory_bytes);
         workspace.reserve(Slot::In, memory_bytes)?;
         workspace.reserve(Slot::Out, memory_bytes)?;
@@ -59,10 +59,10 @@ impl<D: Driver> Gpu<D> {
             workspace.download(Slot::In, 0, link_bytes, &mut stats)?;
             Ok(stats.copy_time)
         })?;
-        let mut run = |rows, kind, turns| {
+        let mut run = |rows, kind, iterations| {
             best(|| {
                 let (header, mut stats) = (entry.header(rows), RunStats::default());
-                let (parameters, slots) = ([kind, turns, 2], [Slot::In, Slot::Out]);
+                let (parameters, slots) = ([kind, iterations, 2], [Slot::In, Slot::Out]);
                 // SAFETY: these are the parameters of `measure.h`, and both buffers have two words for
                 // each of the most rows, which are a whole stride.
                 unsafe { workspace.launch(&entry, header, &parameters, slots, &[], &mut stats) }?;
@@ -72,13 +72,13 @@ impl<D: Driver> Gpu<D> {
         let launch = run(1, 1, 0)?;
         let copy = run(rows, 0, 0)?;
         let mut arithmetic = |kind| -> Result<f64> {
-            let (rows, mut turns) = (rows.min(1 << 20), 1);
+            let (rows, mut iterations) = (rows.min(1 << 20), 1);
             loop {
-                let seconds = run(rows, kind, turns)?;
-                if seconds >= LONG_ENOUGH.as_secs_f64() || turns >= 1 << 20 {
-                    return Ok(8.0 * rows as f64 * turns as f64 / seconds);
+                let seconds = run(rows, kind, iterations)?;
+                if seconds >= LONG_ENOUGH.as_secs_f64() || iterations >= 1 << 20 {
+                    return Ok(8.0 * rows as f64 * iterations as f64 / seconds);
                 }
-                turns *= 4;
+                iterations *= 4;
             }
         };
         Ok(Profile {

@@ -5,7 +5,7 @@
 
 mod bits;
 mod cache;
-mod card;
+mod context;
 mod emit;
 mod group;
 mod lists;
@@ -31,16 +31,16 @@ use manylane_kernel::{
 
 use crate::driver::{Driver, Result};
 use crate::layout::{ALIGN_ROWS, Layout};
-use crate::memory::{Berth, Holdings};
-use crate::self_test::{guard_primitives, guard_vectors};
-use crate::sync::fill;
-use crate::{Accelerator, DeviceInfo, Keep, Profile, Store, print};
+use crate::memory::{CacheEntry, MemoryUsage};
+use crate::self_test::{check_primitives, check_vectors};
+use crate::sync::get_or_try_init;
+use crate::{Accelerator, CacheRequest, DeviceInfo, DiskCache, Profile, print};
 use cache::Cache;
-pub use card::programs_built;
-use card::{Card, Entry};
+pub use context::programs_built;
+use context::{DeviceContext, EntryPoint};
 use ordered::{GpuPrimitives, Programs};
 use runner::GpuRunner;
-use tables::Uploaded;
+use tables::UploadedTables;
 use vector::GpuVectors;
 
 const MORSEL_ROWS: usize = 1 << 20;
@@ -59,14 +59,14 @@ pub const CACHED_PROGRAMS: usize = 128;
 pub struct Gpu<D: Driver> {
     programs: Cache<Kernel, Arc<GpuProgram<D>>>,
     /// Each is compiled with the first program that needs it.
-    compactor: Mutex<Option<Arc<Entry<D>>>>,
-    sweeper: Mutex<Option<Arc<Entry<D>>>>,
+    compactor: Mutex<Option<Arc<EntryPoint<D>>>>,
+    sweeper: Mutex<Option<Arc<EntryPoint<D>>>>,
     ordered: Arc<Programs<D>>,
     /// Whether the primitives have passed their self-test.
-    vouched: Mutex<Option<()>>,
+    self_tested: Mutex<Option<()>>,
     /// The programs for vectors, once they have passed theirs.
     vectors: Mutex<Option<Arc<vector::Programs<D>>>>,
-    card: Arc<Card<D>>,
+    context: Arc<DeviceContext<D>>,
     /// What it took to open.
     open_time: Duration,
 }
@@ -75,42 +75,46 @@ struct GpuProgram<D: Driver> {
     kernel: Kernel,
     layout: Layout,
     operations: f64,
-    entry: Entry<D>,
+    entry: EntryPoint<D>,
     /// The compactor for a kernel that both filters and emits columns, or the sweeper for one that
     /// groups.
-    helper: Option<Arc<Entry<D>>>,
-    tables: Uploaded<D>,
-    card: Arc<Card<D>>,
+    helper: Option<Arc<EntryPoint<D>>>,
+    tables: UploadedTables<D>,
+    context: Arc<DeviceContext<D>>,
 }
 
 impl<D: Driver> Gpu<D> {
-    pub fn new(driver: D, info: DeviceInfo, store: Store) -> Self {
+    pub fn new(driver: D, info: DeviceInfo, disk_cache: DiskCache) -> Self {
         Self {
             programs: Cache::new(CACHED_PROGRAMS),
             compactor: Mutex::new(None),
             sweeper: Mutex::new(None),
             ordered: Arc::new(Programs::new()),
-            vouched: Mutex::new(None),
+            self_tested: Mutex::new(None),
             vectors: Mutex::new(None),
-            card: Arc::new(Card::new(driver, info, store)),
+            context: Arc::new(DeviceContext::new(driver, info, disk_cache)),
             open_time: Duration::ZERO,
         }
     }
 
     /// Opens a device with `open`, which is timed.
-    pub fn open(open: impl FnOnce() -> Result<D>, info: DeviceInfo, store: Store) -> Result<Self> {
+    pub fn open(
+        open: impl FnOnce() -> Result<D>,
+        info: DeviceInfo,
+        disk_cache: DiskCache,
+    ) -> Result<Self> {
         let started = Instant::now();
         let driver = open()?;
         Ok(Self {
             open_time: started.elapsed(),
-            ..Self::new(driver, info, store)
+            ..Self::new(driver, info, disk_cache)
         })
     }
 
     fn build(&self, kernel: &Kernel) -> Result<GpuProgram<D>> {
-        let card = &self.card;
+        let context = &self.context;
         let helper = |slot, source: fn(_) -> String| {
-            fill(slot, || card.entry(&source(D::API)).map(Arc::new)).map(Some)
+            get_or_try_init(slot, || context.entry(&source(D::API)).map(Arc::new)).map(Some)
         };
         let helper = match kernel.sink() {
             Sink::Emit(values) if kernel.reports_kept() && !values.is_empty() => {
@@ -122,11 +126,11 @@ impl<D: Driver> Gpu<D> {
         Ok(GpuProgram {
             kernel: kernel.clone(),
             layout: Layout::of(kernel),
-            operations: kernel.effort().operations(),
-            entry: card.entry(&print::kernel(kernel, D::API, card.info.capabilities))?,
+            operations: kernel.cost().operations(),
+            entry: context.entry(&print::kernel(kernel, D::API, context.info.capabilities))?,
             helper,
-            tables: Uploaded::new(),
-            card: card.clone(),
+            tables: UploadedTables::new(),
+            context: context.clone(),
         })
     }
 }
@@ -147,16 +151,16 @@ impl<D: Driver> GpuProgram<D> {
         };
         let row_bytes = input_bits.div_ceil(8).max(output_bytes);
         if buffer_bytes / row_bytes < ALIGN_ROWS {
-            return Err(self.card.too_small(row_bytes * ALIGN_ROWS));
+            return Err(self.context.too_small(row_bytes * ALIGN_ROWS));
         }
         let most = match input_bits {
             0 => MAX_RESIDENT_LAUNCH_ROWS,
             _ => MAX_LAUNCH_ROWS,
         };
-        let brief = (MAX_LAUNCH_OPERATIONS / self.operations) as usize;
+        let short_enough = (MAX_LAUNCH_OPERATIONS / self.operations) as usize;
         Ok((buffer_bytes / row_bytes)
             .min(most)
-            .min(brief)
+            .min(short_enough)
             .max(ALIGN_ROWS)
             / ALIGN_ROWS
             * ALIGN_ROWS)
@@ -165,7 +169,7 @@ impl<D: Driver> GpuProgram<D> {
 
 impl<D: Driver> Device for Gpu<D> {
     fn name(&self) -> &str {
-        &self.card.info.name
+        &self.context.info.name
     }
 
     fn morsel_rows(&self) -> usize {
@@ -174,7 +178,7 @@ impl<D: Driver> Device for Gpu<D> {
 
     fn compile(&self, kernel: &Kernel) -> Result<Arc<dyn Program>> {
         // Before the cache, so that a declined kernel displaces no program.
-        self.card.info.accept(kernel)?;
+        self.context.info.accept(kernel)?;
         Ok(self
             .programs
             .get(kernel, || self.build(kernel).map(Arc::new))?)
@@ -183,11 +187,11 @@ impl<D: Driver> Device for Gpu<D> {
 
 impl<D: Driver> Accelerator for Gpu<D> {
     fn info(&self) -> &DeviceInfo {
-        &self.card.info
+        &self.context.info
     }
 
     fn identity(&self) -> &str {
-        &self.card.identity
+        &self.context.identity
     }
 
     fn is_compiled(&self, kernel: &Kernel) -> bool {
@@ -195,50 +199,50 @@ impl<D: Driver> Accelerator for Gpu<D> {
     }
 
     fn limit(&self, wanted_bytes: Option<u64>) -> u64 {
-        let limit = wanted_bytes.unwrap_or_else(|| self.card.default_limit());
-        limit.min(self.card.info.memory_bytes)
+        let limit = wanted_bytes.unwrap_or_else(|| self.context.default_limit());
+        limit.min(self.context.info.memory_bytes)
     }
 
     fn primitives(&self, limit_bytes: u64) -> Result<Arc<dyn Primitives>> {
-        let primitives = GpuPrimitives::new(&self.card, &self.ordered, limit_bytes)?;
-        fill(&self.vouched, || {
-            guard_primitives(self, &primitives, &self.card.store)
+        let primitives = GpuPrimitives::new(&self.context, &self.ordered, limit_bytes)?;
+        get_or_try_init(&self.self_tested, || {
+            check_primitives(self, &primitives, &self.context.disk_cache)
         })?;
         Ok(Arc::new(primitives))
     }
 
     fn vectors(&self, limit_bytes: u64) -> Result<Arc<dyn Vectors>> {
-        let programs = fill(&self.vectors, || {
+        let programs = get_or_try_init(&self.vectors, || {
             let programs = Arc::new(Cache::new(CACHED_PROGRAMS));
-            guard_vectors(
+            check_vectors(
                 self,
-                &GpuVectors::new(&self.card, &programs, limit_bytes),
-                &self.card.store,
+                &GpuVectors::new(&self.context, &programs, limit_bytes),
+                &self.context.disk_cache,
             )?;
             Ok(programs)
         })?;
         Ok(Arc::new(GpuVectors::new(
-            &self.card,
+            &self.context,
             &programs,
             limit_bytes,
         )))
     }
 
-    fn holdings(&self) -> Holdings {
-        self.card.memory.holdings()
+    fn memory_usage(&self) -> MemoryUsage {
+        self.context.memory.usage()
     }
 
-    fn keep(
+    fn cache_column(
         &self,
-        berth: &Arc<Berth>,
-        keep: &Keep<'_>,
+        entry: &Arc<CacheEntry>,
+        request: &CacheRequest<'_>,
         stats: &mut RunStats,
     ) -> Result<Option<Resident>> {
-        self.card.keep(berth, keep, stats)
+        self.context.cache_column(entry, request, stats)
     }
 
     fn release(&self) {
-        self.card.release();
+        self.context.release();
     }
 
     fn measure(&self, limit_bytes: u64) -> Result<Profile> {
@@ -262,7 +266,11 @@ impl<D: Driver> Program for GpuProgram<D> {
 
 impl<D: Driver> fmt::Debug for Gpu<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.card.info.name, self.card.info.model)
+        write!(
+            f,
+            "{} ({})",
+            self.context.info.name, self.context.info.model
+        )
     }
 }
 

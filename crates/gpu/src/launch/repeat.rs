@@ -6,12 +6,12 @@
 use manylane_kernel::Outcome;
 
 use super::emit;
-use super::runner::Run;
+use super::runner::MorselRun;
 use super::workspace::Slot;
 use crate::driver::{Driver, Result};
 use crate::layout::stride;
 
-impl<D: Driver> Run<'_, D> {
+impl<D: Driver> MorselRun<'_, D> {
     pub(super) fn emit_repeated(&mut self) -> Result<Outcome> {
         let (program, morsel) = (self.program, self.morsel);
         let mut emitted = emit::nothing(program);
@@ -35,7 +35,7 @@ impl<D: Driver> Run<'_, D> {
         .iter()
         .enumerate()
         {
-            // The turns that are skipped get positions that wrap to beyond the room.
+            // The iterations that are skipped get positions that wrap to beyond the room.
             parameters.push(u64::wrapping_sub(passed, morsel.skip));
             if passed <= end && passed + count > end {
                 rest = (row, end - passed);

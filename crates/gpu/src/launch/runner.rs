@@ -6,18 +6,18 @@ use std::time::Instant;
 
 use manylane_kernel::vector::ListType;
 use manylane_kernel::{
-    DeviceError, Morsel, Outcome, Reduction, Rest, RunStats, Runner, Scalar, Sink, Table,
+    DeviceError, Morsel, Outcome, Reduction, ResumePoint, RunStats, Runner, Scalar, Sink, Table,
 };
 
 use super::group::FIRST_SLOTS;
-use super::lists::Packed;
+use super::lists::PackedLists;
 use super::pack::pack;
 use super::tables::Tables;
 use super::workspace::{Slot, Workspace};
 use super::{GpuProgram, emit};
 use crate::driver::{Driver, Result};
 use crate::layout::{Header, Input, RESIDENT_COLUMNS, Status, result_type, stride};
-use crate::memory::Shares;
+use crate::memory::MemoryBudget;
 
 pub struct GpuRunner<D: Driver> {
     program: Arc<GpuProgram<D>>,
@@ -27,11 +27,11 @@ pub struct GpuRunner<D: Driver> {
     /// The tables on the device, from the first run on.
     uploaded: Option<Arc<Tables<D>>>,
     limit_bytes: Option<u64>,
-    learnt: Learnt,
+    sizing: SinkSizing,
 }
 
 /// What a sink that can be filled has needed in earlier runs.
-pub struct Learnt {
+pub struct SinkSizing {
     /// The most rows to try in one launch.
     piece_rows: usize,
     /// For a grouping sink, the size of its table.
@@ -39,12 +39,12 @@ pub struct Learnt {
 }
 
 /// One morsel in one workspace.
-pub struct Run<'a, D: Driver> {
+pub struct MorselRun<'a, D: Driver> {
     pub workspace: &'a mut Workspace<D>,
     pub program: &'a GpuProgram<D>,
     pub morsel: &'a Morsel<'a>,
     pub stats: &'a mut RunStats,
-    pub learnt: &'a mut Learnt,
+    pub sizing: &'a mut SinkSizing,
     pub buffer_bytes: usize,
     pub launch_rows: usize,
     arguments: &'a [u64],
@@ -62,7 +62,7 @@ impl<D: Driver> GpuRunner<D> {
             tables: tables.to_vec(),
             uploaded: None,
             limit_bytes: None,
-            learnt: Learnt {
+            sizing: SinkSizing {
                 piece_rows: usize::MAX,
                 slots: FIRST_SLOTS,
             },
@@ -81,7 +81,7 @@ fn copies<'a, D: Driver>(
         let Some(resident) = morsel.copy(column) else {
             return Some(None);
         };
-        let copy = program.card.copy(resident)?;
+        let copy = program.context.copy(resident)?;
         let has_type = copy.ty == ty && copy.element == program.list(column).map(|ty| ty.element);
         let fits = column < RESIDENT_COLUMNS && has_type && copy.rows >= end;
         fits.then_some(Some(&copy.allocation.buffer))
@@ -93,14 +93,18 @@ fn copies<'a, D: Driver>(
 
 impl<D: Driver> Runner for GpuRunner<D> {
     fn run(&mut self, morsel: &Morsel<'_>, stats: &mut RunStats) -> Result<Outcome> {
-        let (program, card) = (&*self.program, &self.program.card);
+        let (program, context) = (&*self.program, &self.program.context);
         let resumes = matches!(program.kernel.sink(), Sink::Emit(_)) && program.kernel.repeats();
         let Some(copies) = copies(program, morsel).filter(|_| morsel.skip == 0 || resumes) else {
             let message = "cannot run a kernel: the morsel's columns do not have its types";
             return Err(DeviceError::Failed(message.to_owned()));
         };
-        let shares = Shares::of(*self.limit_bytes.get_or_insert_with(|| card.default_limit()));
-        let buffer_bytes = card.buffer_bytes(shares);
+        let budget = MemoryBudget::of(
+            *self
+                .limit_bytes
+                .get_or_insert_with(|| context.default_limit()),
+        );
+        let buffer_bytes = context.buffer_bytes(budget);
         let longest = |(column, ty): (usize, ListType)| {
             let lengths = morsel
                 .chunks
@@ -112,17 +116,17 @@ impl<D: Driver> Runner for GpuRunner<D> {
         let launch_rows =
             program.launch_rows(buffer_bytes, bits(program, &copies, false) + list_bits)?;
         // The limit may be lower than it was.
-        drop(card.memory.claim_kept(0, shares, Instant::now()));
+        drop(context.memory.reserve_resident(0, budget, Instant::now()));
         if self.uploaded.is_none() && !self.tables.is_empty() {
-            self.uploaded = Some(program.tables.get(&self.tables, card, shares, stats)?);
+            self.uploaded = Some(program.tables.get(&self.tables, context, budget, stats)?);
         }
-        card.with_workspace(shares, |workspace| {
-            let mut run = Run {
+        context.with_workspace(budget, |workspace| {
+            let mut run = MorselRun {
                 workspace,
                 program,
                 morsel,
                 stats,
-                learnt: &mut self.learnt,
+                sizing: &mut self.sizing,
                 buffer_bytes,
                 launch_rows,
                 arguments: &self.arguments,
@@ -165,15 +169,15 @@ fn lists<D: Driver>(
     chosen.filter_map(|(input, _)| Some((input.column, program.list(input.column)?)))
 }
 
-impl<D: Driver> Run<'_, D> {
+impl<D: Driver> MorselRun<'_, D> {
     /// The rows to try in the next launch of a sink that can be filled.
     pub(super) fn piece_rows(&self) -> usize {
-        (self.morsel.rows().min(self.launch_rows)).min(self.learnt.piece_rows)
+        (self.morsel.rows().min(self.launch_rows)).min(self.sizing.piece_rows)
     }
 
     /// Notes that a launch took `rows` rows, and whether more would have been too many.
     pub(super) fn note_piece(&mut self, rows: usize, was_full: bool) {
-        self.learnt.piece_rows = if was_full { rows } else { 2 * rows }.max(1);
+        self.sizing.piece_rows = if was_full { rows } else { 2 * rows }.max(1);
     }
 
     /// Puts `rows` of the columns that are not resident in `in`, one after another.
@@ -188,7 +192,7 @@ impl<D: Driver> Run<'_, D> {
             Vec::new(),
         );
         for (column, _) in lists(program, self.copies, false) {
-            let lists = Packed::of(self.morsel, column, rows.clone(), len_bytes);
+            let lists = PackedLists::of(self.morsel, column, rows.clone(), len_bytes);
             len_bytes = lists.end_bytes;
             packed.push((column, lists));
         }
@@ -286,10 +290,10 @@ impl<D: Driver> Run<'_, D> {
         Ok(failed.unwrap_or(Outcome::Reduced(totals)))
     }
 
-    /// `outcome`, which is that of the morsel up to `row` and of the first `skip` turns of that row.
+    /// `outcome`, which is that of the morsel up to `row` and of the first `skip` iterations of that row.
     pub(super) fn stopped(&self, outcome: Outcome, row: usize, skip: u64) -> Outcome {
         match row < self.morsel.rows() {
-            true => Outcome::Stopped(Box::new(outcome), Rest { row, skip }),
+            true => Outcome::Stopped(Box::new(outcome), ResumePoint { row, skip }),
             false => outcome,
         }
     }

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use manylane_kernel::{DeviceError, RunStats, Table};
 
-use super::Card;
+use super::DeviceContext;
 use crate::driver::{Driver, Result};
 use crate::memory::Allocation;
-use crate::memory::Shares;
+use crate::memory::MemoryBudget;
 use crate::sync::lock;
 
 pub struct Tables<D: Driver> {
@@ -19,9 +19,9 @@ pub struct Tables<D: Driver> {
 }
 
 /// The tables that some runner of a program holds.
-pub struct Uploaded<D: Driver>(Mutex<Vec<Weak<Tables<D>>>>);
+pub struct UploadedTables<D: Driver>(Mutex<Vec<Weak<Tables<D>>>>);
 
-impl<D: Driver> Uploaded<D> {
+impl<D: Driver> UploadedTables<D> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }
@@ -30,8 +30,8 @@ impl<D: Driver> Uploaded<D> {
     pub fn get(
         &self,
         tables: &[Table],
-        card: &Card<D>,
-        shares: Shares,
+        context: &DeviceContext<D>,
+        budget: MemoryBudget,
         stats: &mut RunStats,
     ) -> Result<Arc<Tables<D>>> {
         let mut all = lock(&self.0);
@@ -46,15 +46,18 @@ impl<D: Driver> Uploaded<D> {
             parameters.extend([len_bytes as u64, table.last().into()]);
             len_bytes += table.bytes().len().next_multiple_of(8);
         }
-        let largest = card.info.capabilities.max_buffer_bytes;
-        let claim = (len_bytes as u64 <= largest)
-            .then(|| card.memory.claim_kept(len_bytes, shares, Instant::now()));
-        let Some(claim) = claim.flatten() else {
+        let largest = context.info.capabilities.max_buffer_bytes;
+        let reservation = (len_bytes as u64 <= largest).then(|| {
+            context
+                .memory
+                .reserve_resident(len_bytes, budget, Instant::now())
+        });
+        let Some(reservation) = reservation.flatten() else {
             return Err(DeviceError::Declined(format!(
                 "a join's tables of {len_bytes} bytes are too large for {}, which has room for {} in \
                  all; raise `--gpu-memory`",
-                card.info.name,
-                shares.kept_bytes.min(largest)
+                context.info.name,
+                budget.resident_bytes.min(largest)
             )));
         };
         let write = |start: usize, words: &mut [u64]| {
@@ -67,7 +70,8 @@ impl<D: Driver> Uploaded<D> {
                 }
             }
         };
-        let allocation = card.with_workspace(shares, |w| w.upload_kept(claim, stats, write))?;
+        let allocation =
+            context.with_workspace(budget, |w| w.upload_resident(reservation, stats, write))?;
         let uploaded = Arc::new(Tables {
             allocation,
             parameters,

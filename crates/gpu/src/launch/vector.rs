@@ -5,18 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use manylane_kernel::vector::{
-    Element, Floats, List, Lists, Map, Matrix, Rows, Sieve, Transform, UNDERFLOWS, Vectors,
-    gpus_transform,
+    Element, Floats, List, Lists, Map, Matrix, Prefilter, Transform, UNDERFLOWS, VectorRows,
+    Vectors, gpus_transform,
 };
 use manylane_kernel::{DeviceError, RunStats};
 
 use super::cache::Cache;
-use super::lists::Packed;
+use super::lists::PackedLists;
 use super::workspace::{Slot, Workspace};
-use super::{Card, Entry};
+use super::{DeviceContext, EntryPoint};
 use crate::driver::{Driver, Result};
 use crate::layout::Header;
-use crate::memory::Shares;
+use crate::memory::MemoryBudget;
 use crate::print::VectorProgram;
 
 /// As in `product.h`: the columns of a tile, and the rows and the columns of a lane.
@@ -29,18 +29,18 @@ const MAX_LAUNCH_PRODUCTS: usize = 1 << 34;
 /// The slot of a kernel's second operand.
 const SIDE: Slot = Slot::Compacted;
 
-pub(super) type Programs<D> = Cache<VectorProgram, Arc<Entry<D>>>;
+pub(super) type Programs<D> = Cache<VectorProgram, Arc<EntryPoint<D>>>;
 
 pub(super) struct GpuVectors<D: Driver> {
-    card: Arc<Card<D>>,
+    context: Arc<DeviceContext<D>>,
     programs: Arc<Programs<D>>,
-    shares: Shares,
+    budget: MemoryBudget,
 }
 
 /// One program at work on some rows.
-struct Job<'a, D: Driver> {
-    entry: Arc<Entry<D>>,
-    rows: Rows<'a>,
+struct VectorLaunch<'a, D: Driver> {
+    entry: Arc<EntryPoint<D>>,
+    rows: VectorRows<'a>,
     /// With the position there of the first row.
     copy: Option<(&'a D::Buffer, usize)>,
     /// The most rows in a launch.
@@ -48,34 +48,42 @@ struct Job<'a, D: Driver> {
 }
 
 impl<D: Driver> GpuVectors<D> {
-    pub(super) fn new(card: &Arc<Card<D>>, programs: &Arc<Programs<D>>, limit_bytes: u64) -> Self {
+    pub(super) fn new(
+        context: &Arc<DeviceContext<D>>,
+        programs: &Arc<Programs<D>>,
+        limit_bytes: u64,
+    ) -> Self {
         Self {
-            card: card.clone(),
+            context: context.clone(),
             programs: programs.clone(),
-            shares: Shares::of(limit_bytes),
+            budget: MemoryBudget::of(limit_bytes),
         }
     }
 
     /// How many things of this size fit a buffer. There is at least one.
     fn room_for(&self, len_bytes: usize) -> Result<usize> {
-        match self.card.buffer_bytes(self.shares) / len_bytes {
-            0 => Err(self.card.too_small(len_bytes)),
+        match self.context.buffer_bytes(self.budget) / len_bytes {
+            0 => Err(self.context.too_small(len_bytes)),
             count => Ok(count),
         }
     }
 
     /// Each row takes at most `row_bytes` of any buffer but that of its own numbers.
-    fn job<'a>(
+    fn launch<'a>(
         &self,
         program: VectorProgram,
-        rows: Rows<'a>,
+        rows: VectorRows<'a>,
         row_bytes: usize,
-    ) -> Result<Job<'a, D>> {
-        let (card, lists, has_f64) = (&self.card, rows.lists, self.card.info.capabilities.f64);
+    ) -> Result<VectorLaunch<'a, D>> {
+        let (context, lists, has_f64) = (
+            &self.context,
+            rows.lists,
+            self.context.info.capabilities.f64,
+        );
         if !has_f64 && [program.precision(), lists.element()].contains(&Element::F64) {
-            return Err(card.info.lacks("f64 (64-bit floats)"));
+            return Err(context.info.lacks("f64 (64-bit floats)"));
         }
-        let may_be_empty = program == VectorProgram::Sieve;
+        let may_be_empty = program == VectorProgram::Prefilter;
         check(
             lists
                 .iter()
@@ -83,14 +91,18 @@ impl<D: Driver> GpuVectors<D> {
                 && rows.len > 0,
         )?;
         let copy = rows.copy.map(|(resident, first)| {
-            let copy = card.copy(resident)?;
+            let copy = context.copy(resident)?;
             let fits = copy.element == Some(lists.element()) && copy.rows >= first + lists.rows();
             fits.then_some((&copy.allocation.buffer, first))
         });
         check(!matches!(copy, Some(None)))?;
         let input_bytes = 8 + (rows.len * lists.element().len_bytes()).next_multiple_of(8);
-        let compile = || card.entry(&program.source(D::API, has_f64)).map(Arc::new);
-        Ok(Job {
+        let compile = || {
+            context
+                .entry(&program.source(D::API, has_f64))
+                .map(Arc::new)
+        };
+        Ok(VectorLaunch {
             piece_rows: self.room_for(row_bytes.max(input_bytes))?,
             entry: self.programs.get(&program, compile)?,
             copy: copy.flatten(),
@@ -98,52 +110,55 @@ impl<D: Driver> GpuVectors<D> {
         })
     }
 
-    /// The product with `matrix`, or with `bars` the sieve's bits, into `to`, which has a stretch for each row.
+    /// The product with `matrix`, or with `cutoffs` the prefilter's bits, into `to`, which has a slice for each row.
     fn multiply(
         &self,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         matrix: Matrix<'_>,
-        sieve: Option<(&[f32], [u64; 3])>,
+        prefilter: Option<(&[f32], [u64; 3])>,
         to: &mut [u8],
         stats: &mut RunStats,
     ) -> Result<()> {
         let (precision, [down, across]) = (matrix.numbers.element, matrix.strides());
         let (size, depth) = (
             precision.len_bytes(),
-            rows.len + usize::from(sieve.is_some()),
+            rows.len + usize::from(prefilter.is_some()),
         );
         check(matrix.numbers.len() == rows.len * matrix.columns && precision != Element::F16)?;
-        let program = sieve.map_or(VectorProgram::Product(precision), |_| VectorProgram::Sieve);
-        let result_bytes = |columns: usize| sieve.map_or(columns * size, |_| columns.div_ceil(8));
+        let program = prefilter.map_or(VectorProgram::Product(precision), |_| {
+            VectorProgram::Prefilter
+        });
+        let result_bytes =
+            |columns: usize| prefilter.map_or(columns * size, |_| columns.div_ceil(8));
         let strip_columns = PER_LANE * self.room_for(PER_LANE * depth * size)?;
         let widest = strip_columns.min(matrix.columns);
-        let mut job = self.job(program, rows, result_bytes(widest))?;
-        job.piece_rows = job
+        let mut launch = self.launch(program, rows, result_bytes(widest))?;
+        launch.piece_rows = launch
             .piece_rows
             .min((MAX_LAUNCH_PRODUCTS / (widest * depth)).max(TILE));
-        let tile_rows = job.entry.lanes / (TILE / PER_LANE) * PER_LANE;
+        let tile_rows = launch.entry.lanes / (TILE / PER_LANE) * PER_LANE;
         if tile_rows == 0 {
-            return Err(self.card.info.lacks("work-groups of 16 lanes"));
+            return Err(self.context.info.lacks("work-groups of 16 lanes"));
         }
-        self.card.with_workspace(self.shares, |workspace| {
+        self.context.with_workspace(self.budget, |workspace| {
             for first in (0..matrix.columns).step_by(strip_columns) {
                 let columns = strip_columns.min(matrix.columns - first);
-                let number = |place: usize, column: usize| match sieve {
-                    Some((bars, _)) if place == rows.len => bars[first + column].into(),
+                let number = |place: usize, column: usize| match prefilter {
+                    Some((cutoffs, _)) if place == rows.len => cutoffs[first + column].into(),
                     _ => matrix.numbers.get(place * down + (first + column) * across),
                 };
                 upload(workspace, precision, [depth, columns], number, stats)?;
                 let mut parameters = vec![columns as u64];
-                parameters.extend(sieve.iter().flat_map(|sieve| sieve.1));
+                parameters.extend(prefilter.iter().flat_map(|prefilter| prefilter.1));
                 let (row_bytes, strip_bytes) =
                     (result_bytes(matrix.columns), result_bytes(columns));
-                for piece in job.pieces() {
+                for piece in launch.pieces() {
                     let header =
-                        job.tiles(piece.len().div_ceil(tile_rows) * columns.div_ceil(TILE));
+                        launch.tiles(piece.len().div_ceil(tile_rows) * columns.div_ceil(TILE));
                     // SAFETY: these are the parameters of `product.h`, its matrix is in place, and it reads no
                     // number outside a span.
                     let got = unsafe {
-                        job.run(
+                        launch.run(
                             workspace,
                             piece.clone(),
                             header,
@@ -197,13 +212,13 @@ fn upload_lists<D: Driver>(
     lists: Lists<'_>,
     stats: &mut RunStats,
 ) -> Result<()> {
-    let packed = Packed::new([lists], 8 * lists.rows());
+    let packed = PackedLists::new([lists], 8 * lists.rows());
     workspace.upload(slot, packed.end_bytes, stats, |words| {
         packed.write(0, words)
     })
 }
 
-impl<D: Driver> Job<'_, D> {
+impl<D: Driver> VectorLaunch<'_, D> {
     fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<D> {
         let (count, step) = (self.rows.lists.rows(), self.piece_rows);
         (0..count)
@@ -223,7 +238,7 @@ impl<D: Driver> Job<'_, D> {
     ///
     /// # Safety
     /// With this header, these parameters of its own and what is in the side's slot, the program stays within
-    /// rows of the job's length, and writes no more than that.
+    /// rows of this launch's length, and writes no more than that.
     unsafe fn run<'w>(
         &self,
         workspace: &'w mut Workspace<D>,
@@ -255,7 +270,7 @@ impl<D: Driver> Job<'_, D> {
             [Slot::In, Slot::Out, SIDE],
             self.copy.map(|(buffer, _)| buffer),
         );
-        // SAFETY: these are the parameters of `rows.h`. `job` has checked the rows and their copy, and the caller
+        // SAFETY: these are the parameters of `rows.h`. `launch` has checked the rows and their copy, and the caller
         // answers for the rest.
         unsafe {
             workspace.launch(
@@ -276,7 +291,7 @@ impl<D: Driver> Vectors for GpuVectors<D> {
     fn map(
         &self,
         map: Map,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         others: Lists<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats> {
@@ -288,31 +303,31 @@ impl<D: Driver> Vectors for GpuVectors<D> {
         check(other_len.is_none_or(|len| {
             others.rows() == rows.lists.rows() && others.iter().all(|other| other.len() == len)
         }))?;
-        if !self.card.info.capabilities.f32_subnormals
+        if !self.context.info.capabilities.f32_subnormals
             && [rows.lists.element(), others.element()].contains(&Element::F32)
         {
-            return Err(self.card.info.lacks("subnormal f32 values"));
+            return Err(self.context.info.lacks("subnormal f32 values"));
         }
-        let (job, row_bytes) = (
-            self.job(VectorProgram::Map, rows, 8 * (rows.len + 1))?,
+        let (launch, row_bytes) = (
+            self.launch(VectorProgram::Map, rows, 8 * (rows.len + 1))?,
             8 * rows.len,
         );
         let mut all = Floats::zeroed(Element::F64, rows.lists.rows() * rows.len);
-        self.card.with_workspace(self.shares, |workspace| {
-            for (piece, to) in job
+        self.context.with_workspace(self.budget, |workspace| {
+            for (piece, to) in launch
                 .pieces()
-                .zip(all.bytes_mut().chunks_mut(job.piece_rows * row_bytes))
+                .zip(all.bytes_mut().chunks_mut(launch.piece_rows * row_bytes))
             {
                 if other_len.is_some() {
                     upload_lists(workspace, SIDE, others.slice(piece.clone()), stats)?;
                 }
-                let header = job
+                let header = launch
                     .entry
                     .header(piece.len() * if map == Map::Normalize { 1 } else { rows.len });
                 let parameters = [map as u64, others.element() as u64];
                 // SAFETY: these are the parameters of `map.h`, and the others have the lengths that it reads.
                 to.copy_from_slice(unsafe {
-                    job.run(workspace, piece, header, &parameters, row_bytes, stats)
+                    launch.run(workspace, piece, header, &parameters, row_bytes, stats)
                 }?);
             }
             Ok(())
@@ -320,46 +335,56 @@ impl<D: Driver> Vectors for GpuVectors<D> {
         Ok(all)
     }
 
-    fn product(&self, rows: Rows<'_>, matrix: Matrix<'_>, stats: &mut RunStats) -> Result<Floats> {
+    fn product(
+        &self,
+        rows: VectorRows<'_>,
+        matrix: Matrix<'_>,
+        stats: &mut RunStats,
+    ) -> Result<Floats> {
         check(matrix.numbers.element == rows.lists.element().precision())?;
         let mut all = Floats::zeroed(rows.lists.element(), rows.lists.rows() * matrix.columns);
         self.multiply(rows, matrix, None, all.bytes_mut(), stats)?;
         Ok(all)
     }
 
-    fn transform(&self, how: Transform, rows: Rows<'_>, stats: &mut RunStats) -> Result<Floats> {
+    fn transform(
+        &self,
+        how: Transform,
+        rows: VectorRows<'_>,
+        stats: &mut RunStats,
+    ) -> Result<Floats> {
         let ((reals, result_len), precision) =
             (how.lengths(rows.len), rows.lists.element().precision());
         if !gpus_transform(reals) {
             return Err(self
-                .card
+                .context
                 .info
                 .lacks(&format!("Fourier transform of the length {reals}")));
         }
         check(how == Transform::Forward || rows.len == reals + 2)?;
         let (pairs, row_bytes) = (reals / 2, result_len * precision.len_bytes());
-        let job = self.job(VectorProgram::Transform(precision), rows, row_bytes)?;
+        let launch = self.launch(VectorProgram::Transform(precision), rows, row_bytes)?;
         // So many vectors give every lane a butterfly.
-        let batch = (2 * job.entry.lanes / pairs).max(1);
+        let batch = (2 * launch.entry.lanes / pairs).max(1);
         let parameters = [
             pairs.ilog2().into(),
             batch as u64,
             (how != Transform::Forward).into(),
         ];
         let mut all = Floats::zeroed(precision, rows.lists.rows() * result_len);
-        self.card.with_workspace(self.shares, |workspace| {
-            let turn =
+        self.context.with_workspace(self.budget, |workspace| {
+            let twiddle =
                 |k: usize, part: usize| [f64::cos, f64::sin][part](-PI * k as f64 / pairs as f64);
-            upload(workspace, precision, [pairs, 2], turn, stats)?;
-            for (piece, to) in job
+            upload(workspace, precision, [pairs, 2], twiddle, stats)?;
+            for (piece, to) in launch
                 .pieces()
-                .zip(all.bytes_mut().chunks_mut(job.piece_rows * row_bytes))
+                .zip(all.bytes_mut().chunks_mut(launch.piece_rows * row_bytes))
             {
-                let header = job.tiles(piece.len().div_ceil(batch));
-                // SAFETY: these are the parameters of `transform.h`, its turns are in place, and the rows have
+                let header = launch.tiles(piece.len().div_ceil(batch));
+                // SAFETY: these are the parameters of `transform.h`, its twiddle factors are in place, and the rows have
                 // the length that goes with them.
                 to.copy_from_slice(unsafe {
-                    job.run(workspace, piece, header, &parameters, row_bytes, stats)
+                    launch.run(workspace, piece, header, &parameters, row_bytes, stats)
                 }?);
             }
             Ok(())
@@ -367,23 +392,28 @@ impl<D: Driver> Vectors for GpuVectors<D> {
         Ok(all)
     }
 
-    fn sift(&self, items: Rows<'_>, sieve: Sieve<'_>, stats: &mut RunStats) -> Result<Vec<u8>> {
+    fn prefilter(
+        &self,
+        items: VectorRows<'_>,
+        prefilter: Prefilter<'_>,
+        stats: &mut RunStats,
+    ) -> Result<Vec<u8>> {
         let queries = Matrix {
-            numbers: List::of(sieve.queries),
-            columns: sieve.count(),
+            numbers: List::of(prefilter.queries),
+            columns: prefilter.count(),
             is_transposed: true,
         };
-        let (slack, metric) = (Sieve::slack(items.len), sieve.metric as usize);
+        let (slack, metric) = (Prefilter::slack(items.len), prefilter.metric as usize);
         let parameters = [
             metric as u64,
             slack.to_bits().into(),
             UNDERFLOWS[metric].to_bits().into(),
         ];
-        let mut kept = vec![0; items.lists.rows() * sieve.item_bytes()];
+        let mut kept = vec![0; items.lists.rows() * prefilter.item_bytes()];
         self.multiply(
             items,
             queries,
-            Some((&sieve.bars(slack), parameters)),
+            Some((&prefilter.cutoffs(slack), parameters)),
             &mut kept,
             stats,
         )?;

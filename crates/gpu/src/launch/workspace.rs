@@ -13,10 +13,10 @@ use std::time::Instant;
 
 use manylane_kernel::RunStats;
 
-use super::{Card, Entry};
+use super::{DeviceContext, EntryPoint};
 use crate::driver::{Driver, Pinned, Result};
 use crate::layout::{Header, Status};
-use crate::memory::{Allocation, Claim, Memory};
+use crate::memory::{Allocation, MemoryTracker, Reservation};
 
 /// The fewest rows for each lane, so that a reduction's fold is a small part of its work.
 const MIN_ROWS_PER_LANE: usize = 4;
@@ -31,7 +31,7 @@ pub enum Slot {
     Compacted,
 }
 
-impl<D: Driver> Entry<D> {
+impl<D: Driver> EntryPoint<D> {
     /// The header for a launch on `rows` rows.
     pub fn header(&self, rows: usize) -> Header {
         let group_rows = rows
@@ -51,7 +51,7 @@ pub struct Workspace<D: Driver> {
     /// The slot that the last download left mapped, and the mapping's address.
     mapped: Option<(Slot, usize)>,
     link: Link<D>,
-    memory: Arc<Memory>,
+    memory: Arc<MemoryTracker>,
 }
 
 /// The way to and from the device.
@@ -91,7 +91,7 @@ impl<D: Driver> Link<D> {
         write: impl FnOnce(&mut [u64]),
     ) -> Result<()> {
         assert!(
-            bytes.end <= to.claim.len_bytes,
+            bytes.end <= to.reservation.len_bytes,
             "a buffer is reserved before it is used"
         );
         let (start, len_bytes) = (Instant::now(), bytes.len());
@@ -120,18 +120,18 @@ impl<D: Driver> Link<D> {
 }
 
 impl<D: Driver> Workspace<D> {
-    pub fn new(card: &Card<D>) -> Result<Self> {
+    pub fn new(context: &DeviceContext<D>) -> Result<Self> {
         Ok(Self {
             buffers: Default::default(),
             mapped: None,
             link: Link {
                 staging: None,
-                queue: card.driver.queue()?,
-                driver: card.driver.clone(),
+                queue: context.driver.queue()?,
+                driver: context.driver.clone(),
                 max_bytes: 0,
-                is_shared: card.info.capabilities.shares_memory,
+                is_shared: context.info.capabilities.shares_memory,
             },
-            memory: card.memory.clone(),
+            memory: context.memory.clone(),
         })
     }
 
@@ -140,7 +140,7 @@ impl<D: Driver> Workspace<D> {
         self.link.max_bytes = max_bytes;
         self.link.staging.take_if(|(_, has)| *has > max_bytes);
         for held in &mut self.buffers {
-            held.take_if(|held| held.claim.len_bytes > max_bytes);
+            held.take_if(|held| held.reservation.len_bytes > max_bytes);
         }
     }
 
@@ -148,10 +148,10 @@ impl<D: Driver> Workspace<D> {
     pub fn reserve(&mut self, slot: Slot, len_bytes: usize) -> Result<()> {
         self.unmap()?;
         let held = &mut self.buffers[slot as usize];
-        held.take_if(|held| held.claim.len_bytes < len_bytes);
+        held.take_if(|held| held.reservation.len_bytes < len_bytes);
         if held.is_none() {
-            let claim = self.memory.claim(self.link.capacity(len_bytes));
-            *held = Some(claim.allocate(&*self.link.driver, self.link.is_shared)?);
+            let reservation = self.memory.reserve(self.link.capacity(len_bytes));
+            *held = Some(reservation.allocate(&*self.link.driver, self.link.is_shared)?);
         }
         Ok(())
     }
@@ -185,16 +185,16 @@ impl<D: Driver> Workspace<D> {
         (self.link).send(held(&self.buffers, slot), 0..len_bytes, stats, write)
     }
 
-    /// A new buffer for `claim`, whose size is a multiple of 8. It is filled a piece at a time by
+    /// A new buffer for `reservation`, whose size is a multiple of 8. It is filled a piece at a time by
     /// `write`, which is told where the piece starts.
-    pub fn upload_kept(
+    pub fn upload_resident(
         &mut self,
-        claim: Claim,
+        reservation: Reservation,
         stats: &mut RunStats,
         mut write: impl FnMut(usize, &mut [u64]),
     ) -> Result<Allocation<D>> {
-        let (len_bytes, piece_bytes) = (claim.len_bytes, self.link.max_bytes.max(8));
-        let to = claim.allocate(&*self.link.driver, self.link.is_shared)?;
+        let (len_bytes, piece_bytes) = (reservation.len_bytes, self.link.max_bytes.max(8));
+        let to = reservation.allocate(&*self.link.driver, self.link.is_shared)?;
         for start in (0..len_bytes).step_by(piece_bytes) {
             let bytes = start..len_bytes.min(start + piece_bytes);
             (self.link).send(&to, bytes, stats, |words| write(start, words))?;
@@ -217,7 +217,7 @@ impl<D: Driver> Workspace<D> {
         self.unmap()?;
         let from = held(&self.buffers, slot);
         assert!(
-            bytes.end <= from.claim.len_bytes,
+            bytes.end <= from.reservation.len_bytes,
             "a buffer is reserved before it is used"
         );
         let words = if self.link.is_shared {
@@ -249,7 +249,7 @@ impl<D: Driver> Workspace<D> {
     /// all that it reads and writes for the header's rows.
     pub unsafe fn launch<const SLOTS: usize>(
         &mut self,
-        entry: &Entry<D>,
+        entry: &EntryPoint<D>,
         header: Header,
         parameters: &[u64],
         slots: [Slot; SLOTS],

@@ -46,8 +46,8 @@ fn emit(kernel: &Kernel, values: &[Value], layout: &Layout, ops: &mut Operations
     code
 }
 
-/// Counts each row's turns if there is no room, and otherwise writes those that fit. The parameters
-/// are the room, the stride of `out`, and the position of each row's first turn.
+/// Counts each row's iterations if there is no room, and otherwise writes those that fit. The parameters
+/// are the room, the stride of `out`, and the position of each row's first iteration.
 fn emit_repeated(values: &[Value], layout: &Layout, ops: &mut Operations) -> SinkCode {
     let [room, stride, positions] = [0, 1, 2].map(|place| layout.sink_parameter + place);
     let count = "((GLOBAL u64*)out)[row]";

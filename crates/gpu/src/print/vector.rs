@@ -1,6 +1,6 @@
 //! The sources that read vectors.
 
-use manylane_kernel::vector::{Element, MAX_SIFTED_SQUARES, MIN_SIFTED_SQUARES, START_BITS};
+use manylane_kernel::vector::{Element, MAX_PREFILTER_SQUARES, MIN_PREFILTER_SQUARES, START_BITS};
 
 use super::literal::literal;
 use super::prelude;
@@ -12,7 +12,7 @@ pub enum VectorProgram {
     Map,
     Product(Element),
     Transform(Element),
-    Sieve,
+    Prefilter,
 }
 
 impl VectorProgram {
@@ -20,25 +20,25 @@ impl VectorProgram {
         match self {
             Self::Map => Element::F64,
             Self::Product(precision) | Self::Transform(precision) => precision,
-            Self::Sieve => Element::F32,
+            Self::Prefilter => Element::F32,
         }
     }
 
     /// Without f64 it cannot read such numbers either.
     pub fn source(self, api: Api, with_f64: bool) -> String {
         let [least, most] =
-            [MIN_SIFTED_SQUARES, MAX_SIFTED_SQUARES].map(|bound| literal(bound.into()));
+            [MIN_PREFILTER_SQUARES, MAX_PREFILTER_SQUARES].map(|bound| literal(bound.into()));
         let (before, kernel) = match self {
             Self::Map => (measure(), include_str!("c/map.h")),
             Self::Product(precision) => (
-                lists(precision) + "#define SIFTS 0\n",
+                lists(precision) + "#define PREFILTERS 0\n",
                 include_str!("c/product.h"),
             ),
             Self::Transform(precision) => (lists(precision), include_str!("c/transform.h")),
-            Self::Sieve => (
+            Self::Prefilter => (
                 lists(Element::F32)
                     + &format!(
-                        "#define SIFTS 1\n#define MIN_SQUARES {least}\n#define MAX_SQUARES {most}\n"
+                        "#define PREFILTERS 1\n#define MIN_SQUARES {least}\n#define MAX_SQUARES {most}\n"
                     ),
                 include_str!("c/product.h"),
             ),

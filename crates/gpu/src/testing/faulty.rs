@@ -8,15 +8,15 @@ use std::sync::{Arc, Mutex};
 use manylane_kernel::DeviceError;
 
 use crate::driver::opencl::OpenCl;
-use crate::driver::{Driver, KeepImage, Pinned, Result};
+use crate::driver::{Driver, Pinned, Result, SaveImage};
 use crate::launch::Gpu;
 use crate::sync::lock;
-use crate::{Accelerator, Api, DeviceInfo, Store};
+use crate::{Accelerator, Api, DeviceInfo, DiskCache};
 
 type Compiled = (Arc<<OpenCl as Driver>::Function>, usize);
 
 /// Opens the first OpenCL device again and again, compiling each kernel only once.
-pub struct Rig {
+pub struct FaultInjector {
     driver: OpenCl,
     info: DeviceInfo,
     compiled: Mutex<HashMap<String, Compiled>>,
@@ -35,13 +35,13 @@ pub enum Fault {
 
 /// What a wrapped device has been asked for.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct DriverCounts {
     calls: AtomicUsize,
     live: AtomicUsize,
     has_failed: AtomicBool,
 }
 
-impl Tally {
+impl DriverCounts {
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(SeqCst)
     }
@@ -52,7 +52,7 @@ impl Tally {
     }
 }
 
-impl Rig {
+impl FaultInjector {
     /// # Panics
     /// If OpenCL is absent and required.
     pub fn new(shares_memory: bool) -> Option<Arc<Self>> {
@@ -65,25 +65,25 @@ impl Rig {
         }))
     }
 
-    pub fn open(self: &Arc<Self>, fault: Fault) -> (Arc<dyn Accelerator>, Arc<Tally>) {
-        let (rig, tally) = (self.clone(), Arc::<Tally>::default());
-        let driver = Faulty {
-            rig,
+    pub fn open(self: &Arc<Self>, fault: Fault) -> (Arc<dyn Accelerator>, Arc<DriverCounts>) {
+        let (injector, counts) = (self.clone(), Arc::<DriverCounts>::default());
+        let driver = FaultyDriver {
+            injector,
             fault,
-            tally: tally.clone(),
+            counts: counts.clone(),
         };
-        let gpu = Gpu::new(driver, self.info.clone(), Store::default());
-        (Arc::new(gpu), tally)
+        let gpu = Gpu::new(driver, self.info.clone(), DiskCache::default());
+        (Arc::new(gpu), counts)
     }
 }
 
-struct Faulty {
-    rig: Arc<Rig>,
+struct FaultyDriver {
+    injector: Arc<FaultInjector>,
     fault: Fault,
-    tally: Arc<Tally>,
+    counts: Arc<DriverCounts>,
 }
 
-struct Counted<T>(T, Arc<Tally>);
+struct Counted<T>(T, Arc<DriverCounts>);
 
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
@@ -97,27 +97,27 @@ impl<T: Pinned> Pinned for Counted<T> {
     }
 }
 
-impl Faulty {
+impl FaultyDriver {
     /// The real driver, unless this call is to fail.
     fn call(&self, operation: &str) -> Result<&OpenCl> {
-        let number = self.tally.calls.fetch_add(1, SeqCst);
+        let number = self.counts.calls.fetch_add(1, SeqCst);
         match self.fault {
             Fault::Once(failing) if number == failing => {}
             Fault::Lost(first) if number >= first => {}
-            _ => return Ok(&self.rig.driver),
+            _ => return Ok(&self.injector.driver),
         }
-        self.tally.has_failed.store(true, SeqCst);
+        self.counts.has_failed.store(true, SeqCst);
         let message = format!("opencl:0 failed to {operation}: injected fault");
         Err(DeviceError::Failed(message))
     }
 
     fn count<T>(&self, value: T) -> Counted<T> {
-        self.tally.live.fetch_add(1, SeqCst);
-        Counted(value, self.tally.clone())
+        self.counts.live.fetch_add(1, SeqCst);
+        Counted(value, self.counts.clone())
     }
 }
 
-impl Driver for Faulty {
+impl Driver for FaultyDriver {
     const API: Api = Api::OpenCl;
 
     type Function = Counted<Arc<<OpenCl as Driver>::Function>>;
@@ -130,11 +130,11 @@ impl Driver for Faulty {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        self.rig.driver.free_bytes()
+        self.injector.driver.free_bytes()
     }
 
-    fn compile(&self, source: &str, _: Option<KeepImage<'_>>) -> Result<(Self::Function, usize)> {
-        let (driver, mut compiled) = (self.call("compile")?, lock(&self.rig.compiled));
+    fn compile(&self, source: &str, _: Option<SaveImage<'_>>) -> Result<(Self::Function, usize)> {
+        let (driver, mut compiled) = (self.call("compile")?, lock(&self.injector.compiled));
         if !compiled.contains_key(source) {
             let (function, lanes) = driver.compile(source, None)?;
             compiled.insert(source.to_owned(), (Arc::new(function), lanes));
@@ -182,7 +182,7 @@ impl Driver for Faulty {
         words: *mut u64,
     ) -> Result<()> {
         // SAFETY: the caller's promises are passed on.
-        unsafe { self.rig.driver.unmap(&queue.0, &buffer.0, words) }?;
+        unsafe { self.injector.driver.unmap(&queue.0, &buffer.0, words) }?;
         self.call("unmap").map(drop)
     }
 
@@ -229,7 +229,7 @@ impl Driver for Faulty {
 
     /// A lost device touches no memory after it is reported, so the real work ends first.
     fn wait(&self, queue: &Self::Queue) -> Result<()> {
-        self.rig.driver.wait(&queue.0)?;
+        self.injector.driver.wait(&queue.0)?;
         self.call("finish its work").map(drop)
     }
 }

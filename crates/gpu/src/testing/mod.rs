@@ -19,7 +19,7 @@ use crate::sync::lock;
 use crate::{Accelerator, Api, nvrtc_status, open};
 
 pub use child::{Child, Folder};
-pub use faulty::{Fault, Rig, Tally};
+pub use faulty::{DriverCounts, Fault, FaultInjector};
 pub use oclgrind::oclgrind_log;
 
 /// The last two are for Python's tests.

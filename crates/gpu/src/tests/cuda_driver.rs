@@ -5,13 +5,13 @@ use std::ffi::c_int;
 
 use manylane_kernel::{Device, DeviceError, RunStats, Type, reference};
 
-use super::fake_cuda::{FREE_BYTES, LIBRARY, STATE, State};
+use super::fake_cuda::{FREE_BYTES, FakeDriverState, LIBRARY, STATE};
 use super::loading::assert_unavailable;
 use super::{identity, morsel_of};
 use crate::driver::cuda::Cuda;
 use crate::launch::Gpu;
 use crate::testing::test_nvrtc;
-use crate::{Accelerator, Store, Uploader};
+use crate::{Accelerator, DiskCache, Uploader};
 
 /// Later than any NVRTC.
 const LATEST: c_int = 99_020;
@@ -22,7 +22,7 @@ fn with_driver<T>(
     failing: Option<(&'static str, c_int)>,
     body: impl FnOnce() -> T,
 ) -> T {
-    STATE.set(State::new(version, failing));
+    STATE.set(FakeDriverState::new(version, failing));
     let result = body();
     let state = STATE.take();
     assert_eq!(state.misuses, [""; 0], "with {failing:?}");
@@ -35,7 +35,7 @@ fn with_driver<T>(
 /// Takes the second card from listing to results, with morsels that make its buffers grow.
 fn copy_columns() -> Result<(), DeviceError> {
     let info = Cuda::list_in(&LIBRARY)?.remove(1);
-    let device = Gpu::new(Cuda::open_in(&LIBRARY, 1)?, info, Store::default());
+    let device = Gpu::new(Cuda::open_in(&LIBRARY, 1)?, info, DiskCache::default());
     let is_told = STATE.with_borrow(|state| state.failing.is_none());
     assert!(!is_told || device.limit(None) == FREE_BYTES as u64 / 2);
     let kernel = identity(Type::I32);

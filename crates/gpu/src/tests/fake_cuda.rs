@@ -21,7 +21,7 @@ pub const FREE_BYTES: usize = 200 << 20;
 const INVALID_VALUE: c_int = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum HandleKind {
     Module,
     Stream,
     Event,
@@ -30,7 +30,7 @@ pub enum Kind {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct FakeDriverState {
     /// What `cuDriverGetVersion` gives.
     version: c_int,
     /// A function that fails, and its status.
@@ -40,7 +40,7 @@ pub struct State {
     /// The number of contexts on the stack.
     pub pushed: usize,
     /// What has not been released. Each handle is the address of its words.
-    pub live: BTreeMap<usize, (Kind, Vec<u64>)>,
+    pub live: BTreeMap<usize, (HandleKind, Vec<u64>)>,
     pub context_waits: usize,
     initialised: bool,
     /// Copies that have not been waited for: from, to and bytes.
@@ -50,14 +50,14 @@ pub struct State {
 }
 
 thread_local! {
-    pub static STATE: RefCell<State> = RefCell::default();
+    pub static STATE: RefCell<FakeDriverState> = RefCell::default();
 }
 
 fn rule(holds: bool) -> Option<()> {
     holds.then_some(())
 }
 
-impl State {
+impl FakeDriverState {
     pub fn new(version: c_int, failing: Option<(&'static str, c_int)>) -> Self {
         Self {
             version,
@@ -66,7 +66,7 @@ impl State {
         }
     }
 
-    fn create(&mut self, kind: Kind, len_bytes: usize) -> Option<*mut c_void> {
+    fn create(&mut self, kind: HandleKind, len_bytes: usize) -> Option<*mut c_void> {
         rule(self.pushed > 0 && len_bytes > 0)?;
         let mut words = vec![u64::MAX; len_bytes.div_ceil(8)];
         let start = words.as_mut_ptr();
@@ -74,12 +74,12 @@ impl State {
         Some(start.cast())
     }
 
-    fn release(&mut self, kind: Kind, handle: usize) -> Option<()> {
+    fn release(&mut self, kind: HandleKind, handle: usize) -> Option<()> {
         rule(self.pushed > 0 && self.pending.is_empty() && self.live.remove(&handle)?.0 == kind)
     }
 
     /// Checks that a range lies in something live of this kind.
-    fn holds(&self, kind: Kind, at: usize, len_bytes: usize) -> Option<()> {
+    fn holds(&self, kind: HandleKind, at: usize, len_bytes: usize) -> Option<()> {
         let (start, (found, words)) = self.live.range(..=at).next_back()?;
         rule(self.pushed > 0 && *found == kind && at + len_bytes <= start + 8 * words.len())
     }
@@ -87,11 +87,11 @@ impl State {
     fn copy(
         &mut self,
         stream: CUstream,
-        from: (Kind, usize),
-        to: (Kind, usize),
+        from: (HandleKind, usize),
+        to: (HandleKind, usize),
         len: usize,
     ) -> Option<()> {
-        self.holds(Kind::Stream, stream.addr(), 1)?;
+        self.holds(HandleKind::Stream, stream.addr(), 1)?;
         self.holds(from.0, from.1, len)?;
         self.holds(to.0, to.1, len)?;
         self.pending
@@ -121,7 +121,7 @@ macro_rules! driver {
     };
 }
 
-fn call(name: &'static str, body: impl FnOnce(&mut State) -> Option<()>) -> c_int {
+fn call(name: &'static str, body: impl FnOnce(&mut FakeDriverState) -> Option<()>) -> c_int {
     STATE.with_borrow_mut(|state| {
         if let Some((_, status)) = state.failing.filter(|(failing, _)| *failing == name) {
             // A lost device abandons its work.
@@ -183,71 +183,71 @@ driver! {
     cuCtxSynchronize() { rule(state.pushed > 0)?; state.context_waits += 1 }
     cuModuleLoadData(module: *mut CUmodule, image: *const c_void) {
         rule(image.cast::<[u8; 4]>().read() == *b"\x7fELF")?;
-        *module = state.create(Kind::Module, 1)?.cast()
+        *module = state.create(HandleKind::Module, 1)?.cast()
     }
     cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) {
-        state.holds(Kind::Module, module.addr(), 1)?;
+        state.holds(HandleKind::Module, module.addr(), 1)?;
         rule(CStr::from_ptr(name) == c"run")?;
         *function = module.cast()
     }
-    cuModuleUnload(module: CUmodule) { state.release(Kind::Module, module.addr())? }
+    cuModuleUnload(module: CUmodule) { state.release(HandleKind::Module, module.addr())? }
     cuStreamCreate(stream: *mut CUstream, flags: c_uint) {
         rule(flags <= 1)?;
-        *stream = state.create(Kind::Stream, 1)?.cast()
+        *stream = state.create(HandleKind::Stream, 1)?.cast()
     }
     cuStreamSynchronize(stream: CUstream) {
-        state.holds(Kind::Stream, stream.addr(), 1)?;
+        state.holds(HandleKind::Stream, stream.addr(), 1)?;
         state.pending.drain(..).for_each(|(from, to, len)| to.copy_from(from, len))
     }
-    cuStreamDestroy_v2(stream: CUstream) { state.release(Kind::Stream, stream.addr())? }
+    cuStreamDestroy_v2(stream: CUstream) { state.release(HandleKind::Stream, stream.addr())? }
     cuEventCreate(event: *mut CUevent, flags: c_uint) {
         rule(flags == 3)?;
-        *event = state.create(Kind::Event, 1)?.cast()
+        *event = state.create(HandleKind::Event, 1)?.cast()
     }
     cuEventRecord(event: CUevent, stream: CUstream) {
-        state.holds(Kind::Event, event.addr(), 1)?;
-        state.holds(Kind::Stream, stream.addr(), 1)?;
+        state.holds(HandleKind::Event, event.addr(), 1)?;
+        state.holds(HandleKind::Stream, stream.addr(), 1)?;
         state.recorded = state.pending.len()
     }
     cuEventSynchronize(event: CUevent) {
-        state.holds(Kind::Event, event.addr(), 1)?;
+        state.holds(HandleKind::Event, event.addr(), 1)?;
         let recorded = std::mem::take(&mut state.recorded);
         state.pending.drain(..recorded).for_each(|(from, to, len)| to.copy_from(from, len))
     }
-    cuEventDestroy_v2(event: CUevent) { state.release(Kind::Event, event.addr())? }
+    cuEventDestroy_v2(event: CUevent) { state.release(HandleKind::Event, event.addr())? }
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
         rule(state.pushed > 0)?;
         (*free, *total) = (FREE_BYTES, 1 << 30)
     }
     cuMemAlloc_v2(start: *mut CUdeviceptr, len: usize) {
-        *start = state.create(Kind::Device, len)?.addr() as CUdeviceptr
+        *start = state.create(HandleKind::Device, len)?.addr() as CUdeviceptr
     }
-    cuMemFree_v2(start: CUdeviceptr) { state.release(Kind::Device, start as usize)? }
+    cuMemFree_v2(start: CUdeviceptr) { state.release(HandleKind::Device, start as usize)? }
     cuMemHostAlloc(start: *mut *mut c_void, len: usize, _flags: c_uint) {
-        *start = state.create(Kind::Pinned, len)?
+        *start = state.create(HandleKind::Pinned, len)?
     }
-    cuMemFreeHost(start: *mut c_void) { state.release(Kind::Pinned, start.addr())? }
+    cuMemFreeHost(start: *mut c_void) { state.release(HandleKind::Pinned, start.addr())? }
     cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream) {
-        state.copy(stream, (Kind::Pinned, from.addr()), (Kind::Device, to as usize), len)?
+        state.copy(stream, (HandleKind::Pinned, from.addr()), (HandleKind::Device, to as usize), len)?
     }
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream) {
-        state.copy(stream, (Kind::Device, from as usize), (Kind::Pinned, to.addr()), len)?
+        state.copy(stream, (HandleKind::Device, from as usize), (HandleKind::Pinned, to.addr()), len)?
     }
     cuLaunchKernel(
         function: CUfunction, groups: c_uint, groups_y: c_uint, groups_z: c_uint,
         lanes: c_uint, lanes_y: c_uint, lanes_z: c_uint, shared_bytes: c_uint,
         stream: CUstream, parameters: *mut *mut c_void, extra: *mut *mut c_void
     ) {
-        state.holds(Kind::Module, function.addr(), 1)?;
+        state.holds(HandleKind::Module, function.addr(), 1)?;
         rule([groups_y, groups_z, lanes_y, lanes_z] == [1; 4] && lanes == 256)?;
         rule(shared_bytes == 0 && extra.is_null())?;
         // A stream runs in order.
         state.pending.drain(..).for_each(|(from, to, len)| to.copy_from(from, len));
         let parameters = parameters.cast::<[*const CUdeviceptr; 5]>().read();
         let [control, _, to, _, from] = parameters.map(|parameter| *parameter as usize);
-        state.holds(Kind::Device, control, 24)?;
+        state.holds(HandleKind::Device, control, 24)?;
         let [_, rows, group_rows] = (control as *const [u64; 3]).read();
         rule(u64::from(groups) == rows.div_ceil(group_rows))?;
-        state.copy(stream, (Kind::Device, from), (Kind::Device, to), 4 * rows as usize)?
+        state.copy(stream, (HandleKind::Device, from), (HandleKind::Device, to), 4 * rows as usize)?
     }
 }

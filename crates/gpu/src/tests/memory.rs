@@ -4,21 +4,26 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use manylane_kernel::suite::quick_cases;
-use manylane_kernel::{Chunk, Column, Morsel, Rest, RunStats, Type, reference};
+use manylane_kernel::{Chunk, Column, Morsel, ResumePoint, RunStats, Type, reference};
 
 use super::{case, check, identity, lesser_device, morsel_of};
-use crate::{Accelerator, Berth, Keep, Shares};
+use crate::{Accelerator, CacheEntry, CacheRequest, MemoryBudget};
 
 const LIMIT: u64 = 1 << 20;
 
-fn keep(gpu: &dyn Accelerator, berth: &Arc<Berth>, values: &[i32], since: Instant) -> bool {
-    let keep = Keep {
+fn cache_column(
+    gpu: &dyn Accelerator,
+    entry: &Arc<CacheEntry>,
+    values: &[i32],
+    since: Instant,
+) -> bool {
+    let request = CacheRequest {
         column: &morsel_of(values),
         ty: Type::I32,
         limit_bytes: LIMIT,
         since,
     };
-    let kept = gpu.keep(berth, &keep, &mut RunStats::default());
+    let kept = gpu.cache_column(entry, &request, &mut RunStats::default());
     kept.unwrap().is_some()
 }
 
@@ -40,13 +45,13 @@ fn any_columns_may_be_resident_from_any_row() {
                     columns: vec![chunk.columns[index]],
                 });
                 // So small a limit makes the upload take several pieces.
-                let keep = Keep {
+                let request = CacheRequest {
                     column: &Morsel::new(0, chunks.collect()),
                     ty,
                     limit_bytes: 1 << 16,
                     since: Instant::now(),
                 };
-                let kept = || gpu.keep(&Arc::default(), &keep, &mut RunStats::default());
+                let kept = || gpu.cache_column(&Arc::default(), &request, &mut RunStats::default());
                 (index % 2 == parity).then(|| kept().unwrap().unwrap())
             });
             let mut morsel = whole.clone();
@@ -56,8 +61,8 @@ fn any_columns_may_be_resident_from_any_row() {
                 columns.for_each(|column| *column = Column::AllTrue);
             }
             for row in [0, 13, 1_000] {
-                let [got, want] =
-                    [&morsel, &whole].map(|m| m.part(types, Rest { row, skip: 0 }, case.rows));
+                let [got, want] = [&morsel, &whole]
+                    .map(|m| m.part(types, ResumePoint { row, skip: 0 }, case.rows));
                 let mut stats = RunStats::default();
                 let got = runner.run(&got, &mut stats).unwrap();
                 assert!(got == reference::run(&case.kernel, &case.arguments, &want));
@@ -72,11 +77,11 @@ fn a_copy_that_is_too_short_or_anothers_is_refused() {
     let (Some(gpu), Some(other)) = (lesser_device(|_| {}), lesser_device(|_| {})) else {
         return;
     };
-    let berth = Arc::default();
-    assert!(keep(&*gpu, &berth, &[1, 2, 3], Instant::now()));
+    let entry = Arc::default();
+    assert!(cache_column(&*gpu, &entry, &[1, 2, 3], Instant::now()));
     for (gpu, resident_row, runs) in [(&gpu, 1, true), (&gpu, 2, false), (&other, 0, false)] {
         let morsel = Morsel {
-            resident: vec![berth.get()],
+            resident: vec![entry.get()],
             resident_row,
             ..Morsel::single(2, vec![Column::AllTrue])
         };
@@ -94,31 +99,31 @@ fn the_column_used_least_recently_is_evicted() {
     let Some(gpu) = lesser_device(|_| {}) else {
         return;
     };
-    let third = vec![0; Shares::of(LIMIT).kept_bytes as usize / 3 / 4];
-    let berths: [Arc<Berth>; 5] = Default::default();
-    let filled = || berths.each_ref().map(|berth| u8::from(berth.is_filled()));
+    let third = vec![0; MemoryBudget::of(LIMIT).resident_bytes as usize / 3 / 4];
+    let entries: [Arc<CacheEntry>; 5] = Default::default();
+    let filled = || entries.each_ref().map(|entry| u8::from(entry.is_filled()));
     let scan = Instant::now();
-    let kept = berths
+    let kept = entries
         .each_ref()
-        .map(|berth| keep(&*gpu, berth, &third, scan));
+        .map(|entry| cache_column(&*gpu, entry, &third, scan));
     assert_eq!(
         kept,
         [true, true, true, false, false],
         "a scan spares its own start"
     );
 
-    berths[0].get();
-    assert!(keep(&*gpu, &berths[3], &third, Instant::now()));
+    entries[0].get();
+    assert!(cache_column(&*gpu, &entries[3], &third, Instant::now()));
     assert_eq!(filled(), [1, 0, 1, 1, 0]);
 
-    let in_use = berths[2].get();
-    berths[0].get().and(berths[3].get());
-    assert!(keep(&*gpu, &berths[4], &third, Instant::now()));
+    let in_use = entries[2].get();
+    entries[0].get().and(entries[3].get());
+    assert!(cache_column(&*gpu, &entries[4], &third, Instant::now()));
     assert_eq!(filled(), [0, 0, 1, 1, 1]);
 
-    drop((in_use, berths));
-    assert_eq!(gpu.holdings().kept_bytes, 0);
-    assert!(gpu.holdings().peak_bytes <= LIMIT);
+    drop((in_use, entries));
+    assert_eq!(gpu.memory_usage().resident_bytes, 0);
+    assert!(gpu.memory_usage().peak_bytes <= LIMIT);
 }
 
 #[test]
@@ -142,7 +147,7 @@ fn many_threads_stream_within_the_limit() {
             });
         }
     });
-    assert!(gpu.holdings().peak_bytes <= LIMIT / 4);
+    assert!(gpu.memory_usage().peak_bytes <= LIMIT / 4);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod capabilities;
 mod cuda_driver;
+mod disk_cache;
 mod fake_cuda;
 mod loading;
 mod memory;
@@ -12,7 +13,6 @@ mod oclgrind;
 mod ordered;
 mod programs;
 mod source;
-mod store;
 mod suite;
 mod vectors;
 
@@ -25,7 +25,7 @@ use manylane_kernel::{
 };
 
 use crate::testing::present;
-use crate::{Accelerator, Api, Capabilities, Store};
+use crate::{Accelerator, Api, Capabilities, DiskCache};
 
 static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);
 
@@ -58,7 +58,7 @@ fn run(device: &dyn Device, kernel: &Kernel, morsel: &Morsel<'_>) -> (Outcome, R
 
 /// The first OpenCL device, opened afresh and with less than it has.
 fn lesser_device(reduce: impl FnOnce(&mut Capabilities)) -> Option<Arc<dyn Accelerator>> {
-    let opened = crate::open_unguarded(Api::OpenCl, 0, &Store::usual(), reduce);
+    let opened = crate::open_without_self_test(Api::OpenCl, 0, &DiskCache::usual(), reduce);
     present("opencl", opened)
 }
 

@@ -6,7 +6,7 @@ use manylane_kernel::{DeviceError, RunStats};
 
 use crate::driver::cuda::Nvrtc;
 use crate::testing::{oclgrind_log, test_devices, test_nvrtc};
-use crate::{Accelerator, Api, Store, open, open_unguarded, print};
+use crate::{Accelerator, Api, DiskCache, open, open_without_self_test, print};
 
 fn check_all(device: &dyn Accelerator, limit_bytes: u64, lengths: &[usize]) {
     let primitives = device.primitives(limit_bytes).unwrap();
@@ -28,13 +28,13 @@ fn each_gives_the_references_result() {
 fn input_larger_than_the_device_goes_in_pieces() {
     for shares_memory in [false, true] {
         for _ in test_devices().iter().filter(|d| d.name() == "opencl:0") {
-            let store = Store::usual();
-            let device = open_unguarded(Api::OpenCl, 0, &store, |has| {
+            let disk_cache = DiskCache::usual();
+            let device = open_without_self_test(Api::OpenCl, 0, &disk_cache, |has| {
                 has.shares_memory = shares_memory;
             });
             let (device, limit_bytes) = (device.unwrap(), 128 << 10);
             check_all(&*device, limit_bytes, &[5000]);
-            assert!(device.holdings().peak_bytes <= limit_bytes);
+            assert!(device.memory_usage().peak_bytes <= limit_bytes);
             let refusal = device
                 .primitives(limit_bytes / 2)
                 .err()
@@ -48,7 +48,8 @@ fn input_larger_than_the_device_goes_in_pieces() {
 #[test]
 fn a_device_without_f64_declines_only_floats() {
     for _ in test_devices().iter().filter(|d| d.name() == "opencl:0") {
-        let device = open_unguarded(Api::OpenCl, 0, &Store::usual(), |has| has.f64 = false);
+        let device =
+            open_without_self_test(Api::OpenCl, 0, &DiskCache::usual(), |has| has.f64 = false);
         let primitives = device.unwrap().primitives(1 << 30).unwrap();
         let scan =
             |combine| primitives.scan(combine, &[1, 2], &[true, false], &mut RunStats::default());

@@ -8,10 +8,10 @@ use manylane_kernel::{
 };
 
 use super::{identity, morsel_of};
-use crate::driver::{Driver, KeepImage, Pinned, Result};
+use crate::driver::{Driver, Pinned, Result, SaveImage};
 use crate::launch::{CACHED_PROGRAMS, Gpu};
 use crate::testing::test_devices;
-use crate::{Api, Capabilities, DeviceInfo, Store};
+use crate::{Api, Capabilities, DeviceInfo, DiskCache};
 
 #[test]
 fn threads_share_one_device_and_one_program() {
@@ -66,7 +66,7 @@ fn a_device_is_opened_once() {
 fn the_cache_is_bounded_and_keeps_what_was_used_last() {
     let driver = Compiler(Arc::default());
     let token = driver.0.clone();
-    let device = Gpu::new(driver, Compiler::info(), Store::default());
+    let device = Gpu::new(driver, Compiler::info(), DiskCache::default());
     let live_programs = || Arc::strong_count(&token) - 2;
     let compile = |number| Arc::downgrade(&device.compile(&numbered(number)).unwrap());
 
@@ -135,7 +135,7 @@ impl Driver for Compiler {
         None
     }
 
-    fn compile(&self, _: &str, _: Option<KeepImage<'_>>) -> Result<(Arc<()>, usize)> {
+    fn compile(&self, _: &str, _: Option<SaveImage<'_>>) -> Result<(Arc<()>, usize)> {
         self.load(&[])
     }
 

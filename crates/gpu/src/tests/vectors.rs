@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use manylane_kernel::suite::{CaseError, VECTOR_SHAPES, VectorCase};
-use manylane_kernel::vector::{Element, ListsBuf, Map, Rows};
-use manylane_kernel::{Chunk, Column, DeviceError, Morsel, Rest, RunStats, Type, reference};
+use manylane_kernel::vector::{Element, ListsBuf, Map, VectorRows};
+use manylane_kernel::{Chunk, Column, DeviceError, Morsel, ResumePoint, RunStats, Type, reference};
 
 use super::{case, check, lesser_device};
 use crate::driver::cuda::Nvrtc;
 use crate::print::VectorProgram;
 use crate::testing::{oclgrind_log, test_devices, test_nvrtc};
-use crate::{Accelerator, Api, Keep, open};
+use crate::{Accelerator, Api, CacheRequest, open};
 
 fn check_all(device: &dyn Accelerator, limit_bytes: u64, shapes: &[[usize; 3]]) {
     let vectors = device.vectors(limit_bytes).unwrap();
@@ -41,7 +41,7 @@ fn rows_and_matrices_larger_than_the_device_go_in_pieces() {
             return;
         };
         check_all(&*device, 256 << 10, &[[131, 64, 77]]);
-        assert!(device.holdings().peak_bytes <= 256 << 10);
+        assert!(device.memory_usage().peak_bytes <= 256 << 10);
         let too_long = VectorCase::Transforms(Element::F32)
             .check(&*device.vectors(256 << 10).unwrap(), &[[1, 4096, 1]]);
         assert!(too_long.unwrap_err().to_string().contains("at least 513KB"));
@@ -72,28 +72,33 @@ fn resident_vectors_are_read_from_any_row() {
     let Some(gpu) = lesser_device(|_| {}) else {
         return;
     };
-    let keep = |morsel: &Morsel<'_>, column: usize| {
+    let cache_column = |morsel: &Morsel<'_>, column: usize| {
         let chunks = morsel.chunks.iter().map(|chunk| Chunk {
             rows: chunk.rows,
             columns: vec![chunk.columns[column]],
         });
-        let keep = Keep {
+        let request = CacheRequest {
             column: &Morsel::new(0, chunks.collect()),
             ty: Type::U64,
             limit_bytes: 1 << 22,
             since: Instant::now(),
         };
-        gpu.keep(&Arc::default(), &keep, &mut RunStats::default())
+        gpu.cache_column(&Arc::default(), &request, &mut RunStats::default())
             .unwrap()
     };
     let case = case("distances between vectors");
     let whole = case.morsel(0, &[700, 1, case.rows]);
     let kept = Morsel {
-        resident: vec![keep(&whole, 0), None, keep(&whole, 2)],
+        resident: vec![cache_column(&whole, 0), None, cache_column(&whole, 2)],
         ..whole.clone()
     };
-    let [kept, whole] =
-        [kept, whole].map(|m| m.part(case.kernel.columns(), Rest { row: 13, skip: 0 }, case.rows));
+    let [kept, whole] = [kept, whole].map(|m| {
+        m.part(
+            case.kernel.columns(),
+            ResumePoint { row: 13, skip: 0 },
+            case.rows,
+        )
+    });
     let (program, mut stats) = (gpu.compile(&case.kernel).unwrap(), RunStats::default());
     let got = program
         .start_with(&[], &case.tables)
@@ -104,9 +109,9 @@ fn resident_vectors_are_read_from_any_row() {
     assert!(stats.bytes_resident > 0);
 
     let all = ListsBuf::new(Element::F16, &[vec![1.0, -2.0], vec![-3.0, 4.0]]);
-    let copy = keep(&Morsel::single(2, vec![Column::Lists(all.lists())]), 0).unwrap();
+    let copy = cache_column(&Morsel::single(2, vec![Column::Lists(all.lists())]), 0).unwrap();
     let (lists, mut stats) = (all.lists().slice(1..2), RunStats::default());
-    let rows = Rows {
+    let rows = VectorRows {
         lists,
         len: 2,
         copy: Some((&copy, 1)),
@@ -128,7 +133,7 @@ fn they_compile_for_sm_90() {
     let programs =
         precise.flat_map(|real| [VectorProgram::Product(real), VectorProgram::Transform(real)]);
     for program in programs
-        .chain([VectorProgram::Map, VectorProgram::Sieve])
+        .chain([VectorProgram::Map, VectorProgram::Prefilter])
         .filter(|_| test_nvrtc())
     {
         let cubin = Nvrtc::get()

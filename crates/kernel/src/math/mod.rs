@@ -1,9 +1,9 @@
 //! `exp`, `sin` and the rest, written once for every device.
 //!
 //! Each function is straight-line code over [`Lanes`], with no branches and no table lookups. The
-//! CPU instantiates it in a loop that the compiler vectorises, and [`trace`](crate::trace()) turns it into IR for
-//! the code generators. It uses only operations that IEEE 754 rounds exactly, so all give the bits
-//! of [`evaluate`].
+//! CPU instantiates it in a loop that the compiler vectorises, and [`trace`](crate::trace()) turns
+//! it into IR for the code generators. It uses only operations that IEEE 754 rounds exactly, so all
+//! give the bits of [`evaluate`].
 //!
 //! Every result is less than 1 ULP from the true value, and special values follow C99. A NaN
 //! result may be any NaN, and no other result depends on which NaN came in.

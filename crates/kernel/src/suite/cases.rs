@@ -31,8 +31,8 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-/// A few cases that between them use floats, integers, math, tables, atomics and each sink. They guard
-/// a device on its first use.
+/// A few cases that between them use floats, integers, math, tables, atomics and each sink. They are a
+/// device's self-test before its first use.
 pub fn quick_cases() -> Vec<Case> {
     let mut cases = vec![
         filters(),
@@ -45,7 +45,7 @@ pub fn quick_cases() -> Vec<Case> {
 }
 
 /// A kernel and its data, written side by side.
-pub(super) struct Draft {
+pub(super) struct CaseBuilder {
     pub b: Builder,
     pub rng: Rng,
     columns: Vec<ColumnBuf>,
@@ -54,7 +54,7 @@ pub(super) struct Draft {
     tables: Vec<Table>,
 }
 
-impl Bind for Draft {
+impl Bind for CaseBuilder {
     fn builder(&mut self) -> &mut Builder {
         &mut self.b
     }
@@ -69,7 +69,7 @@ impl Bind for Draft {
     }
 }
 
-impl Draft {
+impl CaseBuilder {
     pub fn new(seed: u64) -> Self {
         Self {
             b: Builder::new(),
@@ -149,11 +149,11 @@ impl Draft {
 }
 
 fn operations(ty: Type) -> Case {
-    let mut draft = Draft::new(1);
-    let (x, y) = draft.pair(ty);
-    let (z, condition) = (draft.random(ty), draft.one_in(2));
-    let argument = draft.argument(Scalar::int(ty, -3));
-    let b = &mut draft.b;
+    let mut case = CaseBuilder::new(1);
+    let (x, y) = case.pair(ty);
+    let (z, condition) = (case.random(ty), case.one_in(2));
+    let argument = case.argument(Scalar::int(ty, -3));
+    let b = &mut case.b;
     let constant = b.constant_like(x, 5);
     let mut outputs = vec![x, argument, constant];
     let unary = UnaryOp::ALL.into_iter().filter(|op| op.accepts(ty));
@@ -180,72 +180,71 @@ fn operations(ty: Type) -> Case {
             outputs.push(b.bitcast(defined_bits, target));
         }
     }
-    draft.finish(format!("operations on {ty}"), Sink::Emit(outputs))
+    case.finish(format!("operations on {ty}"), Sink::Emit(outputs))
 }
 
 fn conversions_to_f64() -> Case {
-    let mut draft = Draft::new(2);
+    let mut case = CaseBuilder::new(2);
     let mut outputs = Vec::new();
     for ty in Type::ALL {
-        let (x, _) = draft.pair(ty);
-        outputs.push(draft.b.convert(x, Type::F64));
+        let (x, _) = case.pair(ty);
+        outputs.push(case.b.convert(x, Type::F64));
         if ty.bits() == 64 {
-            outputs.push(draft.b.bitcast(x, Type::F64));
+            outputs.push(case.b.bitcast(x, Type::F64));
         }
     }
-    draft.finish("conversions to f64", Sink::Emit(outputs))
+    case.finish("conversions to f64", Sink::Emit(outputs))
 }
 
 fn math(functions: &[MathFunction]) -> Case {
-    let mut draft = Draft::new(3);
-    let edges = draft.pair(Type::F64);
+    let mut case = CaseBuilder::new(3);
+    let edges = case.pair(Type::F64);
     // Whole tiles with no huge angle in them, which a back end may treat apart.
-    let mut moderate = || draft.column(Type::F64, |rng, _| (rng.below(9999) as f64 / 4e3).into());
+    let mut moderate = || case.column(Type::F64, |rng, _| (rng.below(9999) as f64 / 4e3).into());
     let moderate = (moderate(), moderate());
     let mut outputs = Vec::new();
     for (&function, (x, y)) in functions.iter().flat_map(|f| [(f, edges), (f, moderate)]) {
         outputs.push(
-            draft
-                .b
+            case.b
                 .math(function, x, if function.arity() == 2 { y } else { x }),
         );
     }
     let names: Vec<_> = functions.iter().map(|function| function.name()).collect();
-    draft.finish(format!("{} of f64", names.join(", ")), Sink::Emit(outputs))
+    case.finish(format!("{} of f64", names.join(", ")), Sink::Emit(outputs))
 }
 
 fn constant_divisors() -> Case {
-    let mut draft = Draft::new(4);
+    let mut case = CaseBuilder::new(4);
     let mut outputs = Vec::new();
     for ty in Type::ALL.into_iter().filter(|ty| ty.is_integer()) {
-        let (x, _) = draft.pair(ty);
+        let (x, _) = case.pair(ty);
         for divisor in [2, 7, -16, ty.range().1] {
             let ops = [BinaryOp::Div, BinaryOp::Rem];
-            outputs.extend(ops.map(|op| draft.b.binary_with(op, x, divisor)));
+            outputs.extend(ops.map(|op| case.b.binary_with(op, x, divisor)));
         }
     }
-    let case = draft.finish("division by constants", Sink::Emit(outputs));
+    let case = case.finish("division by constants", Sink::Emit(outputs));
     Case {
         kernel: case.kernel.optimize(),
         ..case
     }
 }
 
-/// Filters that keep most rows, few rows, and none for long stretches, with values that cross them.
+/// Filters that keep most rows, few rows, and none for long runs, with values that cross them.
 fn filters() -> Case {
-    let mut draft = Draft::new(5);
+    let mut case = CaseBuilder::new(5);
     let types = [Type::Bool, Type::I8, Type::U16, Type::F32, Type::I64];
-    let mut outputs: Vec<_> = types.into_iter().map(|ty| draft.random(ty)).collect();
-    let first = draft.column(Type::Bool, |rng, row| match row / 520 {
+    let mut outputs: Vec<_> = types.into_iter().map(|ty| case.random(ty)).collect();
+    let first = case.column(Type::Bool, |rng, row| match row / 520 {
         0 => true.into(),
         1 => false.into(),
         _ => (rng.below(5) == 0).into(),
     });
-    let second = draft.column(Type::Bool, |rng, row| {
+    let second = case.column(Type::Bool, |rng, row| {
         (row < 300 || rng.below(4) != 0).into()
     });
-    let late = draft.random(Type::I64);
-    let b = &mut draft.b;
+    let late = case.random(Type::I64);
+    let b = &mut case.b;
     let early = b.binary(BinaryOp::Add, outputs[4], late);
     b.filter(first);
     let between = b.binary(BinaryOp::Div, early, late);
@@ -256,26 +255,26 @@ fn filters() -> Case {
         b.binary(BinaryOp::Rem, between, late),
         between,
     ]);
-    draft.finish("filters", Sink::Emit(outputs))
+    case.finish("filters", Sink::Emit(outputs))
 }
 
 /// The first row to fail does so at the last check, and dropped rows before it must not count.
 fn failures() -> Case {
-    let mut draft = Draft::new(6);
-    let before_filter = draft.column(Type::Bool, |_, row| (row == 505 || row == 2000).into());
-    let keep = draft.column(Type::Bool, |_, row| (row % 10 == 0).into());
-    let after_filter = draft.column(Type::Bool, |_, row| (row % 10 != 0 || row >= 490).into());
-    let x = draft.random(Type::I32);
-    draft.b.fail(before_filter);
-    draft.b.filter(keep);
-    let quotient = draft.b.binary(BinaryOp::Div, x, x);
-    draft.b.fail(after_filter);
-    draft.finish("failing rows", Sink::Emit(vec![quotient]))
+    let mut case = CaseBuilder::new(6);
+    let before_filter = case.column(Type::Bool, |_, row| (row == 505 || row == 2000).into());
+    let keep = case.column(Type::Bool, |_, row| (row % 10 == 0).into());
+    let after_filter = case.column(Type::Bool, |_, row| (row % 10 != 0 || row >= 490).into());
+    let x = case.random(Type::I32);
+    case.b.fail(before_filter);
+    case.b.filter(keep);
+    let quotient = case.b.binary(BinaryOp::Div, x, x);
+    case.b.fail(after_filter);
+    case.finish("failing rows", Sink::Emit(vec![quotient]))
 }
 
 fn row_indices() -> Case {
-    let mut draft = Draft::new(7);
-    let b = &mut draft.b;
+    let mut case = CaseBuilder::new(7);
+    let b = &mut case.b;
     let value = b.row_index();
     let remainder = b.binary_with(BinaryOp::Rem, value, 3);
     let keep = b.compare_with(CompareOp::Eq, remainder, 1);
@@ -283,32 +282,32 @@ fn row_indices() -> Case {
     let mask = b.constant(true);
     let ops = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max];
     let reductions = ops.map(|op| Reduction { op, value, mask });
-    draft.finish(
+    case.finish(
         "a kernel without columns",
         Sink::Reduce(reductions.to_vec()),
     )
 }
 
 fn nothing_kept() -> Case {
-    let mut draft = Draft::new(8);
-    let keep = draft.argument(false.into());
-    draft.b.filter(keep);
-    draft.finish("a kernel without outputs", Sink::Emit(Vec::new()))
+    let mut case = CaseBuilder::new(8);
+    let keep = case.argument(false.into());
+    case.b.filter(keep);
+    case.finish("a kernel without outputs", Sink::Emit(Vec::new()))
 }
 
 fn reductions(types: &[Type], title: &str) -> Case {
-    let mut draft = Draft::new(9);
-    let keep = draft.column(Type::Bool, |rng, row| {
+    let mut case = CaseBuilder::new(9);
+    let keep = case.column(Type::Bool, |rng, row| {
         (row < 600 || rng.below(3) != 0).into()
     });
-    let masks = [draft.b.constant(true), draft.one_in(2), draft.one_in(400)];
+    let masks = [case.b.constant(true), case.one_in(2), case.one_in(400)];
     let mut reductions = masks.map(Reduction::count).to_vec();
-    draft.b.filter(keep);
+    case.b.filter(keep);
     for &ty in types {
-        let edgy = draft.random(ty);
+        let edgy = case.random(ty);
         // Small integers, and zeros of both signs: their float sum is exact in any order.
-        let tame = draft.column(ty, |rng, _| Scalar::float(ty, -(rng.below(3) as f64)));
-        let zeros = draft.column(ty, |rng, _| Scalar::float(ty, rng.pick(&[0.0, -0.0])));
+        let tame = case.column(ty, |rng, _| Scalar::float(ty, -(rng.below(3) as f64)));
+        let zeros = case.column(ty, |rng, _| Scalar::float(ty, rng.pick(&[0.0, -0.0])));
         for (value, mask) in [
             (edgy, masks[0]),
             (edgy, masks[2]),
@@ -321,5 +320,5 @@ fn reductions(types: &[Type], title: &str) -> Case {
             reductions.extend(ops.map(|op| Reduction { op, value, mask }));
         }
     }
-    draft.finish(format!("reductions of {title}"), Sink::Reduce(reductions))
+    case.finish(format!("reductions of {title}"), Sink::Reduce(reductions))
 }

@@ -18,8 +18,8 @@ pub use vectors::{VECTOR_SHAPES, VectorCase};
 
 use crate::vector::ListsBuf;
 use crate::{
-    Chunk, Column, ColumnBuf, Device, DeviceError, Kernel, Morsel, Outcome, Rest, RunStats, Runner,
-    Scalar, Sink, Table, reference,
+    Chunk, Column, ColumnBuf, Device, DeviceError, Kernel, Morsel, Outcome, ResumePoint, RunStats,
+    Runner, Scalar, Sink, Table, reference,
 };
 
 /// A kernel with data to run it on.
@@ -83,16 +83,16 @@ impl Case {
         runner: &mut dyn Runner,
         morsel: &Morsel<'_>,
     ) -> Result<Outcome, DeviceError> {
-        let (mut total, mut next) = (None, Some(Rest::default()));
+        let (mut total, mut next) = (None, Some(ResumePoint::default()));
         while let Some(at) = next.take() {
             let part = match total {
                 None => morsel.clone(),
                 Some(_) => morsel.part(self.kernel.columns(), at, morsel.rows()),
             };
             let mut outcome = runner.run(&part, &mut RunStats::default())?;
-            if let Outcome::Stopped(piece, Rest { row, skip }) = outcome {
+            if let Outcome::Stopped(piece, ResumePoint { row, skip }) = outcome {
                 let row = at.row + row;
-                (outcome, next) = (*piece, Some(Rest { row, skip }));
+                (outcome, next) = (*piece, Some(ResumePoint { row, skip }));
             }
             total = Some(match (total, outcome) {
                 (_, Outcome::Failed { row }) => Outcome::Failed { row: at.row + row },

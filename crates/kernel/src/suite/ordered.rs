@@ -38,30 +38,30 @@ impl PrimitiveCase {
     /// Runs the case on `device`, with each of the `lengths`.
     pub fn check(self, device: &dyn Primitives, lengths: &[usize]) -> Result<(), CaseError> {
         lengths.iter().try_for_each(|&rows| {
-            let mut trial = Trial {
+            let mut check = PrimitiveCheck {
                 device,
                 rows,
                 rng: Rng(rows as u64),
                 stats: RunStats::default(),
             };
             match self {
-                Self::Partition => trial.partition(),
-                Self::Sort => trial.sort(),
-                Self::Gather => trial.gather(),
-                Self::Scan(combine) => trial.scan(combine),
+                Self::Partition => check.partition(),
+                Self::Sort => check.sort(),
+                Self::Gather => check.gather(),
+                Self::Scan(combine) => check.scan(combine),
             }
         })
     }
 }
 
-struct Trial<'a> {
+struct PrimitiveCheck<'a> {
     device: &'a dyn Primitives,
     rows: usize,
     rng: Rng,
     stats: RunStats,
 }
 
-impl Trial<'_> {
+impl PrimitiveCheck<'_> {
     fn column<T>(&mut self, mut value: impl FnMut(&mut Rng, u64) -> T) -> Vec<T> {
         let rows = 0..self.rows as u64;
         rows.map(|row| value(&mut self.rng, row)).collect()

@@ -1,23 +1,23 @@
 //! Random kernels, which find what the fixed cases cannot: faults in how operations combine.
 
 use super::Case;
-use super::cases::Draft;
+use super::cases::CaseBuilder;
 use crate::{BinaryOp, CompareOp, MathFunction, ReduceOp, Reduction, Sink, Type, UnaryOp, Value};
 
 /// A kernel of about sixty random instructions over three random types, with its data.
 pub fn random_case(seed: u64) -> Case {
-    let mut draft = Draft::new(seed);
+    let mut case = CaseBuilder::new(seed);
     let types = [
         Type::Bool,
-        draft.rng.pick(&Type::ALL),
-        draft.rng.pick(&Type::ALL[1..]),
+        case.rng.pick(&Type::ALL),
+        case.rng.pick(&Type::ALL[1..]),
     ];
-    let mut values: Vec<Value> = types.iter().map(|&ty| draft.random(ty)).collect();
+    let mut values: Vec<Value> = types.iter().map(|&ty| case.random(ty)).collect();
     for _ in 0..60 {
-        let ty = draft.rng.pick(&types);
-        let [x, y, z] = [(); 3].map(|()| operand(&mut draft, &values, ty));
-        let condition = operand(&mut draft, &values, Type::Bool);
-        let Draft { b, rng, .. } = &mut draft;
+        let ty = case.rng.pick(&types);
+        let [x, y, z] = [(); 3].map(|()| operand(&mut case, &values, ty));
+        let condition = operand(&mut case, &values, Type::Bool);
+        let CaseBuilder { b, rng, .. } = &mut case;
         let (unary, binary) = (rng.pick(&UnaryOp::ALL), rng.pick(&BinaryOp::ALL));
         let (compare, function) = (rng.pick(&CompareOp::ALL), rng.pick(&MathFunction::ALL));
         values.push(match rng.below(40) {
@@ -45,11 +45,11 @@ pub fn random_case(seed: u64) -> Case {
     let results = &values[values.len() - 12..];
     let sink = if seed.is_multiple_of(3) {
         let reductions = results.iter().map(|&value| {
-            let op = draft
+            let op = case
                 .rng
                 .pick(&[ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max]);
-            let mask = operand(&mut draft, &values, Type::Bool);
-            match draft.b.ty(value) {
+            let mask = operand(&mut case, &values, Type::Bool);
+            match case.b.ty(value) {
                 Type::Bool => Reduction::count(value),
                 ty if op.accepts(ty) && (op != ReduceOp::Sum || ty.is_integer()) => {
                     Reduction { op, value, mask }
@@ -61,21 +61,21 @@ pub fn random_case(seed: u64) -> Case {
     } else {
         Sink::Emit(results.to_vec())
     };
-    draft.finish(format!("random kernel {seed}"), sink)
+    case.finish(format!("random kernel {seed}"), sink)
 }
 
-fn operand(draft: &mut Draft, values: &[Value], ty: Type) -> Value {
-    let scalar = draft.rng.scalar(ty);
-    match draft.rng.below(10) {
-        0 | 1 => draft.b.constant(scalar),
-        2 => draft.argument(scalar),
+fn operand(case: &mut CaseBuilder, values: &[Value], ty: Type) -> Value {
+    let scalar = case.rng.scalar(ty);
+    match case.rng.below(10) {
+        0 | 1 => case.b.constant(scalar),
+        2 => case.argument(scalar),
         _ => {
             let recent = values
                 .iter()
                 .rev()
-                .filter(|&&value| draft.b.ty(value) == ty)
+                .filter(|&&value| case.b.ty(value) == ty)
                 .take(6);
-            draft.rng.pick(&recent.copied().collect::<Vec<_>>())
+            case.rng.pick(&recent.copied().collect::<Vec<_>>())
         }
     }
 }

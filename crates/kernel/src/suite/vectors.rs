@@ -1,10 +1,10 @@
 //! Checks [`Op::Measure`](crate::Op::Measure) and [`Vectors`] against their references.
 
-use super::cases::Draft;
+use super::cases::CaseBuilder;
 use super::{Case, CaseError, Rng};
 use crate::vector::{
-    Element, List, ListsBuf, Map, Matrix, Metric, NO_ANGLE, Rows, START_BITS, Sieve, Transform,
-    Vectors, gpus_transform, reference,
+    Element, List, ListsBuf, Map, Matrix, Metric, NO_ANGLE, Prefilter, START_BITS, Transform,
+    VectorRows, Vectors, gpus_transform, reference,
 };
 use crate::{BinaryOp, Bind, DeviceError, Other, RunStats, Sink, Table, Type};
 
@@ -44,7 +44,7 @@ fn awkward(rng: &mut Rng, len: usize) -> Vec<f64> {
 
 /// Each metric between each two types, before and after a filter.
 pub(super) fn measures() -> Case {
-    let mut draft = Draft::new(12);
+    let mut case = CaseBuilder::new(12);
     let len = |rng: &mut Rng| {
         if rng.below(20) == 0 {
             rng.below(80)
@@ -53,27 +53,26 @@ pub(super) fn measures() -> Case {
         }
     };
     let columns = Element::ALL.map(|element| {
-        draft.lists(element, |rng| {
+        case.lists(element, |rng| {
             let len = len(rng);
             awkward(rng, len)
         })
     });
-    let fixed = Table::new(Type::F64, plain(&mut draft.rng, 71));
-    let fixed = Other::Table(draft.table(&fixed));
+    let fixed = Table::new(Type::F64, plain(&mut case.rng, 71));
+    let fixed = Other::Table(case.table(&fixed));
     let mut outputs = vec![
-        draft
-            .b
+        case.b
             .binary_with(BinaryOp::Shr, columns[0], START_BITS.into()),
     ];
-    for (turn, metric) in Metric::ALL.into_iter().enumerate() {
+    for (shift, metric) in Metric::ALL.into_iter().enumerate() {
         for (place, &column) in columns.iter().enumerate() {
-            let other = Other::Column(columns[(place + turn) % 3]);
-            outputs.extend([fixed, other].map(|other| draft.b.measure(metric, column, other)));
+            let other = Other::Column(columns[(place + shift) % 3]);
+            outputs.extend([fixed, other].map(|other| case.b.measure(metric, column, other)));
         }
-        let keep = draft.one_in(2);
-        draft.b.filter(keep);
+        let keep = case.one_in(2);
+        case.b.filter(keep);
     }
-    draft.finish("distances between vectors", Sink::Emit(outputs))
+    case.finish("distances between vectors", Sink::Emit(outputs))
 }
 
 /// One operation of [`Vectors`], on vectors of one type.
@@ -83,13 +82,18 @@ pub enum VectorCase {
     Maps(Element),
     Product(Element),
     Transforms(Element),
-    Sieves(Element),
+    Prefilters(Element),
 }
 
 impl VectorCase {
     /// Every case.
     pub fn all() -> impl Iterator<Item = Self> {
-        let kinds = [Self::Maps, Self::Product, Self::Transforms, Self::Sieves];
+        let kinds = [
+            Self::Maps,
+            Self::Product,
+            Self::Transforms,
+            Self::Prefilters,
+        ];
         kinds.into_iter().flat_map(|kind| Element::ALL.map(kind))
     }
 
@@ -99,7 +103,7 @@ impl VectorCase {
             Self::Maps(element) => ("arithmetic on vectors", element),
             Self::Product(element) => ("matrix products", element),
             Self::Transforms(element) => ("Fourier transforms", element),
-            Self::Sieves(element) => ("similarity joins", element),
+            Self::Prefilters(element) => ("similarity joins", element),
         };
         format!("{what} of {}", element.name())
     }
@@ -110,8 +114,8 @@ impl VectorCase {
             let (Self::Maps(element)
             | Self::Product(element)
             | Self::Transforms(element)
-            | Self::Sieves(element)) = self;
-            let mut trial = Trial {
+            | Self::Prefilters(element)) = self;
+            let mut check = VectorCheck {
                 device,
                 element,
                 shape,
@@ -119,18 +123,18 @@ impl VectorCase {
                 stats: RunStats::default(),
             };
             match self {
-                Self::Maps(_) => trial.maps(),
-                Self::Product(_) => trial.product(),
-                Self::Transforms(_) => trial.transforms(),
-                Self::Sieves(_) => Metric::ALL
+                Self::Maps(_) => check.maps(),
+                Self::Product(_) => check.product(),
+                Self::Transforms(_) => check.transforms(),
+                Self::Prefilters(_) => Metric::ALL
                     .into_iter()
-                    .try_for_each(|metric| trial.sieve(metric)),
+                    .try_for_each(|metric| check.prefilter(metric)),
             }
         })
     }
 }
 
-struct Trial<'a> {
+struct VectorCheck<'a> {
     device: &'a dyn Vectors,
     element: Element,
     shape: [usize; 3],
@@ -138,8 +142,8 @@ struct Trial<'a> {
     stats: RunStats,
 }
 
-fn rows(vectors: &ListsBuf, len: usize) -> Rows<'_> {
-    Rows {
+fn rows(vectors: &ListsBuf, len: usize) -> VectorRows<'_> {
+    VectorRows {
         lists: vectors.lists(),
         len,
         copy: None,
@@ -150,7 +154,7 @@ fn size(vector: impl Iterator<Item = f64>) -> f64 {
     vector.map(|x| x * x).sum::<f64>().sqrt()
 }
 
-impl Trial<'_> {
+impl VectorCheck<'_> {
     fn draw(
         &mut self,
         count: usize,
@@ -279,7 +283,7 @@ impl Trial<'_> {
     }
 
     /// Each query's limit is exactly its cost for one of the items, and half of them are near that item.
-    fn sieve(&mut self, metric: Metric) -> Result<(), CaseError> {
+    fn prefilter(&mut self, metric: Metric) -> Result<(), CaseError> {
         let [count, len, columns] = self.shape;
         let (mut items, mut queries) = (
             self.draw(count, len, awkward),
@@ -292,7 +296,7 @@ impl Trial<'_> {
         let [items, queries] = [items, queries].map(|all| ListsBuf::new(self.element, &all));
         let (mut numbers, mut squares, mut limits) = (Vec::new(), Vec::new(), Vec::new());
         for (place, query) in queries.lists().iter().enumerate() {
-            squares.push(Sieve::prepare(metric, query, &mut numbers));
+            squares.push(Prefilter::prepare(metric, query, &mut numbers));
             let limit = metric.cost(metric.measure(query, items.lists().get(place % count)));
             limits.push(if limit.is_finite() {
                 limit
@@ -300,21 +304,22 @@ impl Trial<'_> {
                 f64::INFINITY
             });
         }
-        let sieve = Sieve {
+        let prefilter = Prefilter {
             metric,
             queries: &numbers,
             squares: &squares,
             limits: &limits,
         };
-        let kept = (self.device).sift(rows(&items, len), sieve, &mut self.stats)?;
+        let kept = (self.device).prefilter(rows(&items, len), prefilter, &mut self.stats)?;
         for (row, item) in items.lists().iter().enumerate() {
             let is_out = item.is_empty() || item.iter().any(f64::is_nan);
-            for place in 0..8 * sieve.item_bytes() {
+            for place in 0..8 * prefilter.item_bytes() {
                 let must_keep = match place < columns && !is_out {
                     true => must_keep(metric, queries.lists().get(place), item, limits[place]),
                     false => Some(false),
                 };
-                let is_kept = kept[row * sieve.item_bytes() + place / 8] >> (place % 8) & 1 == 1;
+                let is_kept =
+                    kept[row * prefilter.item_bytes() + place / 8] >> (place % 8) & 1 == 1;
                 if must_keep == Some(!is_kept) {
                     return Err(CaseError::Mismatch(format!(
                         "item {row} was {} for query {place} by {} (shape {:?})",

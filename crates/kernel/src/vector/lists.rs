@@ -119,7 +119,7 @@ macro_rules! with_number {
 pub struct ListType {
     /// The type of their numbers.
     pub element: Element,
-    /// The length that its [effort](crate::Kernel::effort) assumes. Vectors may have any.
+    /// The length that its [cost](crate::Kernel::cost) assumes. Vectors may have any.
     pub usual_len: u32,
 }
 

@@ -5,21 +5,21 @@
 
 mod lists;
 mod measure;
+mod prefilter;
 pub mod reference;
-mod sieve;
 
 use std::fmt;
 
 pub use lists::{Element, List, ListType, Lists, ListsBuf, MAX_LEN, Number, START_BITS, span};
 pub use measure::{Metric, NO_ANGLE, Sums};
-pub use sieve::{MAX_SIFTED_SQUARES, MIN_SIFTED_SQUARES, Sieve, UNDERFLOWS};
+pub use prefilter::{MAX_PREFILTER_SQUARES, MIN_PREFILTER_SQUARES, Prefilter, UNDERFLOWS};
 
 use crate::{DeviceError, Resident, RunStats};
 
 /// Vectors of one length.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
-    /// Each has `len` numbers. In [`Vectors::sift`] one may also have none.
+pub struct VectorRows<'a> {
+    /// Each has `len` numbers. In [`Vectors::prefilter`] one may also have none.
     pub lists: Lists<'a>,
     /// At least one.
     pub len: usize,
@@ -134,7 +134,7 @@ pub trait Vectors: Send + Sync {
     fn map(
         &self,
         map: Map,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         others: Lists<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError>;
@@ -142,7 +142,7 @@ pub trait Vectors: Send + Sync {
     /// Each row times `matrix`, in the rows' precision. Its terms are added in any order.
     fn product(
         &self,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         matrix: Matrix<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError>;
@@ -151,16 +151,16 @@ pub trait Vectors: Send + Sync {
     fn transform(
         &self,
         transform: Transform,
-        rows: Rows<'_>,
+        rows: VectorRows<'_>,
         stats: &mut RunStats,
     ) -> Result<Floats, DeviceError>;
 
-    /// For each item a bitmap of [`Sieve::item_bytes`], with the queries for which it may score no worse than
+    /// For each item a bitmap of [`Prefilter::item_bytes`], with the queries for which it may score no worse than
     /// their limits. None that does is left out, and few others are in. An item that is empty or has a NaN is in none.
-    fn sift(
+    fn prefilter(
         &self,
-        items: Rows<'_>,
-        sieve: Sieve<'_>,
+        items: VectorRows<'_>,
+        prefilter: Prefilter<'_>,
         stats: &mut RunStats,
     ) -> Result<Vec<u8>, DeviceError>;
 }

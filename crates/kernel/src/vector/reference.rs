@@ -31,23 +31,23 @@ pub fn product(row: List<'_>, matrix: Matrix<'_>) -> Vec<f64> {
 /// The transform of `row`, in quadratic time.
 pub fn transform(transform: Transform, row: List<'_>) -> Vec<f64> {
     let (n, _) = transform.lengths(row.len());
-    let turns: Vec<_> = (0..n)
+    let twiddles: Vec<_> = (0..n)
         .map(|at| (TAU * at as f64 / n as f64).sin_cos())
         .collect();
-    let (x, turn) = (Vec::from_iter(row.iter()), |j: usize, k: usize| {
-        turns[j * k % n]
+    let (x, twiddle) = (Vec::from_iter(row.iter()), |j: usize, k: usize| {
+        twiddles[j * k % n]
     });
     if transform == Transform::Forward {
         let bin = |k| {
             (0..n).fold([0.0; 2], |[re, im], j| {
-                [re + x[j] * turn(j, k).1, im - x[j] * turn(j, k).0]
+                [re + x[j] * twiddle(j, k).1, im - x[j] * twiddle(j, k).0]
             })
         };
         return (0..=n / 2).flat_map(bin).collect();
     }
     let term = |j, k| match k == 0 || 2 * k == n {
-        true => x[2 * k] * turn(j, k).1,
-        false => 2.0 * (x[2 * k] * turn(j, k).1 - x[2 * k + 1] * turn(j, k).0),
+        true => x[2 * k] * twiddle(j, k).1,
+        false => 2.0 * (x[2 * k] * twiddle(j, k).1 - x[2 * k + 1] * twiddle(j, k).0),
     };
     let real = |j| (0..=n / 2).map(|k| term(j, k)).sum::<f64>() / n as f64;
     (0..n).map(real).collect()

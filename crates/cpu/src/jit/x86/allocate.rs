@@ -13,7 +13,7 @@ use super::body::{Body, Node, Virtual};
 type Id = usize;
 
 #[derive(Clone, Default)]
-struct Place {
+struct ValueLocation {
     register: Option<Register>,
     memory: Option<Operand>,
     /// The positions of its readers that are still to come, the next one last.
@@ -23,7 +23,7 @@ struct Place {
 struct Allocator<'a> {
     body: &'a Body,
     assembler: &'a mut Assembler,
-    places: Vec<Place>,
+    places: Vec<ValueLocation>,
     /// The vector registers, then the mask registers, each with what it holds.
     files: [Vec<(Register, Option<Id>)>; 2],
     /// The operands of the current instruction, which must not be spilled.
@@ -43,7 +43,7 @@ pub(super) fn allocate(body: &Body, assembler: &mut Assembler) -> usize {
     }
     let mut allocator = Allocator {
         body,
-        places: vec![Place::default(); COPIES * body.nodes.len()],
+        places: vec![ValueLocation::default(); COPIES * body.nodes.len()],
         files: assembler
             .files()
             .map(|file| file.into_iter().map(|register| (register, None)).collect()),
@@ -154,7 +154,7 @@ impl Allocator<'_> {
 
     /// One operand is overwritten, and one more may be in memory.
     fn fma(&mut self, result: Id, ids: &[Id], negated: [bool; 2]) {
-        let is_in_memory = |place: &Place| place.register.is_none();
+        let is_in_memory = |place: &ValueLocation| place.register.is_none();
         let cost = |&n: &usize| {
             let place = &self.places[ids[n]];
             (

@@ -3,7 +3,7 @@
 //! | Register | Holds |
 //! |---|---|
 //! | `rdi`, `rsi`, `rdx`, `rcx` | The arguments: the slots, the constants, the scratch lines and the rows |
-//! | `r8`, `r9` | The turn's first row, and that row's byte in a bitmap |
+//! | `r8`, `r9` | The iteration's first row, and that row's byte in a bitmap |
 //! | `rax` | The address of the stream that was used last |
 //! | `r10`, and AVX2's `ymm15` | Whatever one operation needs for a moment |
 
@@ -28,7 +28,7 @@ pub(super) enum Operand {
     /// Lines of the scratch memory.
     Total(usize),
     Spilled(usize),
-    /// So many bytes into the turn's rows of the stream at `rax`.
+    /// So many bytes into the iteration's rows of the stream at `rax`.
     Rows(Type, usize),
     Slot(usize),
 }
@@ -54,12 +54,12 @@ impl Operand {
 }
 
 /// Machine code, whose addresses count from its start.
-pub(super) struct Output {
+pub(super) struct CodeBuffer {
     encoder: Encoder,
     pub len_bytes: u64,
 }
 
-impl Default for Output {
+impl Default for CodeBuffer {
     fn default() -> Self {
         Self {
             encoder: Encoder::new(64),
@@ -68,7 +68,7 @@ impl Default for Output {
     }
 }
 
-impl Output {
+impl CodeBuffer {
     pub fn add(&mut self, instruction: Result<Instruction, IcedError>) {
         let encoded = instruction.and_then(|it| self.encoder.encode(&it, self.len_bytes));
         self.len_bytes += encoded.expect("the operands fit the instruction") as u64;
@@ -81,7 +81,7 @@ impl Output {
 
 pub(super) struct Assembler {
     width: Width,
-    code: Output,
+    code: CodeBuffer,
     /// Where the loop begins.
     top: u64,
     /// The slot whose stream is at `rax`.
@@ -94,7 +94,7 @@ impl Assembler {
     pub fn new(width: Width, total_lines: usize) -> Self {
         Self {
             width,
-            code: Output::default(),
+            code: CodeBuffer::default(),
             top: 0,
             stream: None,
             total_lines,

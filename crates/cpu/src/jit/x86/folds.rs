@@ -10,7 +10,7 @@ use iced_x86::Register::{
 use iced_x86::{Instruction, MemoryOperand};
 use manylane_kernel::Fold;
 
-use super::assemble::Output;
+use super::assemble::CodeBuffer;
 
 /// The slots have the address of each row's group number, as a `u32`, and of the first group's state.
 /// Those of the folds' values follow.
@@ -29,7 +29,7 @@ pub(crate) fn supports_folds(folds: &[Fold]) -> bool {
 pub(super) fn assemble(folds: &[Fold], stride: usize) -> Vec<u8> {
     let at = |base, words: usize| MemoryOperand::with_base_displ_size(base, 8 * words as i64, 1);
     let streams = &STREAMS[..folds.len().min(STREAMS.len())];
-    let mut code = Output::default();
+    let mut code = CodeBuffer::default();
     for (number, &stream) in streams.iter().enumerate() {
         code.add(Instruction::with1(Push_r64, stream));
         code.add(Instruction::with2(

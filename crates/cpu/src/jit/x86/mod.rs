@@ -1,8 +1,8 @@
-//! Machine code for a [`Stretch`] of a kernel, as one loop in AVX2 or AVX-512.
+//! Machine code for a [`JitRegion`], as one loop in AVX2 or AVX-512.
 //!
 //! Every number lies in a 64-bit lane, an integer extended by its sign or by zeros. The loop's body is
 //! written for one vector of rows, and then interleaved [`COPIES`] times, so that each copy's work fills
-//! the others' waits. Nothing stays in a register from one turn to the next.
+//! the others' waits. Nothing stays in a register from one iteration to the next.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -24,7 +24,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use manylane_kernel::Fold;
 use memmap2::{Mmap, MmapMut};
 
-use super::Stretch;
+use super::JitRegion;
 use crate::isa::Width;
 use crate::layout::CacheLine;
 use assemble::Assembler;
@@ -39,8 +39,8 @@ const CACHED_ROUTINES: usize = 256;
 
 /// What a routine does.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Request {
-    Stretch(Stretch),
+pub(crate) enum RoutineSpec {
+    Region(JitRegion),
     /// Of a grouping sink, with the words of a group. The processor must have a [`Width`].
     Folds(Vec<Fold>, usize),
 }
@@ -57,26 +57,28 @@ pub(crate) struct Routine {
 
 impl Routine {
     /// There is none if the system refuses generated code.
-    pub fn get(request: &Request) -> Option<Arc<Self>> {
+    pub fn get(spec: &RoutineSpec) -> Option<Arc<Self>> {
         type Slot = Arc<OnceLock<Option<Arc<Routine>>>>;
-        static CACHE: LazyLock<Mutex<HashMap<Request, Slot>>> = LazyLock::new(Mutex::default);
+        static CACHE: LazyLock<Mutex<HashMap<RoutineSpec, Slot>>> = LazyLock::new(Mutex::default);
 
         let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
         if cache.len() >= CACHED_ROUTINES {
             cache.clear();
         }
-        let slot = cache.entry(request.clone()).or_default().clone();
+        let slot = cache.entry(spec.clone()).or_default().clone();
         drop(cache);
-        slot.get_or_init(|| Self::compile(request).map(Arc::new))
+        slot.get_or_init(|| Self::compile(spec).map(Arc::new))
             .clone()
     }
 
-    fn compile(request: &Request) -> Option<Self> {
-        let (bytes, entry, constants, scratch_lines) = match request {
-            Request::Folds(folds, stride) => (folds::assemble(folds, *stride), 0, Vec::new(), 0),
-            Request::Stretch(stretch) => {
-                let body = select::select(stretch);
-                let mut assembler = Assembler::new(stretch.width, COPIES * stretch.totals.len());
+    fn compile(spec: &RoutineSpec) -> Option<Self> {
+        let (bytes, entry, constants, scratch_lines) = match spec {
+            RoutineSpec::Folds(folds, stride) => {
+                (folds::assemble(folds, *stride), 0, Vec::new(), 0)
+            }
+            RoutineSpec::Region(region) => {
+                let body = select::select(region);
+                let mut assembler = Assembler::new(region.width, COPIES * region.totals.len());
                 let entry = assembler.begin(body.has_rare());
                 let scratch_lines = allocate::allocate(&body, &mut assembler);
                 (assembler.end(), entry, body.constants, scratch_lines)
@@ -92,10 +94,10 @@ impl Routine {
         })
     }
 
-    /// Runs the loop on `rows` rows. A stretch goes on to the end of a whole turn.
+    /// Runs the loop on `rows` rows. A region goes on to the end of a whole iteration.
     ///
     /// # Safety
-    /// `slots` are laid out for its [`Request`], their streams have all the rows that it takes, and
+    /// `slots` are laid out for its [`RoutineSpec`], their streams have all the rows that it takes, and
     /// `scratch` has [`scratch_lines`](Self::scratch_lines).
     pub unsafe fn call(&self, slots: &[u64], scratch: &mut [CacheLine], rows: usize) {
         type Entry = unsafe extern "C" fn(*const u64, *const CacheLine, *mut CacheLine, usize);

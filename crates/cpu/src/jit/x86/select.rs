@@ -9,7 +9,7 @@ use manylane_kernel::{
 
 use super::Width;
 use super::body::*;
-use crate::jit::region::{ALIVE, FAILING, FIRST_ROW, ORIGINS, STREAMS, Stretch, THRESHOLD};
+use crate::jit::region::{ALIVE, FAILING, FIRST_ROW, JitRegion, ORIGINS, STREAMS, THRESHOLD};
 
 /// Whether code can be generated for an instruction of `kernel`. The tile executor is as fast or faster
 /// on the rest: it has twice the lanes for `F32`, and a table's reads wait for memory either way.
@@ -25,27 +25,27 @@ pub(crate) fn supports(width: Width, kernel: &Kernel, Instruction { op, ty }: In
     }
 }
 
-pub(super) fn select(stretch: &Stretch) -> Body {
-    let mut body = Body::new(stretch.width);
+pub(super) fn select(region: &JitRegion) -> Body {
+    let mut body = Body::new(region.width);
     let mut slots = STREAMS..;
-    let mut values = Values::new(&stretch.kernel);
-    for (&input, slot) in stretch.inputs.iter().zip(&mut slots) {
+    let mut values = Values::new(&region.kernel);
+    for (&input, slot) in region.inputs.iter().zip(&mut slots) {
         values.slots[input.index()] = slot;
     }
-    let outputs: Vec<_> = stretch.outputs.iter().zip(&mut slots).collect();
-    let mut prefetches = stretch
+    let outputs: Vec<_> = region.outputs.iter().zip(&mut slots).collect();
+    let mut prefetches = region
         .prefetches
         .iter()
         .zip(&mut slots)
         .enumerate()
         .peekable();
     let (mut alive, mut failing) = (None, None);
-    for (step, (value, Instruction { op, .. })) in stretch.code().enumerate() {
+    for (step, (value, Instruction { op, .. })) in region.code().enumerate() {
         // Spread out, so that memory is always busy and never swamped.
         let is_due =
-            |&(n, _): &(usize, _)| n * stretch.range.len() <= step * stretch.prefetches.len();
+            |&(n, _): &(usize, _)| n * region.range.len() <= step * region.prefetches.len();
         while let Some((_, (&column, slot))) = prefetches.next_if(is_due) {
-            body.push(Node::Prefetch(slot, stretch.kernel.ty(column)), false);
+            body.push(Node::Prefetch(slot, region.kernel.ty(column)), false);
         }
         match op {
             Op::Column(_) | Op::Constant(_) => continue,
@@ -64,20 +64,20 @@ pub(super) fn select(stretch: &Stretch) -> Body {
         }
         for (_, slot) in outputs.iter().filter(|(output, _)| **output == value) {
             let result = values.get(&mut body, value);
-            body.push(Node::Store(*slot, stretch.kernel.ty(value), result), false);
+            body.push(Node::Store(*slot, region.kernel.ty(value), result), false);
         }
     }
     for (_, (&column, slot)) in prefetches {
-        body.push(Node::Prefetch(slot, stretch.kernel.ty(column)), false);
+        body.push(Node::Prefetch(slot, region.kernel.ty(column)), false);
     }
-    for (&value, slot) in stretch.emitted.iter().zip(&mut slots) {
-        let (mut result, ty) = (values.get(&mut body, value), stretch.kernel.ty(value));
+    for (&value, slot) in region.emitted.iter().zip(&mut slots) {
+        let (mut result, ty) = (values.get(&mut body, value), region.kernel.ty(value));
         if ty == Type::F64 {
             result = unary(&mut body, UnaryOp::Canonical, ty, result);
         }
         body.push(Node::Store(slot, ty, result), false);
     }
-    for (number, reduction) in stretch.totals.iter().enumerate() {
+    for (number, reduction) in region.totals.iter().enumerate() {
         let rows = alive.unwrap_or_else(|| body.push(Node::Load(ALIVE, Type::Bool), true));
         reduce(&mut body, &mut values, rows, number, reduction);
     }
@@ -87,7 +87,7 @@ pub(super) fn select(stretch: &Stretch) -> Body {
     body
 }
 
-/// The registers of a kernel's values. One that the stretch does not define is loaded at its first use.
+/// The registers of a kernel's values. One that the region does not define is loaded at its first use.
 struct Values<'a> {
     kernel: &'a Kernel,
     registers: Vec<Option<Virtual>>,

@@ -20,7 +20,7 @@ use cudarc::driver::sys::{
 };
 use manylane_kernel::DeviceError;
 
-use super::{Driver, KeepImage, Pinned, Result};
+use super::{Driver, Pinned, Result, SaveImage};
 use crate::layout::MAX_LANES;
 use crate::print::ENTRY;
 use crate::{Api, Capabilities, DeviceInfo};
@@ -30,12 +30,12 @@ pub use upload::{Upload, Uploader};
 
 /// The device at one index.
 #[derive(Clone, Copy)]
-struct Card {
+struct CudaDevice {
     library: &'static CudaLibrary,
     index: usize,
 }
 
-impl Card {
+impl CudaDevice {
     fn check(self, operation: &str, call: impl FnOnce(&Functions) -> c_int) -> Result<()> {
         match call(&self.library.call) {
             0 => Ok(()),
@@ -105,7 +105,7 @@ impl Card {
 
 #[derive(Clone, Copy)]
 struct Context {
-    card: Card,
+    cuda_device: CudaDevice,
     raw: CUcontext,
 }
 
@@ -115,29 +115,29 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    fn open(card: Card) -> Result<Self> {
-        let (device, mut raw) = (card.device()?, null_mut());
+    fn open(cuda_device: CudaDevice) -> Result<Self> {
+        let (device, mut raw) = (cuda_device.device()?, null_mut());
         // SAFETY: the pointer is valid.
-        card.check("create a context", |cu| unsafe {
+        cuda_device.check("create a context", |cu| unsafe {
             (cu.cuDevicePrimaryCtxRetain)(&mut raw, device)
         })?;
-        Ok(Self { card, raw })
+        Ok(Self { cuda_device, raw })
     }
 
     fn functions(self) -> &'static Functions {
-        &self.card.library.call
+        &self.cuda_device.library.call
     }
 
     /// Makes one call with this context current.
     fn call(self, operation: &str, call: impl FnOnce(&Functions) -> c_int) -> Result<()> {
         // SAFETY: the context is never released.
-        self.card.check(operation, |cu| unsafe {
+        self.cuda_device.check(operation, |cu| unsafe {
             (cu.cuCtxPushCurrent_v2)(self.raw)
         })?;
-        let result = self.card.check(operation, call);
+        let result = self.cuda_device.check(operation, call);
         let mut popped = null_mut();
         // SAFETY: this pops what was pushed above.
-        unsafe { (self.card.library.call.cuCtxPopCurrent_v2)(&mut popped) };
+        unsafe { (self.cuda_device.library.call.cuCtxPopCurrent_v2)(&mut popped) };
         result
     }
 
@@ -288,7 +288,7 @@ impl Cuda {
         };
         match status {
             0 if count > 0 => (0..count as usize)
-                .map(|index| Card { library, index }.describe())
+                .map(|index| CudaDevice { library, index }.describe())
                 .collect(),
             0 | NO_DEVICE => Err(DeviceError::Unavailable(
                 "NVIDIA's driver found no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES".into(),
@@ -303,11 +303,11 @@ impl Cuda {
 
     /// `index` is a position in what [`list_in`](Self::list_in) gave, which starts the driver.
     pub fn open_in(library: &'static CudaLibrary, index: usize) -> Result<Self> {
-        let card = Card { library, index };
-        let (sm, nvrtc) = (card.sm()?, Nvrtc::get()?);
-        nvrtc.check_serves(card.library.version().0, sm)?;
+        let cuda_device = CudaDevice { library, index };
+        let (sm, nvrtc) = (cuda_device.sm()?, Nvrtc::get()?);
+        nvrtc.check_serves(cuda_device.library.version().0, sm)?;
         Ok(Self {
-            context: Context::open(card)?,
+            context: Context::open(cuda_device)?,
             nvrtc,
             sm,
         })
@@ -337,9 +337,9 @@ impl Driver for Cuda {
         asked.ok().map(|()| free as u64)
     }
 
-    fn compile(&self, source: &str, keep: Option<KeepImage<'_>>) -> Result<(Function, usize)> {
+    fn compile(&self, source: &str, save: Option<SaveImage<'_>>) -> Result<(Function, usize)> {
         let image = self.nvrtc.compile(source, self.sm)?;
-        keep.inspect(|keep| keep(&image));
+        save.inspect(|save| save(&image));
         self.load(&image)
     }
 

@@ -19,17 +19,17 @@ const ALIGNMENT: usize = 256;
 /// Memory that has been let go is waited for once there is so much of it, since a wait drains the card's queue.
 const RETURNED_BYTES: usize = 32 << 20;
 
-struct Memory {
+struct DeviceBuffer {
     start: Owned<CUdeviceptr>,
     len_bytes: usize,
 }
 
 /// Memory that other streams may still be using.
 #[derive(Default)]
-struct Returned(Vec<Memory>);
+struct PendingFrees(Vec<DeviceBuffer>);
 
-impl Returned {
-    fn settle(&mut self) -> Result<Vec<Memory>> {
+impl PendingFrees {
+    fn settle(&mut self) -> Result<Vec<DeviceBuffer>> {
         if let Some(first) = self.0.first() {
             // SAFETY: the call takes nothing.
             let wait = |cu: &super::Functions| unsafe { (cu.cuCtxSynchronize)() };
@@ -39,7 +39,7 @@ impl Returned {
     }
 }
 
-impl Drop for Returned {
+impl Drop for PendingFrees {
     fn drop(&mut self) {
         // A context that has failed runs nothing more.
         let _ = self.settle();
@@ -48,8 +48,8 @@ impl Drop for Returned {
 
 /// Keeps what was uploaded.
 pub struct Upload {
-    memory: Option<Memory>,
-    home: Weak<Mutex<Returned>>,
+    memory: Option<DeviceBuffer>,
+    home: Weak<Mutex<PendingFrees>>,
 }
 
 impl Drop for Upload {
@@ -64,8 +64,8 @@ pub struct Uploader {
     context: Context,
     queue: Queue,
     staging: Option<HostMemory>,
-    returned: Arc<Mutex<Returned>>,
-    idle: Vec<Memory>,
+    returned: Arc<Mutex<PendingFrees>>,
+    idle: Vec<DeviceBuffer>,
 }
 
 impl Uploader {
@@ -84,7 +84,7 @@ impl Uploader {
             );
             return Err(DeviceError::Unavailable(message));
         }
-        let context = Context::open(super::Card { library, index })?;
+        let context = Context::open(super::CudaDevice { library, index })?;
         Ok(Self {
             queue: context.queue()?,
             context,
@@ -94,8 +94,8 @@ impl Uploader {
         })
     }
 
-    fn memory(&mut self, len_bytes: usize) -> Result<Memory> {
-        let find = |idle: &[Memory]| {
+    fn memory(&mut self, len_bytes: usize) -> Result<DeviceBuffer> {
+        let find = |idle: &[DeviceBuffer]| {
             idle.iter()
                 .position(|memory| (len_bytes..=2 * len_bytes).contains(&memory.len_bytes))
         };
@@ -110,7 +110,7 @@ impl Uploader {
         }
         Ok(match find(&self.idle) {
             Some(place) => self.idle.swap_remove(place),
-            None => Memory {
+            None => DeviceBuffer {
                 start: self.context.allocate(len_bytes)?,
                 len_bytes,
             },

@@ -17,7 +17,7 @@ use opencl3::error_codes::ClError;
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING};
 use opencl3::{command_queue as queue, event, kernel, memory, program};
 
-use super::{Driver, KeepImage, Pinned, Result, excerpt};
+use super::{Driver, Pinned, Result, SaveImage, excerpt};
 use crate::print::ENTRY;
 use crate::sync::lock;
 use crate::{Api, DeviceInfo};
@@ -147,7 +147,7 @@ impl OpenCl {
     fn build(
         &self,
         raw: Status<Raw>,
-        keep: Option<KeepImage<'_>>,
+        save: Option<SaveImage<'_>>,
     ) -> Result<(Mutex<Handle>, usize)> {
         let (id, operation) = (self.device.id(), "compile a kernel");
         let built = Handle {
@@ -161,12 +161,12 @@ impl OpenCl {
             let error = failed(&self.info.name, operation, code);
             return Err(DeviceError::Failed(format!("{error}\n{log}")));
         }
-        if let Some(keep) = keep
+        if let Some(save) = save
             && let Ok(images) = program::get_program_info(built.raw, program::CL_PROGRAM_BINARIES)
             && let [image] = &Vec::<Vec<u8>>::from(images)[..]
             && !image.is_empty()
         {
-            keep(image);
+            save(image);
         }
         // A kernel keeps its program alive.
         let raw = self.check(operation, kernel::create_kernel(built.raw, ENTRY))?;
@@ -252,11 +252,11 @@ impl Driver for OpenCl {
     fn compile(
         &self,
         source: &str,
-        keep: Option<KeepImage<'_>>,
+        save: Option<SaveImage<'_>>,
     ) -> Result<(Self::Function, usize)> {
         self.build(
             program::create_program_with_source(self.context.raw, &[source]),
-            keep,
+            save,
         )
     }
 

@@ -4,7 +4,7 @@ use manylane_kernel::RunStats;
 use manylane_kernel::ordered::Combine;
 
 use crate::driver::{Driver, Result};
-use crate::launch::Entry;
+use crate::launch::EntryPoint;
 use crate::launch::workspace::{Slot, Workspace};
 
 /// The elements that one lane takes.
@@ -16,7 +16,7 @@ pub(super) const SPARE_BYTES: usize = 256;
 /// Scans one piece, which carries on from the `results` so far, and appends to them.
 pub(super) fn scan<D: Driver>(
     workspace: &mut Workspace<D>,
-    entry: &Entry<D>,
+    entry: &EntryPoint<D>,
     combine: Combine,
     (states, heads): (&[u64], &[bool]),
     results: &mut Vec<u64>,

@@ -3,14 +3,14 @@
 use manylane_kernel::RunStats;
 
 use crate::driver::{Driver, Result};
-use crate::launch::Entry;
+use crate::launch::EntryPoint;
 use crate::launch::workspace::{Slot, Workspace};
 
 const DIGIT_BITS: u32 = 8;
 const SIDE: Slot = Slot::Compacted;
 
 #[derive(Clone, Copy)]
-enum Step {
+enum SortStep {
     Load,
     Count,
     Place,
@@ -20,7 +20,7 @@ enum Step {
 }
 
 /// The room for the counters of up to `rows` rows.
-pub(super) fn counter_bytes<D: Driver>(rows: usize, entry: &Entry<D>) -> usize {
+pub(super) fn counter_bytes<D: Driver>(rows: usize, entry: &EntryPoint<D>) -> usize {
     let groups = rows.div_ceil(entry.header(1).group_rows);
     (4 << DIGIT_BITS) * groups.min(entry.max_groups)
 }
@@ -29,7 +29,7 @@ pub(super) fn counter_bytes<D: Driver>(rows: usize, entry: &Entry<D>) -> usize {
 /// row at least.
 pub(super) fn sort<D: Driver>(
     workspace: &mut Workspace<D>,
-    entry: &Entry<D>,
+    entry: &EntryPoint<D>,
     keys: &[&[u64]],
     stats: &mut RunStats,
 ) -> Result<Vec<u32>> {
@@ -42,15 +42,15 @@ pub(super) fn sort<D: Driver>(
     let mut slots = [Slot::In, Slot::Out];
     let mut launch = |workspace: &mut Workspace<D>,
                       stats: &mut RunStats,
-                      step: Step,
+                      step: SortStep,
                       [shift, fourth, fifth]: [u64; 3]| {
         let parameters = [step as u64, shift, counters_at as u64, fourth, fifth];
         let (header, buffers) = match step {
-            Step::Count => (header, [slots[0], SIDE, slots[0]]),
-            Step::Place => (entry.header(1), [slots[0], SIDE, slots[0]]),
+            SortStep::Count => (header, [slots[0], SIDE, slots[0]]),
+            SortStep::Place => (entry.header(1), [slots[0], SIDE, slots[0]]),
             _ => (header, [slots[0], slots[1], SIDE]),
         };
-        if !matches!(step, Step::Count | Step::Place) {
+        if !matches!(step, SortStep::Count | SortStep::Place) {
             slots.swap(0, 1);
         }
         // SAFETY: these are the parameters of `sort.h`. Each slot has a word for each row, and the side
@@ -72,12 +72,12 @@ pub(super) fn sort<D: Driver>(
                 launch(
                     workspace,
                     stats,
-                    Step::Load,
+                    SortStep::Load,
                     [shift.into(), least, has_items],
                 )?;
             }
             let digit = [(32 + shift % 32).into(), header.groups() as u64, 0];
-            for step in [Step::Count, Step::Place, Step::Move] {
+            for step in [SortStep::Count, SortStep::Place, SortStep::Move] {
                 launch(workspace, stats, step, digit)?;
             }
         }
@@ -85,7 +85,7 @@ pub(super) fn sort<D: Driver>(
     if !has_items {
         return Ok((0..rows as u32).collect());
     }
-    let sorted = launch(workspace, stats, Step::Finish, [0; 3])?;
+    let sorted = launch(workspace, stats, SortStep::Finish, [0; 3])?;
     let words = workspace.download(sorted, 0, (4 * rows).next_multiple_of(8), stats)?;
     Ok(bytemuck::cast_slice(words)[..rows].to_vec())
 }
@@ -93,7 +93,7 @@ pub(super) fn sort<D: Driver>(
 /// Fills each of `pieces` with the `values` at its rows.
 pub(super) fn gather<'a, D: Driver>(
     workspace: &mut Workspace<D>,
-    entry: &Entry<D>,
+    entry: &EntryPoint<D>,
     (width, values): (usize, &[u8]),
     pieces: impl Iterator<Item = (&'a [u32], &'a mut [u8])>,
     stats: &mut RunStats,
@@ -107,7 +107,7 @@ pub(super) fn gather<'a, D: Driver>(
         let len_bytes = (rows.len() * width).next_multiple_of(8);
         workspace.reserve(Slot::Out, len_bytes)?;
         let (header, slots) = (entry.header(rows.len()), [Slot::In, Slot::Out, SIDE]);
-        let parameters = [Step::Gather as u64, width as u64, 0];
+        let parameters = [SortStep::Gather as u64, width as u64, 0];
         // SAFETY: these are the parameters of `sort.h`, the rows were checked, and the output has room.
         unsafe { workspace.launch(entry, header, &parameters, slots, &[], stats) }?;
         let words = workspace.download(Slot::Out, 0, len_bytes, stats)?;

@@ -2,7 +2,7 @@
 #define CHAINS(type) { \
     const type x = (type)row, scale = (type)PARAMETER(2) / 4; \
     type a = x, b = x + 1, c = x + 2, d = x + 3, e = x + 4, f = x + 5, g = x + 6, h = x + 7; \
-    for (u32 turn = 0; turn < turns; turn++) { \
+    for (u32 iteration = 0; iteration < iterations; iteration++) { \
         a = fma(a, scale, x); b = fma(b, scale, x); c = fma(c, scale, x); d = fma(d, scale, x); \
         e = fma(e, scale, x); f = fma(f, scale, x); g = fma(g, scale, x); h = fma(h, scale, x); \
     } \
@@ -10,10 +10,10 @@
 }
 
 // The first parameter chooses the work: 0 copies two words for each row, and 32 or 64 does as many
-// turns of eight multiply-adds as the second says, on floats of that width.
+// iterations of eight multiply-adds as the second says, on floats of that width.
 KERNEL run(BUFFERS) {
     READ_HEADER();
-    const u32 kind = (u32)PARAMETER(0), turns = (u32)PARAMETER(1);
+    const u32 kind = (u32)PARAMETER(0), iterations = (u32)PARAMETER(1);
     if (kind == 0) FOR_EACH_ROW {
         const u64 first = ((const GLOBAL u64*)in)[row], second = ((const GLOBAL u64*)in)[stride + row];
         ((GLOBAL u64*)out)[row] = first;

@@ -1,14 +1,14 @@
 // The rows times the matrix in `tables`. A work-group takes a tile of the result, and brings DEPTH numbers of both
 // sides at a time to local memory. Each lane keeps 8 by 8 sums in registers.
 //
-// With SIFTS, the matrix ends with a row of bars, and a lane writes only a byte for each of its rows.
+// With PREFILTERS, the matrix ends with a row of cutoffs, and a lane writes only a byte for each of its rows.
 #define DEPTH 8
 #define TILE 128
 #define ACROSS (TILE / 8)
 #define EIGHT(n) _Pragma("unroll") for (u32 n = 0; n < 8; n++)
 
-#if SIFTS
-// As `Sieve::terms` gives them.
+#if PREFILTERS
+// As `Prefilter::terms` gives them.
 INLINE f32 scale_of(u32 metric, f32 squares) {
     return metric == 0 && squares >= MIN_SQUARES && squares <= MAX_SQUARES ? 1 / sqrt(squares) : 1;
 }
@@ -51,7 +51,7 @@ KERNEL run(BUFFERS, INPUT lists) {
                 EIGHT(j) b[j] = right[k][j * ACROSS + x];
                 EIGHT(i) {
                     const real a = left[k][8 * y + i];
-                    if (SIFTS) squares[i] = fma(a, a, squares[i]);
+                    if (PREFILTERS) squares[i] = fma(a, a, squares[i]);
                     EIGHT(j) sums[i][j] = fma(a, b[j], sums[i][j]);
                 }
             }
@@ -61,7 +61,7 @@ KERNEL run(BUFFERS, INPUT lists) {
         EIGHT(i) {
             const u32 row = top + 8 * y + i;
             if (row >= rows || first >= columns) continue;
-#if SIFTS
+#if PREFILTERS
             const u32 metric = (u32)OWN_PARAMETER(1);
             const f32 scale = scale_of(metric, squares[i]);
             const f32 shift = shift_of(metric, squares[i], f32_from_bits(OWN_PARAMETER(2)), f32_from_bits(OWN_PARAMETER(3)));

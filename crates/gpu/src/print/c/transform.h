@@ -1,5 +1,5 @@
 // The Fourier transform of 2m real numbers, as one of m complex numbers, where m is a power of two. A work-group
-// takes whole vectors, and works on them in place in `out`, which so few keep in the cache. `turns` has
+// takes whole vectors, and works on them in place in `out`, which so few keep in the cache. `twiddles` has
 // exp(-πik / m) for each k below m.
 typedef struct { real re, im; } pair;
 
@@ -32,7 +32,7 @@ KERNEL run(GLOBAL u64* control, INPUT in, GLOBAL u8* out, INPUT tables, INPUT li
     const u32 bits = (u32)OWN_PARAMETER(0), m = 1U << bits, batch = (u32)OWN_PARAMETER(1);
     const bool is_inverse = OWN_PARAMETER(2) != 0;
     const u32 width = is_inverse ? m : m + 1;
-    const GLOBAL pair* turns = (const GLOBAL pair*)tables;
+    const GLOBAL pair* twiddles = (const GLOBAL pair*)tables;
     for (u32 tile = start; tile < end; tile++) {
         const u32 top = tile * batch, count = min(batch, rows - top);
         GLOBAL pair* all = (GLOBAL pair*)out + top * width;
@@ -44,7 +44,7 @@ KERNEL run(GLOBAL u64* control, INPUT in, GLOBAL u8* out, INPUT tables, INPUT li
             if (is_inverse) {
                 pair other = mirror(pair_at(lists, element, first + 2 * (m - k)));
                 if (k == 0) z.im = other.im = 0;
-                const pair odd = times(minus(z, other), mirror(turns[k]));
+                const pair odd = times(minus(z, other), mirror(twiddles[k]));
                 z = scaled(mirror(plus(plus(z, other), make(-odd.im, odd.re))), (real)0.5f / (real)m);
             }
             all[(n >> bits) * width + reversed(k, bits)] = z;
@@ -54,7 +54,7 @@ KERNEL run(GLOBAL u64* control, INPUT in, GLOBAL u8* out, INPUT tables, INPUT li
             for (u32 n = LANE; n < count * (m / 2); n += LANES) {
                 const u32 k = n & (m / 2 - 1), j = k & ((1U << level) - 1);
                 GLOBAL pair* low = all + (n >> (bits - 1)) * width + 2 * k - j;
-                const pair a = low[0], b = times(low[1U << level], turns[j << (bits - level)]);
+                const pair a = low[0], b = times(low[1U << level], twiddles[j << (bits - level)]);
                 low[0] = plus(a, b);
                 low[1U << level] = minus(a, b);
             }
@@ -71,7 +71,7 @@ KERNEL run(GLOBAL u64* control, INPUT in, GLOBAL u8* out, INPUT tables, INPUT li
                 z[m] = make(a.re - a.im, 0);
             } else if (k <= m / 2) {
                 const pair a = z[k], b = mirror(z[m - k]), gap = minus(a, b);
-                const pair even = scaled(plus(a, b), 0.5f), odd = times(scaled(make(gap.im, -gap.re), 0.5f), turns[k]);
+                const pair even = scaled(plus(a, b), 0.5f), odd = times(scaled(make(gap.im, -gap.re), 0.5f), twiddles[k]);
                 z[m - k] = mirror(minus(even, odd));
                 z[k] = plus(even, odd);
             }

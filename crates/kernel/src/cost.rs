@@ -1,4 +1,4 @@
-//! What one row asks of a device, counted from a kernel's code.
+//! The cost of one row, counted from a kernel's code.
 
 use std::sync::OnceLock;
 
@@ -9,7 +9,7 @@ const DIVISION: f64 = 8.0;
 
 /// The work of one row, if no filter drops it and it has one match in each join.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Effort {
+pub struct Cost {
     /// The size of its columns.
     pub input_bytes: f64,
     /// The size of what it emits, with the flag that says if it was kept.
@@ -22,7 +22,7 @@ pub struct Effort {
     pub scattered: f64,
 }
 
-impl Effort {
+impl Cost {
     /// All of its arithmetic, in additions.
     pub fn operations(&self) -> f64 {
         self.f64 + self.simple
@@ -42,31 +42,31 @@ impl Effort {
 
 impl Kernel {
     /// What each row costs.
-    pub fn effort(&self) -> Effort {
-        let mut effort = Effort::default();
+    pub fn cost(&self) -> Cost {
+        let mut cost = Cost::default();
         for (value, instruction) in self.code() {
             let is_f64 = instruction.ty == Type::F64
                 || (instruction.op.operands()).any(|value| self.ty(value) == Type::F64);
             let arithmetic = match is_f64 {
-                true => &mut effort.f64,
-                false => &mut effort.simple,
+                true => &mut cost.f64,
+                false => &mut cost.simple,
             };
             match instruction.op {
                 Op::Argument(_) | Op::Constant(_) | Op::Threshold | Op::Bitcast(_) => {}
                 Op::Column(_) => {
                     let numbers = self.list(value).map_or(0.0, |(_, ty)| ty.usual_bytes());
-                    effort.input_bytes += f64::from(instruction.ty.bits()) / 8.0 + numbers;
+                    cost.input_bytes += f64::from(instruction.ty.bits()) / 8.0 + numbers;
                 }
                 Op::Measure(metric, vector, _) => {
                     let len = self.list(vector).map_or(0, |(_, ty)| ty.usual_len);
-                    effort.f64 += metric.operations() * f64::from(len);
+                    cost.f64 += metric.operations() * f64::from(len);
                 }
-                Op::Lookup(..) => effort.scattered += 1.0,
-                Op::Find(..) => effort.scattered += 2.0,
-                Op::Select(..) => effort.simple += 1.0,
+                Op::Lookup(..) => cost.scattered += 1.0,
+                Op::Find(..) => cost.scattered += 2.0,
+                Op::Select(..) => cost.simple += 1.0,
                 Op::Math(function, ..) => {
-                    effort.f64 += of_math(function).f64;
-                    effort.simple += of_math(function).simple;
+                    cost.f64 += of_math(function).f64;
+                    cost.simple += of_math(function).simple;
                 }
                 Op::Binary(BinaryOp::Div | BinaryOp::Rem, ..) | Op::Unary(UnaryOp::Sqrt, _) => {
                     *arithmetic += DIVISION;
@@ -77,24 +77,24 @@ impl Kernel {
         match self.sink() {
             Sink::Emit(values) => {
                 let bytes: usize = values.iter().map(|&v| self.ty(v).len_bytes(1)).sum();
-                effort.output_bytes = (bytes + usize::from(self.filters())) as f64;
+                cost.output_bytes = (bytes + usize::from(self.filters())) as f64;
             }
-            Sink::Reduce(reductions) => effort.simple += reductions.len() as f64,
-            Sink::Group { keys, folds } => effort.scattered += (keys.len() + folds.len()) as f64,
+            Sink::Reduce(reductions) => cost.simple += reductions.len() as f64,
+            Sink::Group { keys, folds } => cost.scattered += (keys.len() + folds.len()) as f64,
         }
-        effort
+        cost
     }
 }
 
-fn of_math(function: MathFunction) -> &'static Effort {
-    static EFFORTS: [OnceLock<Effort>; MathFunction::ALL.len()] =
+fn of_math(function: MathFunction) -> &'static Cost {
+    static COSTS: [OnceLock<Cost>; MathFunction::ALL.len()] =
         [const { OnceLock::new() }; MathFunction::ALL.len()];
-    EFFORTS[function as usize].get_or_init(|| trace(function).common.effort())
+    COSTS[function as usize].get_or_init(|| trace(function).common.cost())
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::{BinaryOp, Builder, CompareOp, Effort, Sink, Type};
+    use crate::{BinaryOp, Builder, CompareOp, Cost, Sink, Type};
 
     #[test]
     fn bytes_and_operations_are_counted_by_kind() {
@@ -104,13 +104,13 @@ mod tests {
         b.filter(keep);
         let limit = b.argument(Type::F64);
         let quotient = b.binary(BinaryOp::Div, x, limit);
-        let want = Effort {
+        let want = Cost {
             input_bytes: 10.0,
             output_bytes: 9.0,
             f64: 8.0,
             simple: 2.0,
             scattered: 0.0,
         };
-        assert_eq!(b.finish(Sink::Emit(vec![quotient])).unwrap().effort(), want);
+        assert_eq!(b.finish(Sink::Emit(vec![quotient])).unwrap().cost(), want);
     }
 }

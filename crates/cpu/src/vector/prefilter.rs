@@ -1,6 +1,6 @@
-//! The sieve in `f32`: a product of a block of items, which is compared while it is in the cache.
+//! The prefilter in `f32`: a product of a block of items, which is compared while it is in the cache.
 
-use manylane_kernel::vector::{List, Matrix, Rows, Sieve};
+use manylane_kernel::vector::{List, Matrix, Prefilter, VectorRows};
 
 use super::dense;
 use super::product::multiply;
@@ -8,24 +8,27 @@ use crate::Isa;
 
 const BLOCK_ITEMS: usize = 256;
 
-pub(super) fn sift(isa: Isa, items: Rows<'_>, sieve: Sieve<'_>) -> Vec<u8> {
-    let (count, slack) = (items.lists.rows(), Sieve::slack(items.len));
-    let (bars, mut kept) = (sieve.bars(slack), vec![0; count * sieve.item_bytes()]);
+pub(super) fn prefilter(isa: Isa, items: VectorRows<'_>, prefilter: Prefilter<'_>) -> Vec<u8> {
+    let (count, slack) = (items.lists.rows(), Prefilter::slack(items.len));
+    let (cutoffs, mut kept) = (
+        prefilter.cutoffs(slack),
+        vec![0; count * prefilter.item_bytes()],
+    );
     let queries = Matrix {
-        numbers: List::of(sieve.queries),
-        columns: sieve.count(),
+        numbers: List::of(prefilter.queries),
+        columns: prefilter.count(),
         is_transposed: true,
     };
     let (mut scratch, mut products) = (Vec::new(), Vec::new());
     for (block, kept) in kept
-        .chunks_mut(BLOCK_ITEMS * sieve.item_bytes())
+        .chunks_mut(BLOCK_ITEMS * prefilter.item_bytes())
         .enumerate()
     {
         let lists = items
             .lists
             .slice(block * BLOCK_ITEMS..count.min((block + 1) * BLOCK_ITEMS));
         let numbers = dense(isa, lists, items.len, &mut scratch);
-        products.resize(lists.rows() * sieve.count(), 0.0);
+        products.resize(lists.rows() * prefilter.count(), 0.0);
         multiply(numbers, queries, &mut products);
         isa.run_into(
             kept,
@@ -33,13 +36,14 @@ pub(super) fn sift(isa: Isa, items: Rows<'_>, sieve: Sieve<'_>) -> Vec<u8> {
             |kept| {
                 let rows = numbers
                     .chunks_exact(items.len)
-                    .zip(products.chunks_exact(sieve.count()));
-                for (row, ((item, products), kept)) in
-                    rows.zip(kept.chunks_mut(sieve.item_bytes())).enumerate()
+                    .zip(products.chunks_exact(prefilter.count()));
+                for (row, ((item, products), kept)) in rows
+                    .zip(kept.chunks_mut(prefilter.item_bytes()))
+                    .enumerate()
                 {
                     let squares = squares(item);
                     if !(squares.is_nan() || lists.range(row).is_empty()) {
-                        compare(products, sieve.terms(squares, slack), &bars, kept);
+                        compare(products, prefilter.terms(squares, slack), &cutoffs, kept);
                     }
                 }
             },
@@ -62,16 +66,16 @@ pub(super) fn squares(numbers: &[f32]) -> f32 {
     sums.iter().sum::<f32>() + rest.iter().map(|x| x * x).sum::<f32>()
 }
 
-/// Sets the bits of the products that are not below their bars. There seldom are any.
+/// Sets the bits of the products that are not below their cutoffs. There seldom are any.
 #[inline(always)]
-fn compare(products: &[f32], [scale, shift]: [f32; 2], bars: &[f32], kept: &mut [u8]) {
-    let is_out = |(product, &bar): (&f32, &f32)| product * scale + shift < bar;
-    for ((products, bars), kept) in products
+fn compare(products: &[f32], [scale, shift]: [f32; 2], cutoffs: &[f32], kept: &mut [u8]) {
+    let is_out = |(product, &cutoff): (&f32, &f32)| product * scale + shift < cutoff;
+    for ((products, cutoffs), kept) in products
         .chunks(64)
-        .zip(bars.chunks(64))
+        .zip(cutoffs.chunks(64))
         .zip(kept.chunks_mut(8))
     {
-        let pairs = || products.iter().zip(bars);
+        let pairs = || products.iter().zip(cutoffs);
         if !pairs().fold(true, |all, pair| all & is_out(pair)) {
             pairs()
                 .enumerate()

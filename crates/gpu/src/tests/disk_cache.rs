@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 use manylane_kernel::DeviceError;
 
 use super::{case, check};
-use crate::self_test::guard;
-use crate::testing::{Fault, Folder, Rig, present, test_devices};
-use crate::{Api, Profile, Store, open_unguarded};
+use crate::self_test::check_kernels;
+use crate::testing::{Fault, FaultInjector, Folder, present, test_devices};
+use crate::{Api, DiskCache, Profile, open_without_self_test};
 
 fn files(folder: &Path) -> Vec<PathBuf> {
     let files = fs::read_dir(folder).unwrap();
@@ -19,9 +19,12 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn the_least_recently_used_entries_go_and_no_other_file() {
     let folder = Folder::new();
-    let (store, other) = (Store::at(folder.path().into(), 3_500), folder.junk("notes"));
+    let (disk_cache, other) = (
+        DiskCache::at(folder.path().into(), 3_500),
+        folder.junk("notes"),
+    );
     for key in ["a", "b", "c"] {
-        store.put(&[key], &[7; 1_000]);
+        disk_cache.put(&[key], &[7; 1_000]);
     }
     for file in files(folder.path()) {
         let long_ago = SystemTime::now() - Duration::from_secs(60);
@@ -30,9 +33,9 @@ fn the_least_recently_used_entries_go_and_no_other_file() {
             .set_modified(long_ago)
             .unwrap();
     }
-    assert!(store.get(&["a"]).and(store.get(&["c"])).is_some());
-    store.put(&["d"], &[8; 1_000]);
-    let kept = ["a", "b", "c", "d"].map(|key| store.get(&[key]).map(|entry| entry[0]));
+    assert!(disk_cache.get(&["a"]).and(disk_cache.get(&["c"])).is_some());
+    disk_cache.put(&["d"], &[8; 1_000]);
+    let kept = ["a", "b", "c", "d"].map(|key| disk_cache.get(&[key]).map(|entry| entry[0]));
     assert_eq!(kept, [Some(7), None, Some(7), Some(8)]);
     assert!(other.exists());
 }
@@ -42,11 +45,11 @@ fn writers_at_once_never_show_a_torn_entry() {
     let folder = Folder::new();
     std::thread::scope(|scope| {
         for writer in 0..4 {
-            let store = Store::at(folder.path().into(), 1 << 20);
+            let disk_cache = DiskCache::at(folder.path().into(), 1 << 20);
             scope.spawn(move || {
                 for _ in 0..50 {
-                    store.put(&["key"], &[writer; 20_000]);
-                    let entry = store.get(&["key"]).unwrap();
+                    disk_cache.put(&["key"], &[writer; 20_000]);
+                    let entry = disk_cache.get(&["key"]).unwrap();
                     assert_eq!(entry, [entry[0]; 20_000]);
                 }
             });
@@ -58,17 +61,20 @@ fn writers_at_once_never_show_a_torn_entry() {
 #[test]
 fn a_folder_that_cannot_be_made_is_no_error() {
     let folder = Folder::new();
-    let store = Store::at(folder.junk("file").join("below"), 1 << 20);
-    store.put(&["key"], b"value");
-    assert_eq!(store.get(&["key"]), None);
+    let disk_cache = DiskCache::at(folder.junk("file").join("below"), 1 << 20);
+    disk_cache.put(&["key"], b"value");
+    assert_eq!(disk_cache.get(&["key"]), None);
 }
 
 #[test]
 fn a_kernel_is_loaded_from_disk_and_rebuilt_if_damaged() {
     let folder = Folder::new();
-    let store = Store::at(folder.path().into(), 1 << 28);
+    let disk_cache = DiskCache::at(folder.path().into(), 1 << 28);
     let run = || {
-        let gpu = present("opencl", open_unguarded(Api::OpenCl, 0, &store, |_| {}))?;
+        let gpu = present(
+            "opencl",
+            open_without_self_test(Api::OpenCl, 0, &disk_cache, |_| {}),
+        )?;
         check(case("reductions of f64"), &*gpu);
         let [file] = &files(folder.path())[..] else {
             panic!("one kernel is one file");
@@ -92,20 +98,20 @@ fn a_kernel_is_loaded_from_disk_and_rebuilt_if_damaged() {
 
 #[test]
 fn the_self_test_refuses_wrong_results_and_runs_once() {
-    let (Some(rig), folder) = (Rig::new(false), Folder::new()) else {
+    let (Some(injector), folder) = (FaultInjector::new(false), Folder::new()) else {
         return;
     };
-    let store = Store::at(folder.path().into(), 1 << 20);
-    let refusal = guard(&*rig.open(Fault::Corrupts).0, &store);
+    let disk_cache = DiskCache::at(folder.path().into(), 1 << 20);
+    let refusal = check_kernels(&*injector.open(Fault::Corrupts).0, &disk_cache);
     assert!(
         matches!(&refusal, Err(DeviceError::Unavailable(why)) if why.contains("failed its self-test")),
         "{refusal:?}"
     );
     assert_eq!(files(folder.path()).len(), 0);
     for runs_kernels in [true, false] {
-        let gpu = rig.open(Fault::Once(usize::MAX)).0;
-        assert_eq!(guard(&*gpu, &store), Ok(()));
-        assert_eq!(gpu.holdings().peak_bytes > 0, runs_kernels);
+        let gpu = injector.open(Fault::Once(usize::MAX)).0;
+        assert_eq!(check_kernels(&*gpu, &disk_cache), Ok(()));
+        assert_eq!(gpu.memory_usage().peak_bytes > 0, runs_kernels);
     }
 }
 
@@ -125,8 +131,8 @@ fn a_measured_profile_reads_back_and_keeps_to_its_limit() {
     ];
     assert!(speeds.iter().all(|speed| speed.is_normal()), "{profile:?}");
     assert_eq!(profile.to_text().parse(), Ok(profile));
-    assert!(gpu.holdings().peak_bytes <= 4 << 20);
-    assert_eq!(gpu.holdings().len_bytes, 0);
+    assert!(gpu.memory_usage().peak_bytes <= 4 << 20);
+    assert_eq!(gpu.memory_usage().len_bytes, 0);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The cache on disk: compiled kernels, and what has been learnt about devices.
+//! The cache on disk: compiled kernels, and devices' profiles and self-test results.
 //!
 //! An entry is one file, named by the hash of its key, which appears whole through a rename and
 //! begins with a hash of its key and contents. So processes need no lock, and a damaged entry is just
@@ -17,12 +17,12 @@ const SUFFIX: &str = ".manylane1";
 
 /// A folder of entries, or none.
 #[derive(Clone, Debug, Default)]
-pub struct Store {
+pub struct DiskCache {
     folder: Option<PathBuf>,
     max_bytes: u64,
 }
 
-impl Store {
+impl DiskCache {
     /// The folder that `MANYLANE_CACHE_DIR` names, or else `manylane/gpu` in the user's cache.
     pub fn usual() -> Self {
         let named = |name| std::env::var_os(name).filter(|value| !value.is_empty());
@@ -52,9 +52,9 @@ impl Store {
             .ok()
             .filter(|file| file.is_file() && file.len() <= self.max_bytes)?;
         let bytes = fs::read(&path).ok()?;
-        let (seal, contents) = bytes.split_first_chunk::<{ blake3::OUT_LEN }>()?;
+        let (checksum, contents) = bytes.split_first_chunk::<{ blake3::OUT_LEN }>()?;
         let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-        (blake3::keyed_hash(name.as_bytes(), contents) == *seal).then(|| contents.to_vec())
+        (blake3::keyed_hash(name.as_bytes(), contents) == *checksum).then(|| contents.to_vec())
     }
 
     /// Keeps `contents` under `key`, if it can.

@@ -1,4 +1,4 @@
-//! Asks for the next tile's rows while this one is computed.
+//! Software prefetching of the next tile's rows while this one is computed.
 //!
 //! The steps that read a column do so in a burst, and memory would be idle during the others.
 //! Requests spread over all the steps keep it busy: on Zen 5, the `features` workload takes a
@@ -15,30 +15,30 @@ const TILE_BLOCKS: usize = MAX_TILE_ROWS / BLOCK_ROWS;
 /// A shorter plan reads without a pause, which the processor's own prefetcher follows better.
 const MIN_STEPS: usize = 3;
 
-pub(crate) struct Lookahead {
+pub(crate) struct Prefetcher {
     /// For each column, the address of the next tile, and the cache lines in a block.
     columns: Vec<(usize, usize)>,
     blocks_asked: usize,
     steps: usize,
-    /// Whether a stretch of machine code has asked for most of the next tile.
-    is_handed_over: bool,
+    /// Whether a JIT region has prefetched most of the next tile.
+    is_delegated: bool,
 }
 
-impl Lookahead {
+impl Prefetcher {
     /// Spreads the requests over a plan's first `steps` steps.
     pub fn new(steps: usize) -> Self {
         Self {
             columns: Vec::new(),
             blocks_asked: 0,
             steps: if steps < MIN_STEPS { 0 } else { steps },
-            is_handed_over: false,
+            is_delegated: false,
         }
     }
 
     pub fn clear(&mut self) {
         self.columns.clear();
-        let is_handed_over = std::mem::take(&mut self.is_handed_over);
-        self.blocks_asked = if is_handed_over { TILE_BLOCKS } else { 0 };
+        let is_delegated = std::mem::take(&mut self.is_delegated);
+        self.blocks_asked = if is_delegated { TILE_BLOCKS } else { 0 };
     }
 
     /// Adds a column whose next tile begins at row `start`, which may be past its end.
@@ -50,14 +50,14 @@ impl Lookahead {
         }
     }
 
-    /// The address of each column's next tile, for code that asks for `rows` of its rows. If that is
+    /// The address of each column's next tile, for a JIT region that prefetches `rows` of its rows. If that is
     /// most of them, it is relied on for the tile after too.
-    pub fn hand_over(&mut self, rows: usize) -> impl Iterator<Item = u64> {
-        self.is_handed_over = 2 * rows > MAX_TILE_ROWS;
+    pub fn delegate(&mut self, rows: usize) -> impl Iterator<Item = u64> {
+        self.is_delegated = 2 * rows > MAX_TILE_ROWS;
         self.columns.iter().map(|&(address, _)| address as u64)
     }
 
-    /// Asks for blocks until their share of the tile is that of `step` among the steps.
+    /// Prefetches blocks until their share of the tile is that of `step` among the steps.
     #[inline(always)]
     pub fn reach(&mut self, step: usize) {
         let step = step.min(self.steps);
