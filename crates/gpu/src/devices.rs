@@ -12,38 +12,30 @@ use crate::driver::cuda::Cuda;
 use crate::driver::opencl::OpenCl;
 use crate::launch::Gpu;
 use crate::sync::{get_or_try_init, lock};
-use crate::{Accelerator, Api, Capabilities, DeviceInfo, DiskCache, Profile, self_test};
+use crate::{Accelerator, Api, Capabilities, DeviceInfo, DiskCache, self_test, test_profile};
 
 /// The devices that `api` offers, real GPUs first. If there are none, the error says why.
 ///
 /// To test how a lesser device behaves, name the [`Capabilities`] to hide in the environment
 /// variable `MANYLANE_GPU_WITHOUT`, with commas between: `f64`, `atomics64`, `f32_subnormals`,
-/// `f32_exact_divide_sqrt`.
+/// `f32_exact_divide_sqrt`. Only a debug build reads it.
 pub fn list(api: Api) -> Result<Vec<DeviceInfo>, DeviceError> {
     check_not_forked()?;
     let mut devices = match api {
         Api::Cuda => Cuda::list(),
         Api::OpenCl => OpenCl::list(),
     }?;
-    let hidden = std::env::var("MANYLANE_GPU_WITHOUT").unwrap_or_default();
     let profile = test_profile()?;
     for device in &mut devices {
-        device.capabilities = device.capabilities.without(&hidden)?;
+        #[cfg(any(test, debug_assertions))]
+        if let Ok(hidden) = std::env::var("MANYLANE_GPU_WITHOUT") {
+            device.capabilities = device.capabilities.without(&hidden)?;
+        }
         if let Some(profile) = profile.filter(|_| device.is_software) {
             device.capabilities.shares_memory = profile.shares_memory;
         }
     }
     Ok(devices)
-}
-
-/// The profile with which tests have software devices treated as GPUs, if `MANYLANE_TEST_PROFILE` gives one.
-pub fn test_profile() -> Result<Option<Profile>, DeviceError> {
-    let text = std::env::var("MANYLANE_TEST_PROFILE").ok();
-    let profile = text
-        .filter(|text| !text.is_empty())
-        .map(|text| text.parse());
-    let refuse = |why| DeviceError::Unavailable(format!("in MANYLANE_TEST_PROFILE, {why}"));
-    profile.transpose().map_err(refuse)
 }
 
 /// Whether this machine may have a GPU, as far as can be told without loading a driver. On Linux, every

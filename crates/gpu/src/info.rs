@@ -91,6 +91,7 @@ impl Capabilities {
     };
 
     /// These capabilities, less those in a list with commas between.
+    #[cfg(any(test, debug_assertions))]
     pub(crate) fn without(mut self, names: &str) -> Result<Self, DeviceError> {
         for name in names
             .split(',')

@@ -43,6 +43,8 @@ mod print;
 mod profile;
 mod self_test;
 mod sync;
+mod test_profile;
+#[cfg(any(test, debug_assertions))]
 #[doc(hidden)]
 pub mod testing;
 #[cfg(test)]
@@ -50,7 +52,7 @@ mod tests;
 
 pub use accelerator::{Accelerator, CacheRequest};
 pub use compile::{compile_for_cuda, nvrtc_status, set_wheel_folders, source};
-pub use devices::{list, may_be_present, open, open_without_self_test, test_profile};
+pub use devices::{list, may_be_present, open, open_without_self_test};
 pub use disk_cache::DiskCache;
 pub use driver::cuda::{Upload, Uploader};
 pub use info::{Api, Capabilities, DRIVER_ADVICE, DeviceInfo};
@@ -58,3 +60,4 @@ pub use launch::programs_built;
 pub use layout::RESIDENT_COLUMNS;
 pub use memory::{CacheEntry, MemoryBudget, MemoryUsage};
 pub use profile::Profile;
+pub use test_profile::test_profile;

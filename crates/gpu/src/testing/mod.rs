@@ -1,4 +1,5 @@
-//! What every crate's tests use to find devices. It is no part of the stable interface.
+//! What every crate's tests use to find devices. It is no part of the stable interface, and a
+//! release build leaves it out.
 //!
 //! Whatever is absent is left out, and one line on standard error says so. To make its absence a
 //! failure instead, name it in the environment variable `MANYLANE_TEST_REQUIRE`, with commas
