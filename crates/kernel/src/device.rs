@@ -2,24 +2,8 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::{Groups, Kernel, Morsel, Outcome, Scalar, Table};
-
-/// Why a device did not do its work. Each message names the cause and, where there is one, the
-/// remedy. Bad data is no fault of the device: see [`Outcome::Failed`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum DeviceError {
-    /// The device or its driver is not there.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The device lacks something that this kernel needs. Other kernels may still run on it.
-    #[error("{0}")]
-    Declined(String),
-    /// A call to the driver failed.
-    #[error("{0}")]
-    Failed(String),
-}
+use crate::{DeviceError, Groups, Kernel, Morsel, Outcome, RunStats, Scalar, Table};
 
 /// Something that runs kernels, with the results of [`reference::run`](crate::reference::run).
 pub trait Device: Debug + Send + Sync {
@@ -58,8 +42,8 @@ pub trait Runner: Send {
     fn limit_memory(&mut self, _len_bytes: u64) {}
 
     /// The groups that it keeps from one run to the next. Only a device that cannot be lost keeps any.
-    fn held(&self) -> Holding {
-        Holding::default()
+    fn held(&self) -> HeldGroups {
+        HeldGroups::default()
     }
 
     /// Gives up the groups that it holds.
@@ -68,30 +52,13 @@ pub trait Runner: Send {
     }
 }
 
-/// How much a runner holds.
+/// The groups that a runner holds between runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Holding {
+pub struct HeldGroups {
     /// The number of groups.
     pub groups: usize,
     /// The rows that were folded into them.
     pub rows: usize,
     /// The size of their table.
     pub len_bytes: usize,
-}
-
-/// What runs have cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct RunStats {
-    /// Input bytes copied to the device.
-    pub bytes_uploaded: u64,
-    /// Result bytes copied from the device.
-    pub bytes_downloaded: u64,
-    /// Input bytes read from copies that were on the device already.
-    pub bytes_resident: u64,
-    /// Rows that the CPU took through generated machine code.
-    pub machine_code_rows: u64,
-    /// Time spent packing and copying, in both directions.
-    pub copy_time: Duration,
-    /// Time spent in the kernel.
-    pub kernel_time: Duration,
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use manylane_kernel::Fold;
 
 use super::add_moment;
-use crate::tile::Mask;
-use crate::{Isa, MAX_TILE_ROWS};
+use crate::Isa;
+use crate::layout::{MAX_TILE_ROWS, Mask};
 
 /// The least mean length from which runs repay finding them.
 const MIN_ROWS: usize = 24;
@@ -20,7 +20,7 @@ pub(super) const MAX_RUNS: usize = MAX_TILE_ROWS / MIN_ROWS + 1;
 /// The rows that are compared, or added, at once.
 const LANES: usize = 16;
 
-/// Fills `runs` with the rows that are `alive`. Returns `false`, after a glance, if their runs are short.
+/// Fills `runs` with the rows that are `alive`. Returns `false`, after a short sample, if their runs are short.
 pub(super) fn find(
     isa: Isa,
     keys: &[&[u64]],

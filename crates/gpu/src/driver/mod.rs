@@ -8,6 +8,7 @@ pub mod opencl;
 
 use std::ffi::OsStr;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::Library;
 use manylane_kernel::DeviceError;
@@ -16,7 +17,7 @@ use crate::Api;
 
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
-pub type KeepImage<'a> = &'a dyn Fn(&[u8]);
+pub type SaveImage<'a> = &'a dyn Fn(&[u8]);
 
 /// Page-locked host memory, which a device copies to and from at the full speed of its link.
 pub trait Pinned: Send {
@@ -43,8 +44,8 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn free_bytes(&self) -> Option<u64>;
 
     /// Compiles the [entry point](crate::print::ENTRY) of `source`. Also gives the most lanes that
-    /// its work-groups may have. `keep` is shown the compiled image, if the driver gives one.
-    fn compile(&self, source: &str, keep: Option<KeepImage<'_>>)
+    /// its work-groups may have. `save` is shown the compiled image, if the driver gives one.
+    fn compile(&self, source: &str, save: Option<SaveImage<'_>>)
     -> Result<(Self::Function, usize)>;
 
     /// The same from an image that `compile` showed on a device of this identity.
@@ -136,6 +137,20 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
 fn not_shared() -> DeviceError {
     DeviceError::Failed("this driver shares no memory with the host".to_owned())
+}
+
+/// A fork copies a driver's state but not its threads, for which the child would wait for ever.
+pub(crate) fn check_not_forked() -> Result<()> {
+    static USER: AtomicU32 = AtomicU32::new(0);
+    let own = std::process::id();
+    match USER.compare_exchange(0, own, Ordering::Relaxed, Ordering::Relaxed) {
+        Err(user) if user != own => Err(DeviceError::Unavailable(
+            "this process was forked from one that had loaded a GPU's driver, which does not survive that; \
+             spawn it instead, or use the device cpu"
+                .to_owned(),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Loads a library for good: unloading a driver is not safe while its threads run.

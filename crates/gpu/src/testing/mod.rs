@@ -1,4 +1,5 @@
-//! What every crate's tests use to find devices. It is no part of the stable interface.
+//! What every crate's tests use to find devices. It is no part of the stable interface, and a
+//! release build leaves it out.
 //!
 //! Whatever is absent is left out, and one line on standard error says so. To make its absence a
 //! failure instead, name it in the environment variable `MANYLANE_TEST_REQUIRE`, with commas
@@ -15,10 +16,11 @@ use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
-use crate::{Accelerator, Api, lock, nvrtc_status, open};
+use crate::sync::lock;
+use crate::{Accelerator, Api, nvrtc_status, open};
 
 pub use child::{Child, Folder};
-pub use faulty::{Fault, Rig, Tally};
+pub use faulty::{DriverCounts, Fault, FaultInjector};
 pub use oclgrind::oclgrind_log;
 
 /// The last two are for Python's tests.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use half::f16;
 
-use crate::op::opcodes;
+use crate::opcodes::opcodes;
 
 /// A span has the place of a vector's first number in so many low bits, and its length above them.
 pub const START_BITS: u32 = 36;
@@ -119,7 +119,7 @@ macro_rules! with_number {
 pub struct ListType {
     /// The type of their numbers.
     pub element: Element,
-    /// The length that its [effort](crate::Kernel::effort) assumes. Vectors may have any.
+    /// The length that its [cost](crate::Kernel::cost) assumes. Vectors may have any.
     pub usual_len: u32,
 }
 
