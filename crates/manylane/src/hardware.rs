@@ -3,18 +3,16 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use manylane_cpu::{Cpu, Isa, MachineCode};
-use manylane_gpu::{Api, DRIVER_ADVICE, DeviceInfo, Store};
+use manylane_cpu::{Cpu, Isa, JitMode};
+use manylane_engine::{DeviceName, Devices, device_error};
+use manylane_gpu::{Api, DRIVER_ADVICE, DeviceInfo, DiskCache};
 pub use manylane_gpu::{Profile, programs_built, set_wheel_folders};
 use manylane_kernel::ordered::Primitives;
-use manylane_kernel::suite::{
-    self, CaseError, PRIMITIVE_ROWS, PrimitiveCase, VECTOR_SHAPES, VectorCase,
-};
+use manylane_kernel::suite::{CaseError, PRIMITIVE_ROWS, PrimitiveCase, VECTOR_SHAPES, VectorCase};
 use manylane_kernel::vector::Vectors;
-use manylane_kernel::{Device, DeviceError};
-
-use crate::placement::{Fleet, device_error};
-use crate::{DeviceName, Devices};
+use manylane_kernel::{Device, DeviceError, suite};
+use manylane_placement::DeviceId;
+use manylane_placement::DeviceRegistry;
 
 /// A device that was found, or a way to reach GPUs that found none.
 #[derive(Clone, Debug)]
@@ -90,7 +88,7 @@ fn gpu(api: Api, index: usize, info: &DeviceInfo) -> Finding {
     if info.is_software {
         details.push("it runs on the CPU: good for testing, and used only when named".to_owned());
     } else {
-        details.push(match Fleet::shared().known_profile(info) {
+        details.push(match DeviceRegistry::shared().known_profile(info) {
             Some(profile) => format!("measured: {profile}"),
             None => "not measured yet: auto does that when a query could use it".to_owned(),
         });
@@ -102,7 +100,7 @@ fn gpu(api: Api, index: usize, info: &DeviceInfo) -> Finding {
     }));
     let usable = compiler
         .is_none_or(|status| status.is_ok())
-        .then_some(DeviceName(Some((api, index))));
+        .then_some(DeviceName(DeviceId(Some((api, index)))));
     Finding {
         name: info.name.clone(),
         usable,
@@ -115,13 +113,13 @@ fn gpu(api: Api, index: usize, info: &DeviceInfo) -> Finding {
 /// Measures how fast a GPU is, in a second or so, and has `auto` go by the result from then on. It uses at
 /// most `gpu_memory` bytes there, or else a part of what is free.
 pub fn measure(device: DeviceName, gpu_memory: Option<usize>) -> Result<Profile> {
-    let (fleet, gpu_memory) = (
-        Fleet::shared(),
+    let (registry, gpu_memory) = (
+        DeviceRegistry::shared(),
         gpu_memory.map(|len_bytes| len_bytes as u64),
     );
-    (fleet
+    (registry
         .list()
-        .and_then(|()| fleet.measure(device, gpu_memory)))
+        .and_then(|()| registry.measure(device.0, gpu_memory)))
     .map_err(device_error)
 }
 
@@ -155,21 +153,20 @@ pub enum Verdict {
 /// Runs every operation, sink and primitive on `device`, against the scalar reference. Each check runs when the
 /// iterator reaches it, and comes with its name.
 pub fn selftest(device: DeviceName) -> Result<impl Iterator<Item = (String, Verdict)>> {
-    let tiles =
-        (device == DeviceName::CPU).then(|| Cpu::default().with_machine_code(MachineCode::Never));
+    let tiles = (device == DeviceName::CPU).then(|| Cpu::default().with_jit_mode(JitMode::Never));
     type Checked<T> = Result<Arc<T>, DeviceError>;
     let (device, primitives, vectors): (
         Arc<dyn Device>,
         Checked<dyn Primitives>,
         Checked<dyn Vectors>,
-    ) = match device.0 {
+    ) = match device.0.gpu() {
         None => {
-            let cpu = Arc::new(Cpu::default().with_machine_code(MachineCode::Always));
+            let cpu = Arc::new(Cpu::default().with_jit_mode(JitMode::Always));
             (cpu.clone(), Ok(cpu.clone()), Ok(cpu))
         }
         Some((api, index)) => {
             // The quick self-test would refuse a faulty device, and hide which checks it fails.
-            let gpu = manylane_gpu::open_unguarded(api, index, &Store::usual(), |_| {});
+            let gpu = manylane_gpu::open_without_self_test(api, index, &DiskCache::usual(), |_| {});
             let gpu = gpu.map_err(device_error)?;
             (
                 gpu.clone(),

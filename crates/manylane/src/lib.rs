@@ -18,84 +18,50 @@
 //! A [`Session`] is what the `manylane` program runs statements in. It adds manylane's dialect,
 //! queries on files by name, functions, short error messages and [verification](Session::verify).
 //!
+//! This crate joins the layers `manylane-sql`, `manylane-io` and `manylane-engine`, and has all their public names.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `fuse` | The optimiser rule that forms pipelines |
-//! | `lower` | Turns a pipeline into a kernel, in which NULLs and errors are values |
-//! | `exec` | [`FusedExec`], which feeds morsels to devices |
-//! | `table`, `encoding` | Tables in memory, with their strings and decimals in compact forms, and a caller's [`Pieces`] |
-//! | `memory` | Reservations from DataFusion's pool |
-//! | `extremes` | `min` and `max` of a group's floats |
-//! | `float_bounds` | Keeps answers from being taken from the statistics of floats |
-//! | `offsets`, `padding` | Keep sorts right above an `OFFSET`, and above an outer join |
-//! | `placement` | Which devices run a pipeline, and what is known of them |
-//! | `explain` | The `not fused:` lines, and the kernels in `EXPLAIN VERBOSE` |
-//! | `session` | The statement layer |
-//! | `formats` | CSV, JSON and Arrow files |
-//! | `functions`, `types` | The functions that a session adds, its user's own, and SQL's names for types |
-//! | `vector` | Lists as vectors: their functions, and the tables of `nearest` and `matmul` |
+//! | `session`, `error` | Takes a statement from its text to its rows, and words its errors |
+//! | `vector` | The tables of `nearest` and `matmul` |
+//! | `upstream` | Corrections of DataFusion's faults |
 //! | `verify` | Compares an answer with plain DataFusion's |
-//! | `cluster` | What `manylane-cluster` needs of the above |
+//! | `cluster`, `remote` | What `manylane-cluster` needs of the above |
 //! | [`loader`] | A query's rows as batches of tensors |
 //! | [`hardware`] | What this machine has, and whether it computes correctly |
 //! | [`workloads`] | The jobs that `manylane bench` times |
 
-mod accelerate;
 #[doc(hidden)]
 pub mod cluster;
-mod encoding;
-mod exec;
-mod explain;
-mod extremes;
-mod float_bounds;
-mod formats;
-mod functions;
-mod fuse;
+mod error;
 pub mod hardware;
 pub mod loader;
-mod lower;
-mod memory;
-mod offsets;
-mod options;
-mod padding;
-mod placement;
-mod rewrite;
+mod remote;
 mod session;
-mod settings;
-mod table;
-#[cfg(test)]
-mod tests;
-mod types;
+mod upstream;
 mod vector;
 mod verify;
 pub mod workloads;
 
-use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+pub use manylane_common::options::{MAX_THREADS, parse_size};
+pub use manylane_common::types::sql_type;
+pub use manylane_engine::{
+    DeviceName, Devices, FusedExec, Options, Piece, Pieces, Usage, accelerate,
+};
+pub use manylane_io::{Access, CsvWriter, json_lines};
+pub use manylane_sql::{MAX_NESTING, Parameters, STACK_BYTES, Statement, statements};
 
-pub use accelerate::accelerate;
 /// The version of DataFusion that manylane is built on.
 pub use datafusion;
-pub use exec::{FusedExec, Usage};
-pub use formats::{CsvWriter, json_lines};
-pub use memory::parse_size;
-pub use options::{DeviceName, Devices, MAX_THREADS, Options};
-pub use session::{
-    Access, Cause, Execution, Host, MAX_NESTING, Parameters, Progress, Query, STACK_BYTES, Session,
-    Signature, Statement, message, statements,
-};
-pub use table::{Piece, Pieces};
-pub use types::sql_type;
+pub use error::{Cause, message};
+pub use session::Session;
+pub use session::connection::Host;
+pub use session::execution::Execution;
+pub use session::progress::Progress;
+pub use session::query::Query;
+pub use session::signature::Signature;
 pub use verify::Agreement;
-
-type Plan = Arc<dyn datafusion::physical_plan::ExecutionPlan>;
-
-/// What these locks guard is still worth reading after a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    items.join(separator)
-}
+/// For the tests that compare answers in a context which is no [`Session`].
+#[cfg(debug_assertions)]
+#[doc(hidden)]
+pub use verify::run as verify_plan;

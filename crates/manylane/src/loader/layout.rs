@@ -12,10 +12,11 @@ use datafusion::arrow::datatypes::{ArrowNativeType, DataType, Float32Type, Float
 use datafusion::common::{Column, Result, config_datafusion_err, config_err, exec_err};
 use datafusion::execution::memory_pool::MemoryReservation;
 use half::f16;
+use manylane_common::names::find_column;
+use manylane_common::types::sql_type;
 
-use super::{Batching, Element};
-use crate::session::find_column;
-use crate::sql_type;
+use super::Batching;
+use super::tensor::Element;
 
 /// A matrix is filled so many rows at a time, which stay in the first cache while each column is added.
 const TILE_ROWS: usize = 128;
@@ -23,20 +24,20 @@ const TILE_ROWS: usize = 128;
 /// From here on, a number rounds to an infinite `f16`.
 const F16_LIMIT: f64 = 65_520.0;
 
-pub(super) struct Layout {
-    pub outputs: Vec<Output>,
+pub(super) struct TensorLayout {
+    pub outputs: Vec<TensorSpec>,
 }
 
-pub(super) struct Output {
+pub(super) struct TensorSpec {
     pub name: String,
     pub element: Element,
     /// The elements in a row, if it has two dimensions.
     pub width: Option<usize>,
-    parts: Vec<Part>,
+    parts: Vec<TensorColumn>,
     is_stacked: bool,
 }
 
-struct Part {
+struct TensorColumn {
     column: usize,
     name: String,
     /// The type of its numbers, and how many of them a row has if it is a list.
@@ -48,7 +49,7 @@ struct Part {
 }
 
 /// Some rows of each output, one after another.
-pub(super) struct Slab {
+pub(super) struct RowBlock {
     pub rows: usize,
     pub outputs: Vec<Buffer>,
     _reservation: MemoryReservation,
@@ -69,7 +70,7 @@ fn native(ty: &DataType) -> Option<(DataType, Element)> {
     })
 }
 
-impl Layout {
+impl TensorLayout {
     pub(super) fn new(schema: &Schema, batching: &Batching) -> Result<Self> {
         let fields = schema.fields().iter();
         let all: Vec<_> = fields
@@ -83,13 +84,13 @@ impl Layout {
         }
         let (mut outputs, mut stacked) = (Vec::new(), HashSet::new());
         for (name, columns) in &batching.matrices {
-            let part = |column: &String| Part::new(schema, find(column)?, &fills);
+            let part = |column: &String| TensorColumn::new(schema, find(column)?, &fills);
             let parts = columns.iter().map(part).collect::<Result<Vec<_>>>()?;
             if parts.is_empty() {
                 return config_err!("the matrix {name} has no columns");
             }
             stacked.extend(parts.iter().map(|part| part.column));
-            outputs.push(Output {
+            outputs.push(TensorSpec {
                 name: name.clone(),
                 element: Element::Float(batching.float_bits),
                 width: Some(parts.iter().map(|part| part.width.unwrap_or(1)).sum()),
@@ -98,8 +99,8 @@ impl Layout {
             });
         }
         for column in (0..fills.len()).filter(|column| !stacked.contains(column)) {
-            let part = Part::new(schema, column, &fills)?;
-            outputs.push(Output {
+            let part = TensorColumn::new(schema, column, &fills)?;
+            outputs.push(TensorSpec {
                 name: part.name.clone(),
                 element: part.element,
                 width: part.width,
@@ -118,7 +119,7 @@ impl Layout {
     }
 
     pub(super) fn row_bytes(&self) -> usize {
-        self.outputs.iter().map(Output::row_bytes).sum()
+        self.outputs.iter().map(TensorSpec::row_bytes).sum()
     }
 
     /// The columns of matrices that are `DOUBLE`.
@@ -131,12 +132,16 @@ impl Layout {
             .collect()
     }
 
-    pub(super) fn slab(&self, batch: &RecordBatch, reservation: MemoryReservation) -> Result<Slab> {
+    pub(super) fn slab(
+        &self,
+        batch: &RecordBatch,
+        reservation: MemoryReservation,
+    ) -> Result<RowBlock> {
         // A window takes 8 bytes more for each row.
         let room = reservation.try_grow(batch.num_rows() * (self.row_bytes() + 8));
         room.map_err(|error| error.context("a smaller shuffle would take less memory"))?;
         let outputs = self.outputs.iter().map(|output| output.rows(batch));
-        Ok(Slab {
+        Ok(RowBlock {
             rows: batch.num_rows(),
             outputs: outputs.collect::<Result<_>>()?,
             _reservation: reservation,
@@ -144,7 +149,7 @@ impl Layout {
     }
 }
 
-impl Part {
+impl TensorColumn {
     fn new(schema: &Schema, column: usize, fills: &[Option<f64>]) -> Result<Self> {
         let (name, ty) = (
             schema.field(column).name(),
@@ -218,7 +223,7 @@ impl Part {
     }
 }
 
-impl Output {
+impl TensorSpec {
     pub(super) fn row_bytes(&self) -> usize {
         self.width.unwrap_or(1) * self.element.len_bytes()
     }
@@ -229,7 +234,7 @@ impl Output {
             let numbers = part.numbers(batch, &part.native, part.element)?.to_data();
             return Ok(numbers.buffers()[0].slice(numbers.offset() * self.element.len_bytes()));
         }
-        let floats = |part: &Part| {
+        let floats = |part: &TensorColumn| {
             let is_single = part.native == DataType::Float32
                 && (part.fill.is_none() || self.element == Element::Float(32))
                 && self.element != Element::Float(16);

@@ -26,13 +26,13 @@
 //! | `pieces` | Cuts the query into pieces that run alone, such as row groups |
 //! | `lane` | Runs a piece, and times it |
 //! | `layout` | Turns its columns into rows of tensors |
-//! | `mixer` | Takes rows from a few pieces in turn, and shuffles them in windows |
+//! | `shuffler` | Takes rows from a few pieces in turn, and shuffles them in windows |
 //! | `tensor` | Gathers batches, and uploads them |
 
-mod lane;
 mod layout;
-mod mixer;
-mod pieces;
+mod prefetch;
+mod shuffle;
+mod splits;
 mod tensor;
 
 use std::sync::{Arc, Mutex};
@@ -43,17 +43,18 @@ use datafusion::common::{Result, config_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use manylane_common::lock;
+use manylane_common::task::{ahead, blocking, spawn};
+use manylane_engine::{DeviceName, Usage, device_error};
 use manylane_gpu::{Api, Uploader};
 use tokio::sync::OnceCell;
 
-use crate::formats::blocking;
-use crate::memory::{ahead, spawn};
-use crate::placement::device_error;
-use crate::{DeviceName, Query, Usage, lock};
-use lane::Stretch;
-use layout::Layout;
-use mixer::{Mixer, Random};
-use pieces::Pieces;
+use crate::session::query::Query;
+use layout::TensorLayout;
+use prefetch::RowRange;
+use shuffle::{Random, Shuffler};
+use splits::Splits;
+use tensor::on_host;
 pub use tensor::{Element, Tensor};
 
 /// Batches are made and handed over in blocks of about this size, but of no more than so many.
@@ -117,7 +118,7 @@ impl Batching {
 
     fn check(&self) -> Result<()> {
         let (shard, shards) = self.shard;
-        match self.device.0 {
+        match self.device.0.gpu() {
             _ if !(1..=MAX_ROWS).contains(&self.rows) => {
                 config_err!("a batch has from 1 to {MAX_ROWS} rows")
             }
@@ -159,12 +160,12 @@ pub struct Work {
 
 /// A query's rows as batches, for any number of epochs. Its files are listed once, when it is made.
 #[derive(Clone)]
-pub struct Loader(Arc<Shared>);
+pub struct Loader(Arc<LoaderState>);
 
-struct Shared {
+struct LoaderState {
     batching: Batching,
-    pieces: Pieces,
-    layout: Layout,
+    pieces: Splits,
+    layout: TensorLayout,
     /// The rows that each piece gives.
     counts: OnceCell<Vec<usize>>,
     uploader: Option<Mutex<Uploader>>,
@@ -172,7 +173,7 @@ struct Shared {
     work: Mutex<Work>,
 }
 
-impl Shared {
+impl LoaderState {
     fn time<T>(&self, stage: fn(&mut Work) -> &mut Duration, work: impl FnOnce() -> T) -> T {
         let (started, result) = (Instant::now(), work());
         *stage(&mut lock(&self.work)) += started.elapsed();
@@ -184,18 +185,18 @@ impl Loader {
     /// Plans the work, and reads no rows.
     pub async fn new(mut query: Query, batching: Batching) -> Result<Self> {
         batching.check()?;
-        let mut layout = Layout::new(query.schema(), &batching)?;
+        let mut layout = TensorLayout::new(query.schema(), &batching)?;
         let doubles = layout.stacked_doubles();
         if batching.float_bits == 32 && !doubles.is_empty() {
             // The kernel then writes half as much.
             query = query.cast(&doubles, &DataType::Float32)?;
-            layout = Layout::new(query.schema(), &batching)?;
+            layout = TensorLayout::new(query.schema(), &batching)?;
         }
-        let pieces = Pieces::new(&query).await?;
+        let pieces = Splits::new(&query).await?;
         if batching.shard.1 > 1 {
             pieces.check_repeatable()?;
         }
-        let device = batching.device.0;
+        let device = batching.device.0.gpu();
         let open = move || {
             device
                 .map(|(_, index)| Uploader::open(index))
@@ -207,7 +208,7 @@ impl Loader {
             None => None,
         };
         let pool = &query.state.runtime_env().memory_pool;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(LoaderState {
             batching,
             pieces,
             layout,
@@ -264,8 +265,8 @@ impl Loader {
     }
 
     /// The parts of pieces that make up this shard, in the order in which they are begun.
-    async fn stretches(&self, epoch: u64, resumes: bool) -> Result<Vec<Stretch>> {
-        let Shared {
+    async fn stretches(&self, epoch: u64, resumes: bool) -> Result<Vec<RowRange>> {
+        let LoaderState {
             batching, pieces, ..
         } = &*self.0;
         let mut order: Vec<usize> = (0..pieces.len()).collect();
@@ -280,7 +281,7 @@ impl Loader {
             false => batching.is_equal && batching.shard.1 > 1,
         };
         if !needs_counts {
-            return Ok(order.into_iter().map(Stretch::whole).collect());
+            return Ok(order.into_iter().map(RowRange::whole).collect());
         }
         let counts = self.counts().await?;
         let (first, mut left) = self.share(counts.iter().sum());
@@ -291,7 +292,7 @@ impl Loader {
             let rows = left.min(counts[piece] - skip);
             (before, left) = (before - skip, left - rows);
             // Empty pieces keep their places, as they do where they have not been counted.
-            (rows > 0 || batching.shard.1 == 1).then_some(Stretch {
+            (rows > 0 || batching.shard.1 == 1).then_some(RowRange {
                 piece,
                 skip,
                 rows: Some(rows),
@@ -307,7 +308,7 @@ impl Loader {
         epoch: u64,
         first: usize,
     ) -> Result<BoxStream<'static, Result<Vec<Batch>>>> {
-        let Shared {
+        let LoaderState {
             batching, layout, ..
         } = &*self.0;
         let batch_bytes = batching.rows.saturating_mul(layout.row_bytes());
@@ -316,8 +317,8 @@ impl Loader {
             0 => block_rows,
             rows => rows.next_multiple_of(batching.rows),
         };
-        let mixer = Mixer::new(self.0.clone(), self.stretches(epoch, first > 0).await?);
-        let windows = mixer.windows(epoch, window_rows, first.saturating_mul(batching.rows));
+        let shuffler = Shuffler::new(self.0.clone(), self.stretches(epoch, first > 0).await?);
+        let windows = shuffler.windows(epoch, window_rows, first.saturating_mul(batching.rows));
         let shared = self.0.clone();
         let blocks = ahead(windows, 1).map_ok(move |window| {
             let (shared, starts) = (shared.clone(), (0..window.picks.len()).step_by(block_rows));
@@ -331,7 +332,7 @@ impl Loader {
                     );
                     match shared.uploader {
                         Some(_) => blocking(move || tensor::upload(&shared, &block)).await,
-                        None => Ok(tensor::on_host(&shared, block)),
+                        None => Ok(on_host(&shared, block)),
                     }
                 }))
             })

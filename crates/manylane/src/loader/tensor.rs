@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::buffer::MutableBuffer;
 use datafusion::common::{Result, internal_datafusion_err};
+use manylane_common::lock;
+use manylane_engine::device_error;
 
-use super::mixer::Window;
-use super::{Batch, Shared};
-use crate::lock;
-use crate::placement::device_error;
+use super::shuffle::ShuffleWindow;
+use super::{Batch, LoaderState};
 
 /// A window is larger than the cache, so a matrix's row is asked for so many rows before it is copied.
 const PREFETCH_ROWS: usize = 16;
@@ -99,9 +99,13 @@ impl fmt::Debug for Tensor {
 }
 
 /// For each output, the bytes of each batch.
-pub(super) type Block = Vec<Vec<MutableBuffer>>;
+pub(super) type BatchBuffers = Vec<Vec<MutableBuffer>>;
 
-pub(super) fn gather(shared: &Shared, window: &Window, rows: Range<usize>) -> Block {
+pub(super) fn gather(
+    shared: &LoaderState,
+    window: &ShuffleWindow,
+    rows: Range<usize>,
+) -> BatchBuffers {
     let outputs = shared.layout.outputs.iter().enumerate();
     let gathered = outputs.map(|(index, output)| {
         let slabs: Vec<&[u8]> = window
@@ -152,16 +156,16 @@ fn prefetch(_byte: &u8) {
 }
 
 /// Where a tensor lies, and its bytes.
-type Place = (Arc<dyn Send + Sync>, usize, usize);
+type TensorStorage = (Arc<dyn Send + Sync>, usize, usize);
 
-fn batches(shared: &Shared, places: Vec<Vec<Place>>) -> Vec<Batch> {
+fn batches(shared: &LoaderState, places: Vec<Vec<TensorStorage>>) -> Vec<Batch> {
     let mut batches = vec![Batch::new(); places[0].len()];
     for (output, places) in shared.layout.outputs.iter().zip(places) {
         for (batch, (owner, address, len_bytes)) in batches.iter_mut().zip(places) {
             batch.push(Tensor {
                 _owner: owner,
                 address,
-                cuda_device: shared.batching.device.0.map(|(_, index)| index),
+                cuda_device: shared.batching.device.0.gpu().map(|(_, index)| index),
                 element: output.element,
                 rows: len_bytes / output.row_bytes(),
                 width: output.width,
@@ -171,8 +175,8 @@ fn batches(shared: &Shared, places: Vec<Vec<Place>>) -> Vec<Batch> {
     batches
 }
 
-pub(super) fn on_host(shared: &Shared, block: Block) -> Vec<Batch> {
-    let place = |mut bytes: MutableBuffer| -> Place {
+pub(super) fn on_host(shared: &LoaderState, block: BatchBuffers) -> Vec<Batch> {
+    let place = |mut bytes: MutableBuffer| -> TensorStorage {
         let (address, len_bytes) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         (Arc::new(bytes), address, len_bytes)
     };
@@ -183,7 +187,7 @@ pub(super) fn on_host(shared: &Shared, block: Block) -> Vec<Batch> {
 }
 
 /// An output's batches go in one copy, and share its memory. This blocks.
-pub(super) fn upload(shared: &Shared, block: &Block) -> Result<Vec<Batch>> {
+pub(super) fn upload(shared: &LoaderState, block: &BatchBuffers) -> Result<Vec<Batch>> {
     let uploader = shared.uploader.as_ref();
     let mut uploader =
         lock(uploader.ok_or_else(|| internal_datafusion_err!("no device to upload to"))?);
@@ -191,8 +195,9 @@ pub(super) fn upload(shared: &Shared, block: &Block) -> Result<Vec<Batch>> {
         let parts: Vec<&[u8]> = each.iter().map(MutableBuffer::as_slice).collect();
         let (upload, addresses) = uploader.upload(&parts).map_err(device_error)?;
         let upload = Arc::new(upload);
-        let place =
-            |(address, part): (usize, &[u8])| -> Place { (upload.clone(), address, part.len()) };
+        let place = |(address, part): (usize, &[u8])| -> TensorStorage {
+            (upload.clone(), address, part.len())
+        };
         Ok(addresses.into_iter().zip(parts).map(place).collect())
     });
     let places = shared.time(|work| &mut work.upload, || places.collect::<Result<_>>())?;

@@ -12,12 +12,12 @@ use datafusion::common::Result;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
+use manylane_common::Plan;
+use manylane_engine::{FusedExec, Usage, is_unfused, usage_of};
+use manylane_io::name_files;
 
-use super::files;
-use crate::cluster::REMOTE_DEVICE;
-use crate::exec::usage_of;
-use crate::explain::is_unfused;
-use crate::{Agreement, FusedExec, Plan, Usage};
+use crate::remote::REMOTE_DEVICE;
+use crate::verify::Agreement;
 
 /// A stream of a statement's rows. Dropping it cancels the statement.
 pub struct Execution {
@@ -143,7 +143,7 @@ impl Stream for Execution {
         self.rows
             .poll_next_unpin(context)
             .map_err(|error| match &self.plan {
-                Some(plan) => files::blame(error, plan),
+                Some(plan) => name_files(error, plan),
                 None => error,
             })
     }

@@ -5,33 +5,18 @@
 //! | `parse`, `dialect`, `literal`, `parameters` | From text to a statement |
 //! | `files`, `names` | The files and columns that it names |
 //! | `copy`, `tables`, `describe`, `variables` | The statements that are not wholly DataFusion's |
-//! | `guest`, `access`, `signature` | What a server needs: sessions that share tables, their bounds, and types before values |
+//! | `connection`, `access`, `signature` | What a server needs: sessions that share tables, their bounds, and types before values |
 //! | `calls`, `changes`, `digits`, `negation`, `order`, `scans` | Corrections to its plans |
 //! | `query`, `execution`, `progress`, `message` | Its rows, how far it has come, and its errors |
 
-mod access;
-mod calls;
-mod changes;
-mod copy;
-mod describe;
-mod dialect;
-mod digits;
-mod execution;
-mod files;
-mod guest;
-mod literal;
-mod message;
-mod names;
-mod negation;
-mod order;
-mod parameters;
-mod parse;
-mod progress;
-mod query;
-mod scans;
-mod signature;
+pub(crate) mod connection;
+pub(crate) mod execution;
+mod file_references;
+pub(crate) mod progress;
+pub(crate) mod query;
+mod read_call;
+pub(crate) mod signature;
 mod tables;
-mod variables;
 
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, Weak};
@@ -49,29 +34,25 @@ use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser;
 use datafusion::sql::sqlparser::ast;
 use futures::{StreamExt, TryStreamExt};
+use manylane_common::memory::pool::LimitedPool;
+use manylane_common::{Plan, lock};
+use manylane_engine::{Options, Settings, accelerate, physical_plan};
+use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
+use manylane_sql::{
+    ArithmeticNegation, Parameters, ReportKind, Statement, binder, copy_within, defined, describe,
+    functions, into_zone, is_idle, literal_precision, negation, spell_out_tables, statements,
+    tell_apart, variables,
+};
 
-use crate::memory::Pool;
-use crate::settings::Settings;
-use crate::{Options, Plan, accelerate, functions, lock, vector, verify};
-pub use access::Access;
-pub(crate) use calls::{alias, all_of};
-pub use copy::{PartWriter, Parts};
-pub(crate) use dialect::visit;
-pub use execution::Execution;
-use files::Files;
-pub(crate) use files::{blame, is_path, shared_bytes};
-pub use guest::Host;
-pub use message::{Cause, message};
-pub(crate) use names::find_column;
-pub(crate) use negation::keep_negation;
-pub(crate) use order::{all_in_turn, in_turn, take_in_turn};
-pub use parameters::Parameters;
-use parse::Report;
-pub use parse::{MAX_NESTING, STACK_BYTES, Statement, statements};
-pub use progress::Progress;
-pub use query::Query;
-pub use signature::Signature;
-pub(crate) use tables::check_names;
+use crate::upstream::stale_views::follow_tables;
+use crate::verify::Verified;
+use crate::{vector, verify};
+use connection::ConnectionSession;
+use execution::Execution;
+use file_references::open_all;
+use progress::Progress;
+use query::Query;
+use tables::DefaultSchema;
 
 /// Four times DataFusion's default. Planning walks every batch of a table in memory, and on Zen 5
 /// `disc` takes 15% less time than with 8,192 rows, and `vecadd` 20%. Larger batches gain no more.
@@ -101,10 +82,10 @@ pub struct Session {
     context: SessionContext,
     /// The settings that `RESET` goes back to.
     initial: Arc<ConfigOptions>,
-    files: Arc<Files>,
+    files: Arc<FileCatalog>,
     /// The plan of the latest statement, once it has one.
     running: Arc<Mutex<Option<Weak<dyn ExecutionPlan>>>>,
-    guest: Option<Arc<guest::Guest>>,
+    connection: Option<Arc<ConnectionSession>>,
 }
 
 impl Session {
@@ -124,23 +105,24 @@ impl Session {
         // A remembered listing would hide the files that arrive later.
         let runtime = RuntimeEnvBuilder::new()
             .with_object_list_cache_limit(0)
-            .with_object_store_registry(Arc::new(files::Stores::default()))
-            .with_memory_pool(Arc::new(Pool::default()))
+            .with_object_store_registry(Arc::new(StoreRegistry::default()))
+            .with_memory_pool(Arc::new(LimitedPool::default()))
             .build_arc()?;
         let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
-        context.add_analyzer_rule(Arc::new(negation::ArithmeticNegation));
+        context.add_analyzer_rule(Arc::new(ArithmeticNegation));
         functions::register(&context)?;
+        vector::register(&context)?;
         if let Some(catalog) = context.catalog("datafusion") {
-            catalog.register_schema("public", Arc::new(tables::Tables::default()))?;
+            catalog.register_schema("public", Arc::new(DefaultSchema::default()))?;
         }
-        let files = Files::enable(&context);
+        let files = FileCatalog::enable(&context);
         let initial = context.copied_config().options().clone();
         Ok(Self {
             context,
             initial,
             files,
             running: Arc::default(),
-            guest: None,
+            connection: None,
         })
     }
 
@@ -233,9 +215,9 @@ impl Session {
         match self.plan(statement.tree, &state).await? {
             // `SELECT ... INTO`
             mut plan @ LogicalPlan::Ddl(_) => {
-                self.guest
+                self.connection
                     .iter()
-                    .try_for_each(|guest| guest.admit(&mut plan, &self.initial))?;
+                    .try_for_each(|connection| connection.admit(&mut plan, &self.initial))?;
                 Query::of_rows(self, self.run(plan, &state, false, None).await?).await
             }
             plan => Query::new(self, plan, state),
@@ -247,7 +229,7 @@ impl Session {
         let running = lock(&self.running).as_ref().and_then(Weak::upgrade);
         match running {
             Some(plan) => Progress::of_plan(&plan),
-            None => Progress::of_surveys(&self.files.surveys.odometer),
+            None => Progress::of_inference(&self.files.schemas.progress),
         }
     }
 
@@ -258,31 +240,33 @@ impl Session {
             input,
         } = statement;
         *lock(&self.running) = None;
-        self.files.surveys.odometer.reset();
+        self.files.schemas.progress.reset();
         if let parser::Statement::Statement(statement) = &tree {
             let change = |change: &dyn Fn(&mut SessionState) -> Result<()>| {
                 let shared = self.context.state_ref();
-                match &self.guest {
-                    Some(guest) => guest.with_functions(&mut shared.write(), Some(change)),
+                match &self.connection {
+                    Some(connection) => {
+                        connection.with_functions(&mut shared.write(), Some(change))
+                    }
                     None => change(&mut shared.write()),
                 }
                 .map(|()| Execution::finished(None, None).having_written(Some(0)))
             };
             match &**statement {
                 ast::Statement::CreateFunction(create) => {
-                    return change(&|state| functions::create(create.clone(), state));
+                    return change(&|state| defined::create(create.clone(), state));
                 }
                 ast::Statement::DropFunction(drop) => {
-                    return change(&|state| functions::remove(drop, state));
+                    return change(&|state| defined::remove(drop, state));
                 }
                 _ => {}
             }
         }
         let state = self.current_state()?;
-        if let Some((guest, copy)) = self.guest.as_ref().zip(copy::within(&mut tree)) {
-            guest.admit_copy(&copy.target)?;
+        if let Some((connection, copy)) = self.connection.as_ref().zip(copy_within(&mut tree)) {
+            connection.admit_copy(&copy.target)?;
         }
-        let mut job = copy::within(&mut tree).map(copy::Job::take).transpose()?;
+        let mut job = copy_within(&mut tree).map(CopyJob::take).transpose()?;
         let mut plan = self.plan(tree, &state).await?;
         match (&mut plan, input) {
             (LogicalPlan::Copy(copy), Some(input)) => copy.input = input,
@@ -300,9 +284,9 @@ impl Session {
             (plan, Some(job)) => job.divert(plan, &state).await?,
             _ => {}
         }
-        self.guest
+        self.connection
             .iter()
-            .try_for_each(|guest| guest.admit(&mut plan, &self.initial))?;
+            .try_for_each(|connection| connection.admit(&mut plan, &self.initial))?;
         let verifies = verifies && Settings::active(state.config_options()).is_some();
         match (report, job) {
             (Some(report), _) => self.report(report, plan, &state).await,
@@ -313,45 +297,45 @@ impl Session {
 
     /// With the functions that other guests have defined.
     fn current_state(&self) -> Result<SessionState> {
-        if let Some(guest) = &self.guest {
-            guest.with_functions(&mut self.context.state_ref().write(), None)?;
+        if let Some(connection) = &self.connection {
+            connection.with_functions(&mut self.context.state_ref().write(), None)?;
         }
         Ok(self.context.state())
     }
 
     async fn plan(&self, mut tree: parser::Statement, state: &SessionState) -> Result<LogicalPlan> {
         let mut state = Cow::Borrowed(state);
-        if vector::spell_out_tables(&mut tree, &state) {
+        if spell_out_tables(&mut tree, &state) {
             // The order of their tables' rows matters.
             let options = state.to_mut().config_mut().options_mut();
             options.sql_parser.enable_subquery_sort_elimination = false;
         }
-        calls::tell_apart(&mut tree, &state);
+        tell_apart(&mut tree, &state);
         let planning = async {
-            let tables = self.files.open_all(&mut tree, &state).await?;
+            let tables = open_all(&self.files, &mut tree, &state).await?;
             if state.config_options().sql_parser.enable_ident_normalization {
-                names::bind(&mut tree, &tables)?;
+                binder::bind(&mut tree, &tables)?;
             }
-            digits::keep(&mut tree, &state).await;
-            let plan = scans::follow_tables(state.statement_to_plan(tree).await?, &state)?;
+            literal_precision::keep(&mut tree, &state).await;
+            let plan = follow_tables(state.statement_to_plan(tree).await?, &state)?;
             match &state.config_options().execution.time_zone {
-                Some(zone) if self.guest.is_some() => scans::into_zone(plan, zone),
+                Some(zone) if self.connection.is_some() => into_zone(plan, zone),
                 _ => Ok(plan),
             }
         };
-        Files::scope(planning).await
+        FileCatalog::scope(planning).await
     }
 
     async fn report(
         &self,
-        report: Report,
+        report: ReportKind,
         query: LogicalPlan,
         state: &SessionState,
     ) -> Result<Execution> {
         let (schema, mut plan) = (query.schema().clone(), None);
         let batch = match report {
-            Report::Describe => describe::describe(&schema)?,
-            Report::Summarize => {
+            ReportKind::Describe => describe::describe(&schema)?,
+            ReportKind::Summarize => {
                 let mut execution = self
                     .run(describe::measure(query)?, state, false, None)
                     .await?;
@@ -370,7 +354,7 @@ impl Session {
     /// Under `EXPLAIN`, a `COPY` has a result too.
     async fn copy(
         &self,
-        job: copy::Job,
+        job: CopyJob,
         plan: LogicalPlan,
         state: &SessionState,
         verifies: bool,
@@ -382,7 +366,7 @@ impl Session {
             Ok(execution)
         };
         let execution = job.write(write).await?;
-        job.publish(&self.files.surveys, state).await?;
+        job.publish(&self.files.schemas, state).await?;
         Ok(execution)
     }
 
@@ -391,7 +375,7 @@ impl Session {
         plan: LogicalPlan,
         state: &SessionState,
         verifies: bool,
-        job: Option<&copy::Job>,
+        job: Option<&CopyJob>,
     ) -> Result<Execution> {
         let mut agreement = None;
         if let Some(query) = stored_query(&plan).filter(|_| verifies) {
@@ -405,11 +389,11 @@ impl Session {
         let is_definition = matches!(plan, LogicalPlan::Ddl(_));
         let is_prepared = matches!(plan, LogicalPlan::Statement(PlanStatement::Execute(_)));
         let (mut state, plan) = self.context.execute_logical_plan(plan).await?.into_parts();
-        if let Some(parts) = job.and_then(copy::Job::parts) {
+        if let Some(parts) = job.and_then(CopyJob::parts) {
             state.config_mut().set_extension(parts);
         }
-        if let Some(guest) = self.guest.as_ref().filter(|_| is_prepared) {
-            guest.check(&plan, &self.initial)?;
+        if let Some(connection) = self.connection.as_ref().filter(|_| is_prepared) {
+            connection.check(&plan, &self.initial)?;
         }
         let analyzed = if let LogicalPlan::Analyze(analyze) = &plan {
             &analyze.input
@@ -420,7 +404,7 @@ impl Session {
         let has_result = stored_query(&plan).is_none() && !plan.schema().fields().is_empty();
         let explains = matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
         if verifies && has_result && !explains {
-            let verify::Verified {
+            let Verified {
                 plan,
                 batches,
                 agreement,
@@ -433,7 +417,7 @@ impl Session {
             ));
         }
         let plan = state.optimize(&plan)?;
-        if changes::is_idle(&plan)? {
+        if is_idle(&plan)? {
             return Ok(Execution::finished(None, agreement));
         }
         let mut plan = physical_plan(&state, &plan).await?;
@@ -466,19 +450,6 @@ impl std::fmt::Debug for Session {
             .field("id", &self.context.session_id())
             .finish()
     }
-}
-
-/// The physical plan of a logical plan that has been optimised.
-pub(crate) async fn physical_plan(state: &SessionState, plan: &LogicalPlan) -> Result<Plan> {
-    order::keep_scan_order(unordered_plan(state, plan).await?)
-}
-
-/// The same, for a caller that sees to the order of the partitions itself.
-pub(crate) async fn unordered_plan(state: &SessionState, plan: &LogicalPlan) -> Result<Plan> {
-    state
-        .query_planner()
-        .create_physical_plan(plan, state)
-        .await
 }
 
 /// The query whose rows `plan` puts in a table or a file.

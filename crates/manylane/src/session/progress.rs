@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
-
-use crate::exec::{SeriesExec, usage_of};
-use crate::formats::Odometer;
-use crate::{DeviceName, FusedExec, Plan};
+use manylane_common::Plan;
+use manylane_engine::{DeviceName, FusedExec, SeriesExec, usage_of};
+use manylane_io::InferenceProgress;
 
 /// See [`Session::progress`](crate::Session::progress).
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,14 +23,14 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub(super) fn of_surveys(odometer: &Odometer) -> Self {
+    pub(super) fn of_inference(progress: &InferenceProgress) -> Self {
         let (read, total) = (
-            odometer.len_bytes.load(Relaxed),
-            odometer.total_bytes.load(Relaxed),
+            progress.len_bytes.load(Relaxed),
+            progress.total_bytes.load(Relaxed),
         );
         Self {
             is_surveying: total > 0,
-            rows: odometer.rows.load(Relaxed),
+            rows: progress.rows.load(Relaxed),
             fraction: (total > 0).then(|| (read as f64 / total as f64).min(1.0)),
             devices: BTreeSet::new(),
         }

@@ -14,9 +14,14 @@ use datafusion::sql::parser;
 use datafusion::sql::sqlparser::ast::Value;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use manylane_common::memory::hold_all;
+use manylane_common::task::ahead;
+use manylane_engine::{physical_plan, scan_order};
+use manylane_io::name_files;
+use manylane_sql::{Statement, statements};
 
-use super::{Execution, Session, Statement, blame, order, physical_plan, statements};
-use crate::memory::{ahead, hold_all};
+use super::Session;
+use super::execution::Execution;
 
 /// The batches that a stream computes before they are asked for.
 const BATCHES_AHEAD: usize = 4;
@@ -98,11 +103,14 @@ impl Query {
 
     /// Runs it to its end.
     pub async fn collect(&self) -> Result<(SchemaRef, Vec<RecordBatch>)> {
-        let plan = order::unmerged(physical_plan(&self.state, &self.optimised).await?);
+        let plan = scan_order::unmerged(physical_plan(&self.state, &self.optimised).await?);
         let pool = &self.state.runtime_env().memory_pool;
         let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
         let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;
-        Ok((plan.schema(), batches.map_err(|error| blame(error, &plan))?))
+        Ok((
+            plan.schema(),
+            batches.map_err(|error| name_files(error, &plan))?,
+        ))
     }
 
     /// Starts it on the current runtime, where it keeps a few batches ahead. Any thread may poll the rows, and
@@ -113,7 +121,7 @@ impl Query {
             plan.schema(),
             execute_stream(plan.clone(), self.state.task_ctx())?,
         );
-        let rows = rows.map_err(move |error| blame(error, &plan)).boxed();
+        let rows = rows.map_err(move |error| name_files(error, &plan)).boxed();
         Ok((schema, ahead(rows, BATCHES_AHEAD)))
     }
 

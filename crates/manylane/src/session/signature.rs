@@ -12,11 +12,10 @@ use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, CaseWhen, Expr, Query, Value, VisitorMut, visit_expressions,
 };
+use manylane_io::CopyJob;
+use manylane_sql::{Parameters, ReportKind, Statement, copy_within, describe, placeholder, visit};
 
-use super::dialect::visit;
-use super::parameters::placeholder;
-use super::parse::Report;
-use super::{Parameters, Session, Statement, copy, describe};
+use super::Session;
 
 /// What [`Session::signature`] gives.
 #[derive(Clone, Debug)]
@@ -30,14 +29,14 @@ pub struct Signature {
 
 /// The parameters for which DataFusion finds no type, or a wrong one.
 #[derive(Default)]
-struct Places {
+struct ParameterTypes {
     /// After `ANY` or `ALL`. Each becomes a plain comparison, which gives the type of its items.
     lists: HashSet<String>,
     /// After `LIMIT` or `OFFSET`.
     counts: HashSet<String>,
 }
 
-impl VisitorMut for Places {
+impl VisitorMut for ParameterTypes {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
@@ -103,10 +102,10 @@ impl Session {
     ) -> Result<Signature> {
         let (state, mut statement, mut types) =
             (self.current_state()?, statement.clone(), known.to_vec());
-        copy::within(&mut statement.tree)
-            .map(copy::Job::take)
+        copy_within(&mut statement.tree)
+            .map(CopyJob::take)
             .transpose()?;
-        let (mut tree, mut places) = (statement.tree.clone(), Places::default());
+        let (mut tree, mut places) = (statement.tree.clone(), ParameterTypes::default());
         let _ = visit(&mut tree, &mut places);
         if types.contains(&None)
             && let Ok(plan) = self.plan(tree, &state).await
@@ -148,7 +147,7 @@ impl Session {
                 });
             }
             let columns = match self.plan(bound.tree, &state).await? {
-                plan if report == Some(Report::Describe) => {
+                plan if report == Some(ReportKind::Describe) => {
                     Some(describe::describe(plan.schema())?.schema())
                 }
                 plan if report.is_some() => {

@@ -1,24 +1,25 @@
 //! `CREATE TABLE ... AS` and a caller's own tables. Each replaces a table only once the new one is whole.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::catalog::TableProvider;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{SchemaProvider, TableProvider};
 use datafusion::common::{Result, TableReference, plan_err};
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::CreateMemoryTable;
 use datafusion::prelude::SessionContext;
+use manylane_common::memory::quota::TABLE_CONSUMER;
+use manylane_common::memory::{MemoryCounter, hold_all};
+use manylane_common::names::check_names;
+use manylane_common::{Plan, lock};
+use manylane_engine::{MemoryTable, unordered_plan};
+use manylane_io::name_files;
 
-use super::{BATCH_ROWS, Session, files, unordered_plan};
-use crate::Plan;
-use crate::lock;
-use crate::memory::{Meter, TABLE_CONSUMER, hold_all};
-use crate::table::Table;
-use async_trait::async_trait;
-use datafusion::catalog::SchemaProvider;
+use super::{BATCH_ROWS, Session};
 
 /// Creates the table. Returns the plan that filled it and its rows, unless it was there already.
 pub(super) async fn create(
@@ -53,14 +54,14 @@ pub(super) async fn create(
     let consumer = MemoryConsumer::new(format!("{TABLE_CONSUMER}{name}"));
     let reservation = Arc::new(consumer.register(&state.runtime_env().memory_pool));
     let rows = hold_all(&plan, &state.task_ctx(), &reservation).await;
-    let rows = rows.map_err(|error| files::blame(error, &plan))?;
+    let rows = rows.map_err(|error| name_files(error, &plan))?;
     let (schema, defaults) = (
         query.schema().inner().clone(),
         table.column_defaults.into_iter().collect(),
     );
     let count = rows.iter().map(|batch| batch.num_rows() as u64).sum();
     // Keys are not checked, so the planner must not hear of them.
-    let provider = Arc::new(Table::new(
+    let provider = Arc::new(MemoryTable::new(
         in_full(context, name.clone()),
         schema,
         defaults,
@@ -85,18 +86,6 @@ fn in_full(context: &SessionContext, name: TableReference) -> TableReference {
         .into()
 }
 
-pub(crate) fn check_names(schema: &Schema) -> Result<()> {
-    let mut names = HashSet::new();
-    match schema
-        .fields()
-        .iter()
-        .find(|field| !names.insert(field.name()))
-    {
-        Some(field) => plan_err!("two columns are named {}; rename one with AS", field.name()),
-        None => Ok(()),
-    }
-}
-
 fn replace(
     context: &SessionContext,
     name: TableReference,
@@ -116,16 +105,16 @@ fn replace(
 }
 
 thread_local! {
-    /// Tells [`Tables`] what the trait has no argument for. The schema that a context gives is a wrapper.
+    /// Tells [`DefaultSchema`] what the trait has no argument for. The schema that a context gives is a wrapper.
     static REPLACES: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The default schema. It replaces a table in one step, so that no other session finds it missing.
 #[derive(Debug, Default)]
-pub(super) struct Tables(Mutex<BTreeMap<String, Arc<dyn TableProvider>>>);
+pub(super) struct DefaultSchema(Mutex<BTreeMap<String, Arc<dyn TableProvider>>>);
 
 #[async_trait]
-impl SchemaProvider for Tables {
+impl SchemaProvider for DefaultSchema {
     fn table_names(&self) -> Vec<String> {
         lock(&self.0).keys().cloned().collect()
     }
@@ -178,13 +167,13 @@ impl Session {
         check_names(&schema)?;
         let pool = &self.context.runtime_env().memory_pool;
         let reservation = MemoryConsumer::new(format!("{TABLE_CONSUMER}{name}")).register(pool);
-        let (mut slices, mut meter) = (Vec::new(), Meter::default());
+        let (mut slices, mut meter) = (Vec::new(), MemoryCounter::default());
         for batch in batches {
             reservation.try_grow(meter.add(batch.columns()))?;
             let (starts, rows) = ((0..batch.num_rows()).step_by(BATCH_ROWS), batch.num_rows());
             slices.extend(starts.map(|start| batch.slice(start, BATCH_ROWS.min(rows - start))));
         }
-        let table = Table::new(
+        let table = MemoryTable::new(
             in_full(&self.context, reference(name)),
             schema,
             Default::default(),

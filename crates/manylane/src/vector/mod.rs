@@ -1,21 +1,24 @@
-//! Lists of numbers as vectors, in SQL.
-//!
-//! | Module | Job |
-//! |---|---|
-//! | `column` | An Arrow list as a device reads it |
-//! | `function`, `udf` | The functions that give vectors, and their signatures |
-//! | `syntax`, `tables` | The tables that `nearest` and `matmul` name |
-//!
-//! A function that gives a number is part of its pipeline's kernel: see `lower::vector`. The operators for all
-//! else are in `exec::vector`.
+//! The tables that `nearest` and `matmul` name, from their syntax to their operators.
 
-mod column;
-mod function;
-mod syntax;
+mod planner;
 mod tables;
-mod udf;
 
-pub(crate) use column::{VectorColumn, element_of, is_widening, without_widening};
-pub(crate) use function::VectorFunction;
-pub(crate) use syntax::{NEAREST, SIDE_PREFIXES, Tables, spell_out_tables};
-pub(crate) use udf::{functions, metric_of};
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::execution::FunctionRegistry;
+use datafusion::prelude::SessionContext;
+use manylane_engine::run_on_cpu;
+use manylane_lower::vector_functions;
+
+use planner::VectorTablePlanner;
+
+/// Adds the functions and the table functions of vectors.
+pub(crate) fn register(context: &SessionContext) -> Result<()> {
+    let shared = context.state_ref();
+    let mut state = shared.write();
+    state.register_relation_planner(Arc::new(VectorTablePlanner))?;
+    vector_functions(run_on_cpu)
+        .into_iter()
+        .try_for_each(|function| state.register_udf(Arc::new(function)).map(drop))
+}

@@ -19,28 +19,28 @@ use datafusion::datasource::{TableType, source_as_provider};
 use datafusion::execution::SessionState;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use manylane_common::Plan;
+use manylane_common::memory::hold_all;
+use manylane_common::names::{check_names, find_column};
+use manylane_common::types::sql_type;
+use manylane_engine::{
+    ColumnOrigin, NearestExec, Settings, SimilarityJoin, physical_plan, unordered_plan,
+};
 use manylane_kernel::vector::Metric;
-
-use super::SIDE_PREFIXES;
-use super::udf::is_vector;
-use crate::exec::{Join, NearestExec, Origin};
-use crate::memory::hold_all;
-use crate::placement::Placement;
-use crate::session::{check_names, find_column, physical_plan, unordered_plan};
-use crate::settings::Settings;
-use crate::{Plan, sql_type};
+use manylane_lower::is_vector;
+use manylane_sql::SIDE_PREFIXES;
 
 /// The rows of a batch that is read from a file. With 384 numbers each, it and its decoding take about 25 MB.
 const BATCH_ROWS: usize = 8192;
 
 /// A query with a column of vectors.
 #[derive(Debug, Hash)]
-pub(super) struct Input {
+pub(super) struct VectorQuery {
     plan: LogicalPlan,
     column: usize,
 }
 
-impl Input {
+impl VectorQuery {
     /// `role` is what a message calls it.
     pub(super) fn new(plan: LogicalPlan, column: &str, role: &str) -> Result<Self> {
         let has = |test: fn(&LogicalPlan) -> bool| plan.exists(|node| Ok(test(node)));
@@ -104,13 +104,13 @@ fn own_state(session: &dyn Session) -> Result<SessionState> {
 }
 
 #[derive(Debug, Hash)]
-pub(super) struct Matrix {
-    input: Input,
+pub(super) struct MatrixTable {
+    input: VectorQuery,
     schema: SchemaRef,
 }
 
-impl Matrix {
-    pub(super) fn new(input: Input) -> Self {
+impl MatrixTable {
+    pub(super) fn new(input: VectorQuery) -> Self {
         let ty = DataType::new_list(input.field().data_type().clone(), true);
         let schema = Arc::new(Schema::new(vec![Field::new(
             input.field().name(),
@@ -122,7 +122,7 @@ impl Matrix {
 }
 
 #[async_trait]
-impl TableProvider for Matrix {
+impl TableProvider for MatrixTable {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -168,26 +168,35 @@ impl TableProvider for Matrix {
 }
 
 #[derive(Debug, Hash)]
-pub(super) struct Nearest {
-    sides: [Input; 2],
+pub(super) struct NearestTable {
+    sides: [VectorQuery; 2],
     k: usize,
     metric: Metric,
     schema: SchemaRef,
     /// Of each column. A side's are numbered as in its input.
-    origins: Vec<Origin>,
+    origins: Vec<ColumnOrigin>,
 }
 
-impl Nearest {
-    pub(super) fn new(sides: [Input; 2], k: usize, metric: Metric) -> Self {
+impl NearestTable {
+    pub(super) fn new(sides: [VectorQuery; 2], k: usize, metric: Metric) -> Self {
         let of_side = |side: usize| {
             sides[side].others().map(move |(place, field)| {
                 let name = format!("{}{}", SIDE_PREFIXES[side], field.name());
-                (field.clone().with_name(name), Origin::Side(side, place))
+                (
+                    field.clone().with_name(name),
+                    ColumnOrigin::Side(side, place),
+                )
             })
         };
         let own = [
-            (Field::new("score", DataType::Float64, false), Origin::Score),
-            (Field::new("rank", DataType::Int64, false), Origin::Rank),
+            (
+                Field::new("score", DataType::Float64, false),
+                ColumnOrigin::Score,
+            ),
+            (
+                Field::new("rank", DataType::Int64, false),
+                ColumnOrigin::Rank,
+            ),
         ];
         let (fields, origins): (Vec<_>, _) = of_side(0).chain(of_side(1)).chain(own).unzip();
         let schema = Arc::new(Schema::new(fields));
@@ -202,7 +211,7 @@ impl Nearest {
 }
 
 #[async_trait]
-impl TableProvider for Nearest {
+impl TableProvider for NearestTable {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -223,13 +232,13 @@ impl TableProvider for Nearest {
             .cloned()
             .unwrap_or_else(|| (0..self.origins.len()).collect());
         let origins = columns.iter().map(|&column| match self.origins[column] {
-            Origin::Side(side, place) => {
+            ColumnOrigin::Side(side, place) => {
                 wanted[side].push(place);
-                Origin::Side(side, wanted[side].len() - 1)
+                ColumnOrigin::Side(side, wanted[side].len() - 1)
             }
             own => own,
         });
-        let join = Join {
+        let join = SimilarityJoin {
             k: self.k,
             metric: self.metric,
             origins: origins.collect(),
@@ -244,7 +253,7 @@ impl TableProvider for Nearest {
         Ok(Arc::new(NearestExec::new(
             join,
             [queries, items],
-            Placement::new(settings),
+            settings.placement(state.config_options()),
         )))
     }
 }

@@ -1,6 +1,5 @@
 //! Finds the first row in which two answers differ.
 
-use crate::vector::{VectorColumn, element_of};
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_comparator};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::{
@@ -10,6 +9,7 @@ use datafusion::arrow::datatypes::{DataType, Float64Type};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result;
 use manylane_kernel::vector::{Element, List};
+use manylane_lower::{VectorColumn, element_of};
 
 use super::exceptions::one_nan;
 
@@ -19,7 +19,7 @@ const ABSOLUTE_TOLERANCE: f64 = 1e-12;
 
 /// When two floats count as the same. Any NaN is the same as any other.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Floats {
+pub(super) enum FloatTolerance {
     Exact,
     Close,
 }
@@ -29,7 +29,7 @@ pub(super) fn difference(
     ours: &[RecordBatch],
     theirs: &[RecordBatch],
     keys: &[usize],
-    floats: Floats,
+    floats: FloatTolerance,
 ) -> Result<Option<String>> {
     let Some(schema) = ours.iter().chain(theirs).next().map(RecordBatch::schema) else {
         return Ok(None);
@@ -66,7 +66,11 @@ pub(super) fn within_swing(
     let (ours, theirs, nudged) = (ours?, theirs?, nudged?);
     let mut within = ours.num_rows() == theirs.num_rows() && ours.num_rows() == nudged.num_rows();
     for index in 0..ours.num_columns() {
-        let close = sameness(ours.column(index), theirs.column(index), Floats::Close)?;
+        let close = sameness(
+            ours.column(index),
+            theirs.column(index),
+            FloatTolerance::Close,
+        )?;
         let swings = |row| {
             let [ours, theirs, nudged] = [&ours, &theirs, &nudged].map(|batch| {
                 let floats = batch.column(index).as_primitive_opt::<Float64Type>()?;
@@ -86,7 +90,7 @@ fn first_difference(
     ours: &RecordBatch,
     theirs: &RecordBatch,
     columns: &[usize],
-    floats: Floats,
+    floats: FloatTolerance,
 ) -> Result<Option<usize>> {
     let mut same_rows = ours.num_rows().min(theirs.num_rows());
     for &index in columns {
@@ -96,16 +100,20 @@ fn first_difference(
     Ok((same_rows < ours.num_rows().max(theirs.num_rows())).then_some(same_rows))
 }
 
-fn sameness(a: &ArrayRef, b: &ArrayRef, floats: Floats) -> Result<Box<dyn Fn(usize) -> bool>> {
+fn sameness(
+    a: &ArrayRef,
+    b: &ArrayRef,
+    floats: FloatTolerance,
+) -> Result<Box<dyn Fn(usize) -> bool>> {
     let order = make_comparator(&one_nan(a), &one_nan(b), SortOptions::default())?;
     let identical = move |row| order(row, row).is_eq();
-    if floats == Floats::Close && element_of(a.data_type()).is_some() {
+    if floats == FloatTolerance::Close && element_of(a.data_type()).is_some() {
         let (a, b) = (VectorColumn::new(a)?, VectorColumn::new(b)?);
         return Ok(Box::new(move |row| {
             identical(row) || are_close_vectors(&a, &b, row)
         }));
     }
-    if floats == Floats::Exact || !a.data_type().is_floating() {
+    if floats == FloatTolerance::Exact || !a.data_type().is_floating() {
         return Ok(Box::new(identical));
     }
     let relative = match a.data_type() {
@@ -216,14 +224,17 @@ mod tests {
         [RecordBatch::try_from_iter([("x", column)]).unwrap()]
     }
 
-    fn differ(a: &[f64], b: &[f64], keys: &[usize], floats: Floats) -> Option<String> {
+    fn differ(a: &[f64], b: &[f64], keys: &[usize], floats: FloatTolerance) -> Option<String> {
         difference(&batch(a), &batch(b), keys, floats).unwrap()
     }
 
     #[test]
     fn order_matters_only_in_sort_keys() {
-        assert_eq!(differ(&[1.0, 2.0], &[2.0, 1.0], &[], Floats::Exact), None);
-        let shown = differ(&[1.0, 2.0], &[2.0, 1.0], &[0], Floats::Close).unwrap();
+        assert_eq!(
+            differ(&[1.0, 2.0], &[2.0, 1.0], &[], FloatTolerance::Exact),
+            None
+        );
+        let shown = differ(&[1.0, 2.0], &[2.0, 1.0], &[0], FloatTolerance::Close).unwrap();
         assert_eq!(
             shown,
             "row 1 differs\n  manylane:   x = 1.0\n  DataFusion: x = 2.0"
@@ -242,7 +253,7 @@ mod tests {
 
     #[test]
     fn a_missing_row_is_a_difference() {
-        let shown = differ(&[1.0], &[1.0, 1.0], &[], Floats::Close).unwrap();
+        let shown = differ(&[1.0], &[1.0, 1.0], &[], FloatTolerance::Close).unwrap();
         assert!(
             shown.starts_with("row 2") && shown.contains("no such row; it has 1"),
             "{shown}"
@@ -252,12 +263,16 @@ mod tests {
     #[test]
     fn tolerance_covers_last_bits_and_no_more() {
         let same = |a, b, floats| differ(&[a], &[b], &[], floats).is_none();
-        assert!(same(f64::NAN, -f64::NAN, Floats::Exact));
-        assert!(!same(0.0, -0.0, Floats::Exact));
-        assert!(same(1.0, 1.0 + 1e-12, Floats::Close));
-        assert!(!same(1.0, 1.0 + 1e-8, Floats::Close));
-        assert!(!same(f64::MAX, f64::INFINITY, Floats::Close));
-        assert!(!same(f64::NEG_INFINITY, f64::INFINITY, Floats::Close));
-        assert!(!same(f64::NAN, 1.0, Floats::Close));
+        assert!(same(f64::NAN, -f64::NAN, FloatTolerance::Exact));
+        assert!(!same(0.0, -0.0, FloatTolerance::Exact));
+        assert!(same(1.0, 1.0 + 1e-12, FloatTolerance::Close));
+        assert!(!same(1.0, 1.0 + 1e-8, FloatTolerance::Close));
+        assert!(!same(f64::MAX, f64::INFINITY, FloatTolerance::Close));
+        assert!(!same(
+            f64::NEG_INFINITY,
+            f64::INFINITY,
+            FloatTolerance::Close
+        ));
+        assert!(!same(f64::NAN, 1.0, FloatTolerance::Close));
     }
 }

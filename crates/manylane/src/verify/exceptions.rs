@@ -14,13 +14,11 @@ use datafusion::logical_expr::{
     ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
     WindowFunctionDefinition, binary_expr, lit,
 };
-use manylane_kernel::f16;
-use manylane_kernel::{MathFunction, Scalar, math};
+use manylane_kernel::{MathFunction, Scalar, f16, math};
+use manylane_lower::{Builtin, FloatExtreme, kernel_type};
+use manylane_sql::keeping_names;
 
-use super::windows::Afresh;
-use crate::extremes::FloatExtreme;
-use crate::lower::{Builtin, kernel_type};
-use crate::rewrite::keeping_names;
+use super::windows::Recomputed;
 
 /// manylane's function and the system's are each within 1 ULP of the true value.
 const MAX_ULPS_APART: u64 = 2;
@@ -49,7 +47,9 @@ pub(super) fn apply(plan: &LogicalPlan) -> Result<LogicalPlan> {
             let is_key = has_keys && !matches!(expr.clone().unalias(), Expr::AggregateFunction(_));
             if is_key && expr.get_type(&schema).is_ok_and(|ty| ty.is_floating()) {
                 let key = rewrite(expr.unalias(), &schema)?;
-                return Ok(Transformed::yes(Shim::udf(Kind::OneNan).call(vec![key])));
+                return Ok(Transformed::yes(
+                    Shim::udf(ShimKind::OneNan).call(vec![key]),
+                ));
             }
             let expr = match filters {
                 true => {
@@ -107,8 +107,8 @@ fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     }
     let shim = match expr {
         Expr::Alias(_) | Expr::GroupingSet(_) => None,
-        Expr::InList(_) => Some(Kind::OneNanAndZero),
-        _ => Some(Kind::OneNan),
+        Expr::InList(_) => Some(ShimKind::OneNanAndZero),
+        _ => Some(ShimKind::OneNan),
     };
     let is_window = matches!(expr, Expr::WindowFunction(_));
     let operand = |child: Expr| {
@@ -125,7 +125,7 @@ fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     if let Expr::ScalarFunction(call) = &mut expr
         && let Some(Builtin::Math(function)) = Builtin::of(&call.func)
     {
-        call.func = Arc::new(Shim::udf(Kind::Math(call.func.clone(), function)));
+        call.func = Arc::new(Shim::udf(ShimKind::Math(call.func.clone(), function)));
     }
     if let Expr::WindowFunction(call) = &mut expr
         && let WindowFunctionDefinition::AggregateUDF(function) = &mut call.fun
@@ -135,7 +135,7 @@ fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
             .iter()
             .any(|name| function.name().starts_with(name))
     {
-        *function = Arc::new(AggregateUDF::new_from_impl(Afresh(function.clone())));
+        *function = Arc::new(AggregateUDF::new_from_impl(Recomputed(function.clone())));
     }
     Ok(expr)
 }
@@ -181,7 +181,7 @@ fn normalize(array: &ArrayRef, zero: f32) -> ArrayRef {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Kind {
+enum ShimKind {
     OneNan,
     OneNanAndZero,
     /// DataFusion's function, giving manylane's value wherever the two are close.
@@ -190,12 +190,12 @@ enum Kind {
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Shim {
-    kind: Kind,
+    kind: ShimKind,
     signature: Signature,
 }
 
 impl Shim {
-    fn udf(kind: Kind) -> ScalarUDF {
+    fn udf(kind: ShimKind) -> ScalarUDF {
         ScalarUDF::new_from_impl(Self {
             kind,
             signature: Signature::variadic_any(Volatility::Immutable),
@@ -206,9 +206,9 @@ impl Shim {
 impl ScalarUDFImpl for Shim {
     fn name(&self) -> &str {
         match &self.kind {
-            Kind::OneNan => "one_nan",
-            Kind::OneNanAndZero => "one_nan_and_zero",
-            Kind::Math(function, _) => function.name(),
+            ShimKind::OneNan => "one_nan",
+            ShimKind::OneNanAndZero => "one_nan_and_zero",
+            ShimKind::Math(function, _) => function.name(),
         }
     }
 
@@ -222,7 +222,7 @@ impl ScalarUDFImpl for Shim {
 
     fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Result<FieldRef> {
         match &self.kind {
-            Kind::Math(function, _) => function.return_field_from_args(arguments),
+            ShimKind::Math(function, _) => function.return_field_from_args(arguments),
             _ => Ok(arguments.arg_fields[0].clone()),
         }
     }
@@ -232,9 +232,9 @@ impl ScalarUDFImpl for Shim {
         let arguments = call.args.iter().map(|argument| argument.to_array(rows));
         let arguments = arguments.collect::<Result<Vec<_>>>()?;
         Ok(ColumnarValue::Array(match &self.kind {
-            Kind::OneNan => one_nan(&arguments[0]),
-            Kind::OneNanAndZero => normalize(&arguments[0], 0.0),
-            Kind::Math(theirs, ours) => prefer_ours(
+            ShimKind::OneNan => one_nan(&arguments[0]),
+            ShimKind::OneNanAndZero => normalize(&arguments[0], 0.0),
+            ShimKind::Math(theirs, ours) => prefer_ours(
                 *ours,
                 &arguments,
                 theirs.invoke_with_args(call)?.into_array(rows)?,

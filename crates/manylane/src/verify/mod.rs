@@ -17,13 +17,16 @@ use datafusion::common::{DataFusionError, Result, exec_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 use datafusion::physical_plan::collect;
+use manylane_common::Plan;
+use manylane_common::options::Warnings;
+use manylane_engine::{Devices, Settings, physical_plan};
 use manylane_kernel::DeviceError;
 
-use crate::cluster::Here;
-use crate::session::physical_plan;
-use crate::settings::Settings;
-use crate::{Devices, Plan, message};
-use compare::{Floats, difference, within_swing};
+use crate::error::message;
+use crate::remote::Here;
+use compare::{FloatTolerance, difference, within_swing};
+use limit::are_among;
+use windows::with_stable_sorts;
 
 /// How closely an answer matched plain DataFusion's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,14 +45,14 @@ pub enum Agreement {
     NotComparable,
 }
 
-pub(crate) struct Verified {
+pub struct Verified {
     pub plan: Plan,
     pub batches: Vec<RecordBatch>,
     pub agreement: Agreement,
 }
 
 /// Runs `query`, and fails if plain DataFusion's answer is another.
-pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
+pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
     let optimized = state.optimize(query)?;
     let mut plan = match physical_plan(state, &optimized).await {
         Ok(plan) => plan,
@@ -58,9 +61,8 @@ pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Ver
     let answer = collect(plan.clone(), state.task_ctx()).await;
     let is_volatile = |node: &LogicalPlan| node.expressions().iter().any(Expr::is_volatile);
     if has(&optimized, is_volatile)? {
-        if let Some(settings) = Settings::active(state.config_options()) {
-            settings
-                .warnings
+        if Settings::active(state.config_options()).is_some() {
+            Warnings::of(state.config_options())
                 .send("the query was not verified, since its answer is random");
         }
         return Ok(Verified {
@@ -89,7 +91,7 @@ pub(crate) async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Ver
         let count =
             |batches: &[RecordBatch]| batches.iter().map(RecordBatch::num_rows).sum::<usize>();
         if count(&batches) == count(&answer_of(&plain, &optimized).await?)
-            && limit::are_among(&batches, &answer_of(&plain, &plain.optimize(whole)?).await?)?
+            && are_among(&batches, &answer_of(&plain, &plain.optimize(whole)?).await?)?
         {
             verdict = Ok(Agreement::WithExceptions);
         }
@@ -117,21 +119,21 @@ async fn judge(
     };
     let state = without_fusion(state);
     let plain = answer_of(&state, query).await;
-    if differs(&plain, Floats::Exact)?.is_none() {
+    if differs(&plain, FloatTolerance::Exact)?.is_none() {
         return Ok(Ok(Agreement::Exact));
     }
     let query = exceptions::apply(query)?;
     let stable = async {
-        let plan = windows::with_stable_sorts(physical_plan(&state, &query).await?)?;
+        let plan = with_stable_sorts(physical_plan(&state, &query).await?)?;
         collect(plan, state.task_ctx()).await
     };
     let excepted = stable.await;
-    if differs(&excepted, Floats::Exact)?.is_none() {
+    if differs(&excepted, FloatTolerance::Exact)?.is_none() {
         return Ok(Ok(Agreement::WithExceptions));
     }
     let (Some(difference), Some(_)) = (
-        differs(&plain, Floats::Close)?,
-        differs(&excepted, Floats::Close)?,
+        differs(&plain, FloatTolerance::Close)?,
+        differs(&excepted, FloatTolerance::Close)?,
     ) else {
         return Ok(Ok(Agreement::WithinTolerance));
     };

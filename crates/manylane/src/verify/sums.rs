@@ -6,9 +6,9 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::functions::math::expr_fn::abs;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
+use manylane_sql::keeping_names;
 
 use super::compare::RELATIVE_TOLERANCE;
-use crate::rewrite::keeping_names;
 
 /// `plan`, with each term of a whole table's float `sum` or `avg` raised by the tolerance.
 pub(super) fn nudge(plan: &LogicalPlan) -> Result<LogicalPlan> {

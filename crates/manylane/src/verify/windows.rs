@@ -20,8 +20,7 @@ use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::{PhysicalSortExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
-
-use crate::Plan;
+use manylane_common::Plan;
 
 /// `plan`, with each sort that has no `LIMIT` breaking ties by arrival.
 pub(super) fn with_stable_sorts(plan: Plan) -> Result<Plan> {
@@ -53,7 +52,7 @@ pub(super) fn with_stable_sorts(plan: Plan) -> Result<Plan> {
 }
 
 fn arrival() -> ProjectionExpr {
-    let function = Arc::new(ScalarUDF::new_from_impl(Arrival(Signature::nullary(
+    let function = Arc::new(ScalarUDF::new_from_impl(ArrivalOrder(Signature::nullary(
         Volatility::Volatile,
     ))));
     let field = Arc::new(Field::new("arrival", DataType::UInt64, false));
@@ -63,9 +62,9 @@ fn arrival() -> ProjectionExpr {
 
 /// A number that is higher for each row that it is asked for.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Arrival(Signature);
+struct ArrivalOrder(Signature);
 
-impl ScalarUDFImpl for Arrival {
+impl ScalarUDFImpl for ArrivalOrder {
     fn name(&self) -> &str {
         "arrival"
     }
@@ -90,9 +89,9 @@ impl ScalarUDFImpl for Arrival {
 
 /// An aggregate from one `DOUBLE` to another, which is computed afresh for each sliding frame.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Afresh(pub Arc<AggregateUDF>);
+pub(super) struct Recomputed(pub Arc<AggregateUDF>);
 
-impl AggregateUDFImpl for Afresh {
+impl AggregateUDFImpl for Recomputed {
     fn name(&self) -> &str {
         self.0.name()
     }

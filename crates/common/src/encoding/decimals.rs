@@ -1,0 +1,124 @@
+//! Between `Decimal128` and the shorter integers that hold its digits.
+//!
+//! A short column is a `Decimal32` or a `Decimal64` with no scale, whose precision is that of its
+//! largest value. So its size is known without reading it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray, RecordBatch};
+use datafusion::arrow::buffer::Buffer;
+use datafusion::arrow::datatypes::{
+    DataType, Decimal32Type, Decimal64Type, Decimal128Type, FieldRef, Schema,
+};
+use datafusion::common::Result;
+
+/// The most [`bits_of`] any value in `array`, if it holds decimals.
+pub fn bits(array: &dyn Array) -> u32 {
+    match *array.data_type() {
+        DataType::Decimal32(digits, _) | DataType::Decimal64(digits, _) => {
+            bits_of(10_i128.pow(digits.into()))
+        }
+        DataType::Decimal128(..) => {
+            let values = array.as_primitive::<Decimal128Type>().values().iter();
+            bits_of(values.fold(0, |all, value| all | value ^ value >> 127))
+        }
+        _ => 0,
+    }
+}
+
+/// `part` of each of the decimals in `array`.
+fn map<T>(array: &dyn Array, part: impl Fn(i128) -> T) -> Vec<T> {
+    if let Some(array) = array.as_primitive_opt::<Decimal32Type>() {
+        array.values().iter().map(|&v| part(v.into())).collect()
+    } else if let Some(array) = array.as_primitive_opt::<Decimal64Type>() {
+        array.values().iter().map(|&v| part(v.into())).collect()
+    } else {
+        let values = array.as_primitive::<Decimal128Type>().values();
+        values.iter().map(|&v| part(v)).collect()
+    }
+}
+
+pub fn low_half_words(array: &dyn Array) -> Buffer {
+    match array.as_primitive_opt::<Decimal32Type>() {
+        Some(array) => array.values().inner().clone(),
+        None => Buffer::from_vec(map(array, |value| value as i32)),
+    }
+}
+
+pub fn low_words(array: &dyn Array) -> Buffer {
+    match array.as_primitive_opt::<Decimal64Type>() {
+        Some(array) => array.values().inner().clone(),
+        None => Buffer::from_vec(map(array, |value| value as i64)),
+    }
+}
+
+pub fn high_words(array: &dyn Array) -> Buffer {
+    Buffer::from_vec(map(array, |value| (value >> 64) as i64))
+}
+
+/// `array` as the `Decimal128` type `ty`.
+pub(super) fn widen(array: &dyn Array, ty: &DataType) -> ArrayRef {
+    let values = map(array, |value| value).into();
+    let wide = PrimitiveArray::<Decimal128Type>::new(values, array.nulls().cloned());
+    Arc::new(wide.with_data_type(ty.clone()))
+}
+
+fn digits_for(bits: u32) -> u8 {
+    (1_u64 << bits).ilog10() as u8 + 1
+}
+
+/// `batch`, whose `Decimal64` columns have the types that a file declares, with those as short columns.
+pub fn fit(batch: RecordBatch, declared: &Schema) -> Result<RecordBatch> {
+    let fit = |(array, field): (&ArrayRef, &FieldRef)| -> ArrayRef {
+        let is_shortened = array.data_type() != field.data_type();
+        let Some(short) = array
+            .as_primitive_opt::<Decimal64Type>()
+            .filter(|_| is_shortened)
+        else {
+            return array.clone();
+        };
+        match bits_of(
+            short
+                .values()
+                .iter()
+                .fold(0, |all, value| all | value ^ value >> 63)
+                .into(),
+        ) {
+            bits @ ..60 => Arc::new(
+                short
+                    .clone()
+                    .with_data_type(DataType::Decimal64(digits_for(bits), 0)),
+            ),
+            _ => widen(array, field.data_type()),
+        }
+    };
+    let names = declared.fields().iter().map(|field| field.name());
+    let columns = batch.columns().iter().zip(declared.fields()).map(fit);
+    Ok(RecordBatch::try_from_iter(names.zip(columns))?)
+}
+
+/// The arrays of one column in a shorter form, if they all fit one.
+pub fn shorten(arrays: &[ArrayRef]) -> Option<Vec<ArrayRef>> {
+    let bits = arrays
+        .iter()
+        .map(|array| bits(array))
+        .max()
+        .filter(|&bits| bits < 60)?;
+    let digits = digits_for(bits);
+    let short = |array: &ArrayRef| -> ArrayRef {
+        let nulls = array.nulls().cloned();
+        if digits <= 9 {
+            let short = PrimitiveArray::<Decimal32Type>::new(low_half_words(array).into(), nulls);
+            Arc::new(short.with_data_type(DataType::Decimal32(digits, 0)))
+        } else {
+            let short = PrimitiveArray::<Decimal64Type>::new(low_words(array).into(), nulls);
+            Arc::new(short.with_data_type(DataType::Decimal64(digits, 0)))
+        }
+    };
+    Some(arrays.iter().map(short).collect())
+}
+
+/// The least `bits` for which `value` lies from `-2^bits` up to below `2^bits`.
+pub fn bits_of(value: i128) -> u32 {
+    128 - (value ^ value >> 127).leading_zeros()
+}

@@ -1,0 +1,63 @@
+//! The fusion rule, and the operators that run kernels. It knows nothing of SQL text or CSV.
+//!
+//! Each module uses only those above it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `options`, `settings` | What a caller chooses, and the `manylane.*` settings |
+//! | `plan`, `batch`, `rendezvous` | Helpers for plans, for arrays, and for work that partitions share |
+//! | `upstream` | Corrections of DataFusion's faults |
+//! | `metrics` | What each device did, and its place in `EXPLAIN ANALYZE` |
+//! | `table`, `scan` | Tables in memory, and the other inputs of a pipeline |
+//! | `device` | Leases of devices, and the columns that GPUs keep |
+//! | `join`, `aggregate`, `topk` | The host's part in those steps of a pipeline |
+//! | `sort`, `window`, `vector` | The operators that see more than a row at a time |
+//! | `pipeline` | [`FusedExec`], which feeds morsels to devices |
+//! | `operators` | What must tell all those operators apart |
+//! | [`optimizer`], `explain` | The rules that place them, and the reasons where they did not |
+//! | `accelerate` | Puts the rules into a context |
+//!
+//! This crate is a layer of `manylane`, whose users should use only that one.
+
+mod accelerate;
+mod aggregate;
+mod batch;
+mod device;
+mod explain;
+mod join;
+mod metrics;
+mod operators;
+pub mod optimizer;
+mod options;
+mod pipeline;
+mod plan;
+mod rendezvous;
+mod scan;
+mod settings;
+mod sort;
+mod table;
+mod topk;
+mod upstream;
+mod vector;
+mod window;
+
+pub use accelerate::accelerate;
+pub use device::device_error;
+pub use explain::reasons::{is_unfused, reasons};
+pub use metrics::Usage;
+pub use operators::usage_of;
+pub use optimizer::scan_order::{all_in_order, physical_plan, unordered_plan};
+pub use optimizer::sort::SortRule;
+pub use optimizer::stage::fuse_stage;
+pub use optimizer::{FusionRule, scan_order};
+pub use options::{DeviceName, Devices, Options};
+pub use pipeline::FusedExec;
+pub use plan::with_input;
+pub use scan::parquet::open as open_parquet;
+pub use scan::series::{Series, SeriesExec};
+pub use settings::Settings;
+pub use table::MemoryTable;
+pub use table::pieces::{Piece, Pieces};
+pub use table::scan::TableScan;
+pub use vector::nearest::{ColumnOrigin, NearestExec, SimilarityJoin};
+pub use vector::run_on_cpu;

@@ -1,0 +1,204 @@
+//! The fusion rule: replaces filters, projections, hash joins, aggregates and top-k sorts with
+//! [`FusedExec`], and [windows](window) with operators of their own. [`SortRule`] is a second rule.
+//!
+//! It works upwards. Each operator is [split](split::split) into the parts that have a kernel form
+//! and those that do not, and a part that has one joins the pipeline below it, or starts one. A
+//! projection that is left, and makes vectors, becomes a [`VectorProjectionExec`].
+
+pub(crate) mod isolate;
+mod required;
+pub mod scan_order;
+pub(crate) mod sort;
+mod split;
+pub(crate) mod stage;
+mod window;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::config::ConfigOptions;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use manylane_common::Plan;
+use manylane_lower::{Lowered, NotFused, float_extremes, is_leaf, step_input};
+use manylane_placement::Placement;
+
+use crate::operators;
+use crate::pipeline::FusedExec;
+use crate::plan::with_input;
+use crate::scan::series::Series;
+use crate::settings::Settings;
+use crate::sort::SortScope;
+use crate::upstream::nan_pruning::sparing_nan;
+use crate::vector::project::VectorProjectionExec;
+use required::{RequiredProperties, first_of_groups};
+use sort::fuse_sort;
+use split::{SplitPart, split};
+use window::fuse_window;
+
+#[derive(Debug)]
+pub struct FusionRule;
+
+impl FusionRule {
+    pub(crate) const NAME: &str = "manylane_fusion";
+}
+
+impl PhysicalOptimizerRule for FusionRule {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        fuse_all(plan, config, SortScope::Whole)
+    }
+
+    fn name(&self) -> &str {
+        Self::NAME
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// The rule's work. `windows` says which rows are sorted together for a window.
+fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Plan> {
+    let Some(settings) = Settings::active(config) else {
+        return Ok(plan);
+    };
+    let placement = settings.placement(config);
+    // What each node on the way down wants of its input.
+    let wants = RefCell::new(Vec::<RequiredProperties>::new());
+    let down = |node: Plan| {
+        let wanted = RequiredProperties::by(&node, wants.borrow().last());
+        wants.borrow_mut().push(wanted);
+        Ok(Transformed::no(node))
+    };
+    let up = |node: Plan| {
+        let (mut wants, threads) = (wants.borrow_mut(), config.execution.target_partitions);
+        let is_limited = wants.pop().is_some_and(|wanted| wanted.is_limited);
+        let partitions = if is_limited { 1 } else { threads };
+        let ordered = match window::functions(&node) {
+            Some(functions) => {
+                let wanted = wants.last().cloned().unwrap_or_default();
+                fuse_window(&node, functions, &wanted, &placement, threads, windows).ok()
+            }
+            None => first_of_groups(&node),
+        };
+        if let Some(replaced) = ordered {
+            return Ok(Transformed::yes(replaced));
+        }
+        let node = match float_extremes::replace(&node)?.or_else(|| sparing_nan(&node, config)) {
+            Some(replaced) => Transformed::yes(replaced),
+            None => Transformed::no(node),
+        };
+        let sieve = |plan: Plan| {
+            plan.downcast_ref()
+                .and_then(FusedExec::with_semi_join_reduction)
+                .unwrap_or(plan)
+        };
+        Ok(fuse(&node.data, &placement, partitions)
+            .map(sieve)
+            .map_or(node, Transformed::yes))
+    };
+    let of_vectors = |node: Plan| {
+        Ok(VectorProjectionExec::of(&node, &placement)
+            .map_or(Transformed::no(node), Transformed::yes))
+    };
+    plan.transform_down_up(down, up)?
+        .data
+        .transform_up(of_vectors)
+        .data()
+}
+
+/// `node`, whose input has been through the rule, with as much fused as can be. A series below it
+/// is split into at most `partitions`.
+pub fn fuse(node: &Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
+    let parts = split(node)?;
+    let mut plan = step_input(node).clone();
+    if is_one_row(&plan) {
+        return Err(NotFused("its input is a single row".to_owned()));
+    }
+    for part in parts {
+        plan = match part {
+            SplitPart::Host(node) => with_input(&node, plan)?,
+            SplitPart::Kernel(step) => add_step(plan, step, placement, partitions)?,
+        };
+    }
+    match plan.schema() == node.schema() {
+        true => Ok(plan),
+        false => Err(NotFused(
+            "splitting it would change the types of its columns".to_owned(),
+        )),
+    }
+}
+
+/// Why `node` of a finished plan was left to DataFusion, if the rules would leave it now.
+pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
+    match window::functions(node) {
+        Some(functions) => fuse_window(
+            node,
+            functions,
+            &RequiredProperties::default(),
+            placement,
+            1,
+            SortScope::Whole,
+        )
+        .err(),
+        None if node.is::<SortExec>() && node.fetch().is_none() => {
+            fuse_sort(node, placement, 1).err()
+        }
+        None => fuse(node, placement, 1).err(),
+    }
+}
+
+fn add_step(input: Plan, step: Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
+    if let Some(Ok(longer)) = input
+        .downcast_ref::<FusedExec>()
+        .map(|f| f.then(step.clone()))
+    {
+        return Ok(Arc::new(longer));
+    }
+    if only_renames(&step) {
+        return Ok(with_input(&step, input)?);
+    }
+    // A kernel takes in the renamings below it, so that it meets a series directly.
+    let mut steps = vec![step];
+    let mut input = input;
+    while only_renames(&input) {
+        let below = input.children()[0].clone();
+        steps.insert(0, std::mem::replace(&mut input, below));
+    }
+    if let Some(series) = Series::of(&input) {
+        input = series.plan(series.split(partitions), input.properties());
+    }
+    for step in &mut steps {
+        *step = with_input(step, input)?;
+        input = step.clone();
+    }
+    Ok(Arc::new(FusedExec::try_new(
+        steps,
+        operators::open,
+        placement.clone(),
+    )?))
+}
+
+/// Whether `node` is a projection that computes nothing.
+pub(crate) fn only_renames(node: &Plan) -> bool {
+    let projection = node.downcast_ref::<ProjectionExec>();
+    projection.is_some_and(|projection| projection.expr().iter().all(|item| is_leaf(&item.expr)))
+}
+
+fn is_one_row(mut plan: &Plan) -> bool {
+    while plan.is::<ProjectionExec>() || plan.is::<FilterExec>() {
+        plan = plan.children()[0];
+    }
+    let aggregate = plan.downcast_ref::<AggregateExec>();
+    plan.is::<PlaceholderRowExec>()
+        || aggregate.is_some_and(|aggregate| {
+            *aggregate.mode() != AggregateMode::Partial
+                && aggregate.group_expr().is_true_no_grouping()
+        })
+}

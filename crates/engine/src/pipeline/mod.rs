@@ -1,0 +1,466 @@
+//! [`FusedExec`], the operator that runs a pipeline as one kernel.
+//!
+//! It keeps the DataFusion operators that it replaces, as its *steps*. They say what its ordering,
+//! partitioning and statistics are, and they word the error when a row fails.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `stream`, `driver`, `lanes` | One partition: its output, its morsels under way, and who takes the next |
+//! | `worker`, `runner` | The kernel on one device |
+//! | `scheduler`, `sample` | Brings GPUs in under `auto`, and drops them |
+//! | `source`, `series`, `parquet`, `late`, `feed`, `resident` | What goes into a kernel |
+//! | `build`, `outer`, `pushdown` | The build sides of joins, their unmatched rows and their filters |
+//! | `sieve`, `relay` | A join's keys as a filter on an aggregate below it |
+//! | `rows`, `top`, `totals`, `grouping`, `groups`, `batch` | What comes out of a kernel |
+//! | `sort`, `window`, `group_top` | The operators that see more than a row at a time |
+//! | `vector` | Those that make vectors, or join by them |
+//! | `pool`, `rank` | Their devices, and their normalised keys |
+//! | `compact`, `rendezvous` | What passes between operators, and between partitions |
+//! | `usage`, `decision_log`, `display` | What `EXPLAIN` shows |
+
+mod dispatcher;
+mod display;
+mod driver;
+mod emit;
+mod pushdown;
+mod runner;
+pub(crate) mod sample;
+mod scheduler;
+mod semi_join;
+mod source;
+pub(crate) mod stream;
+mod worker;
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics, internal_datafusion_err, internal_err};
+use datafusion::config::ConfigOptions;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalSortExpr;
+use datafusion::physical_expr::expressions::lit;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::execution_plan::{CardinalityEffect, replace_children_if_necessary};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::filter_pushdown::{
+    ChildPushdownResult, FilterDescription, FilterPushdownPhase, FilterPushdownPropagation,
+};
+use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    ExecutionPlan, PlanProperties, SortOrderPushdownResult, apply_expression_roots,
+};
+use manylane_common::{ExprRef, Plan};
+use manylane_kernel::Kernel;
+use manylane_lower::{
+    Lowered, Lowering, NotFused, TopKFilterExec, Variant, ends_pipeline, lower, passthrough,
+    step_input,
+};
+use manylane_placement::Placement;
+
+use crate::join::build::Builds;
+use crate::join::key_range::KeyRangeFilter;
+use crate::metrics::{DeviceMetrics, Usage};
+use crate::plan::{build_input, estimated_rows, merged, with_input};
+use crate::rendezvous::Rendezvous;
+use crate::scan::OpenInput;
+use crate::scan::series::SeriesExec;
+use crate::table::cursor::WorkStealing;
+use crate::table::scan::TableScan;
+use pushdown::own_filters;
+use scheduler::AdaptiveScheduler;
+
+/// Filters, projections and the probes of joins, and perhaps an aggregate or a top-k, run as one
+/// kernel. Its children are its input, and then the build side of each join.
+#[derive(Debug)]
+pub struct FusedExec {
+    /// Each step is the input of the next. There is at least one.
+    steps: Vec<Plan>,
+    open_input: OpenInput,
+    properties: Arc<PlanProperties>,
+    placement: Placement,
+    /// The most rows that a partition gives.
+    fetch: Option<usize>,
+    /// For each join, from the time that DataFusion pushes filters down. Copies share them.
+    published: Arc<OnceLock<Vec<Option<KeyRangeFilter>>>>,
+    rendezvous: Rendezvous<Builds>,
+    stealing: Arc<WorkStealing>,
+    /// The partitions that are running own it.
+    scheduler: Mutex<Weak<AdaptiveScheduler>>,
+    metrics: ExecutionPlanMetricsSet,
+    pub(crate) device_metrics: Arc<DeviceMetrics>,
+}
+
+impl FusedExec {
+    /// Fuses `steps`, if the largest kernel that they could need has a kernel form.
+    pub(crate) fn try_new(
+        steps: Vec<Plan>,
+        open_input: OpenInput,
+        placement: Placement,
+    ) -> Lowered<Self> {
+        let fused = Self::unchecked(steps, open_input, placement);
+        let variant = Variant {
+            is_trial: true,
+            ..fused.plain_variant()
+        };
+        lower(&fused.steps, &variant)?;
+        Ok(fused)
+    }
+
+    fn unchecked(steps: Vec<Plan>, open_input: OpenInput, placement: Placement) -> Self {
+        let top = &steps[steps.len() - 1];
+        let mut properties = top.properties().clone();
+        if top.is::<AggregateExec>() {
+            // Groups come in no order, whatever the order of their rows.
+            let mut equivalences = properties.eq_properties.clone();
+            equivalences.clear_orderings();
+            properties =
+                Arc::new(PlanProperties::clone(&properties).with_eq_properties(equivalences));
+        }
+        Self {
+            steps,
+            open_input,
+            properties,
+            placement,
+            fetch: None,
+            published: Arc::default(),
+            rendezvous: Rendezvous::default(),
+            stealing: Arc::default(),
+            scheduler: Mutex::default(),
+            metrics: Default::default(),
+            device_metrics: Default::default(),
+        }
+    }
+
+    fn with_steps(&self, steps: Vec<Plan>) -> Self {
+        Self {
+            fetch: self.fetch,
+            published: self.published.clone(),
+            ..Self::unchecked(steps, self.open_input, self.placement.clone())
+        }
+    }
+
+    /// This pipeline with one more step, which reads this one's output.
+    pub(crate) fn then(&self, step: Plan) -> Lowered<Self> {
+        let top = self.top();
+        let has_ended = self.ends_in_top() || top.downcast_ref().is_some_and(ends_pipeline);
+        if has_ended || self.reduces() || self.fetch.is_some() {
+            return Err(NotFused("the pipeline has ended".to_owned()));
+        }
+        let mut steps = self.steps.clone();
+        steps.push(with_input(&step, top.clone())?);
+        let longer = Self::try_new(steps, self.open_input, self.placement.clone())?;
+        // Once filters have been pushed down, only a projection is added.
+        Ok(Self {
+            published: self.published.clone(),
+            ..longer
+        })
+    }
+
+    /// The column of its input that `column` is a copy of, if it only filters and projects.
+    pub(crate) fn source_column(&self, column: usize) -> Option<usize> {
+        let is_plain = |step: &Plan| step.is::<ProjectionExec>() || step.is::<FilterExec>();
+        let copies = self
+            .steps
+            .iter()
+            .all(is_plain)
+            .then(|| passthrough(&self.steps))?;
+        Some((*copies.get(column)?)?.1)
+    }
+
+    /// What the devices have done for this operator so far.
+    pub fn usage(&self) -> Usage {
+        self.device_metrics.total()
+    }
+
+    /// The kernels that have run: one for each pattern of NULLs and long decimals that was met.
+    /// Before any has, the kernel for input without those, and for joins on repeated keys.
+    pub fn kernels(&self) -> Result<Vec<Kernel>> {
+        match self.device_metrics.kernels() {
+            none if none.is_empty() => {
+                Ok(vec![relower(&self.steps, &self.plain_variant())?.kernel])
+            }
+            kernels => Ok(kernels),
+        }
+    }
+
+    pub(crate) fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// Whether it ends in an aggregate.
+    pub fn reduces(&self) -> bool {
+        self.top().is::<AggregateExec>()
+    }
+
+    pub fn ends_in_top(&self) -> bool {
+        self.top().is::<TopKFilterExec>()
+    }
+
+    /// Whether it may give another number of rows than it takes, an aggregate aside.
+    fn filters(&self) -> bool {
+        let keeps_rows = |step: &Plan| step.is::<ProjectionExec>() || step.is::<AggregateExec>();
+        !self.steps.iter().all(keeps_rows)
+    }
+
+    fn joins(&self) -> impl Iterator<Item = &HashJoinExec> {
+        self.steps.iter().filter_map(|step| step.downcast_ref())
+    }
+
+    fn joins_and_filters(
+        &self,
+    ) -> impl Iterator<Item = (Arc<HashJoinExec>, Option<KeyRangeFilter>)> {
+        let joins = self.steps.iter().cloned();
+        let joins = joins.filter_map(|step| Arc::downcast(step as Arc<dyn Any + Send + Sync>).ok());
+        let filters = self.published.get().into_iter().flatten().cloned();
+        joins.zip(filters.chain(std::iter::repeat(None)))
+    }
+
+    fn own_filters(&self) -> impl Iterator<Item = &KeyRangeFilter> {
+        self.published.get().into_iter().flatten().flatten()
+    }
+
+    /// About how many rows its input has, if DataFusion can tell.
+    fn input_rows(&self) -> Option<usize> {
+        estimated_rows(self.input())
+    }
+
+    fn partitions(&self) -> usize {
+        self.input()
+            .properties()
+            .partitioning
+            .partition_count()
+            .max(1)
+    }
+
+    fn input(&self) -> &Plan {
+        step_input(&self.steps[0])
+    }
+
+    fn top(&self) -> &Plan {
+        &self.steps[self.steps.len() - 1]
+    }
+
+    fn series(&self) -> Option<&SeriesExec> {
+        self.input().downcast_ref()
+    }
+
+    fn plain_variant(&self) -> Variant {
+        Variant {
+            series: self.series().map(SeriesExec::start_and_step),
+            dictionaries: TableScan::of(self.input())
+                .map(TableScan::dictionaries)
+                .unwrap_or_default(),
+            ..Variant::default()
+        }
+    }
+
+    /// A pipeline like this one, from a rewritten copy of its top step.
+    fn with_top(&self, top: Plan) -> Plan {
+        let chain = std::iter::successors(Some(top), |step| step.children().pop().cloned());
+        let mut steps: Vec<Plan> = chain.take(self.steps.len()).collect();
+        steps.reverse();
+        Arc::new(self.with_steps(steps))
+    }
+}
+
+/// `steps`, with other `children`: the input, and then the build side of each join.
+fn rebuild(steps: &[Plan], children: &[Plan]) -> Result<Vec<Plan>> {
+    let joins = steps
+        .iter()
+        .filter(|step| step.is::<HashJoinExec>())
+        .count();
+    if children.len() != 1 + joins {
+        return internal_err!("a FusedExec has a child for its input and each join");
+    }
+    let (mut input, mut builds) = (children[0].clone(), children[1..].iter());
+    let rebuilt = steps.iter().map(|step| {
+        let build = step.is::<HashJoinExec>().then(|| builds.next()).flatten();
+        let children = build
+            .cloned()
+            .map(merged)
+            .into_iter()
+            .chain([input.clone()]);
+        input = replace_children_if_necessary(step.clone(), children.collect())?;
+        Ok(input.clone())
+    });
+    rebuilt.collect()
+}
+
+/// Lowers steps that [`FusedExec::try_new`] has accepted.
+fn relower(steps: &[Plan], variant: &Variant) -> Result<Lowering> {
+    lower(steps, variant)
+        .map_err(|NotFused(why)| internal_datafusion_err!("a fused pipeline has no kernel: {why}"))
+}
+
+impl ExecutionPlan for FusedExec {
+    fn name(&self) -> &str {
+        "FusedExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        [self.input()]
+            .into_iter()
+            .chain(self.joins().map(build_input))
+            .collect()
+    }
+
+    // `maintains_input_order` is left false although rows keep their order, as `properties` says:
+    // DataFusion would take it as leave to move a sort below, by column numbers that differ there.
+
+    /// Dealing batches round costs more than most kernels, and would lose the order of the rows.
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        let is_split = self.series().is_some() || TableScan::of(self.input()).is_some();
+        let mut benefits = vec![false; self.children().len()];
+        benefits[0] = (self.reduces() || benefits.len() > 1) && !is_split;
+        benefits
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&ExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        for step in &self.steps {
+            if step.apply_expressions(f)? == TreeNodeRecursion::Stop {
+                return Ok(TreeNodeRecursion::Stop);
+            }
+        }
+        apply_expression_roots(self.dynamic_expressions_produced(), f)
+    }
+
+    fn dynamic_expressions_produced(&self) -> Vec<ExprRef> {
+        self.own_filters()
+            .map(|own| own.filter.clone() as ExprRef)
+            .collect()
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        Ok(Arc::new(self.with_steps(rebuild(&self.steps, &children)?)))
+    }
+
+    /// The scan keeps the filters that it was given, so they are opened and no longer used.
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        self.own_filters()
+            .try_for_each(|own| own.filter.update(lit(true)))?;
+        Ok(Arc::new(Self {
+            published: Arc::default(),
+            ..self.with_steps(self.steps.clone())
+        }))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let batches = stream::open(self, partition, context, false);
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
+        let builds = self.joins().map(|_| ChildStats::At(None));
+        [ChildStats::At(partition)]
+            .into_iter()
+            .chain(builds)
+            .collect()
+    }
+
+    fn statistics_from_inputs(
+        &self,
+        children: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        let mut builds = children[1..].iter().cloned();
+        self.steps
+            .iter()
+            .try_fold(children[0].clone(), |below, step| {
+                let build = step.is::<HashJoinExec>().then(|| builds.next()).flatten();
+                let inputs: Vec<_> = build.into_iter().chain([below]).collect();
+                step.statistics_from_inputs(&inputs, args)
+            })
+    }
+
+    fn cardinality_effect(&self) -> CardinalityEffect {
+        match (
+            self.reduces() || self.joins().next().is_some(),
+            self.filters(),
+        ) {
+            (true, _) => CardinalityEffect::Unknown,
+            (false, true) => CardinalityEffect::LowerEqual,
+            (false, false) => CardinalityEffect::Equal,
+        }
+    }
+
+    fn supports_limit_pushdown(&self) -> bool {
+        !self.reduces() && !self.filters()
+    }
+
+    fn fetch(&self) -> Option<usize> {
+        self.fetch
+    }
+
+    fn with_fetch(&self, fetch: Option<usize>) -> Option<Plan> {
+        let is_limited = self.filters() && !self.reduces() && !self.ends_in_top();
+        is_limited.then(|| {
+            let copy = self.with_steps(self.steps.clone());
+            Arc::new(Self { fetch, ..copy }) as _
+        })
+    }
+
+    fn gather_filters_for_pushdown(
+        &self,
+        phase: FilterPushdownPhase,
+        filters: Vec<ExprRef>,
+        config: &ConfigOptions,
+    ) -> Result<FilterDescription> {
+        let publishes = phase == FilterPushdownPhase::Post
+            && config.optimizer.enable_join_dynamic_filter_pushdown
+            && TableScan::of(self.input()).is_none()
+            && self.published.set(own_filters(self)).is_ok();
+        let own = publishes.then(|| self.dynamic_expressions_produced());
+        pushdown::describe(self, &filters, own.unwrap_or_default())
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        _phase: FilterPushdownPhase,
+        result: ChildPushdownResult,
+        _config: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Plan>> {
+        Ok(FilterPushdownPropagation::if_any(result))
+    }
+
+    fn try_pushdown_sort(
+        &self,
+        order: &[PhysicalSortExpr],
+    ) -> Result<SortOrderPushdownResult<Plan>> {
+        match self.fetch {
+            Some(_) => Ok(SortOrderPushdownResult::Unsupported),
+            None => self
+                .top()
+                .try_pushdown_sort(order)?
+                .try_map(|top| Ok(self.with_top(top))),
+        }
+    }
+
+    fn with_preserve_order(&self, preserve_order: bool) -> Option<Plan> {
+        self.top()
+            .with_preserve_order(preserve_order)
+            .map(|top| self.with_top(top))
+    }
+}

@@ -1,0 +1,87 @@
+//! Spares an aggregate the groups that a join above it would drop.
+//!
+//! A correlated subquery becomes a `GROUP BY` of a whole table, joined to the few rows that want its
+//! groups. Here the keys of those rows are [relayed](super::relay) to the grouping pipeline, which probes
+//! them first.
+
+use std::sync::Arc;
+
+use datafusion::common::JoinType;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode};
+use manylane_common::{ExprRef, Plan};
+use manylane_lower::step_input;
+
+use super::{FusedExec, rebuild};
+use crate::join::key_range::droppable_keys;
+use crate::join::keys::relay;
+use crate::plan::{build_input, estimated_rows, merged, with_input};
+
+/// The aggregate must have this many rows for each of the build side's, to repay a second index of those.
+/// DataFusion guesses that a filter keeps a fifth of its rows.
+const MIN_ROWS_PER_KEY: usize = 4;
+
+/// A sieve cannot spill as groups do. At up to 128 bytes a key, this keeps it to a sixteenth of a limit.
+const LIMIT_BYTES_PER_KEY: usize = 16 * 128;
+
+impl FusedExec {
+    /// This pipeline with a sieve before the aggregate that it reads, if its last step is a join that
+    /// allows one and is expected to gain by it.
+    pub(crate) fn with_semi_join_reduction(&self) -> Option<Plan> {
+        let (join, before) = self.steps.split_last()?;
+        let join: &HashJoinExec = join.downcast_ref()?;
+        let last: &AggregateExec = self.input().downcast_ref()?;
+        let below: &Self = last.input().downcast_ref()?;
+        let first: &AggregateExec = below.top().downcast_ref()?;
+        let is_plain = *first.mode() == AggregateMode::Partial
+            && first.group_expr().is_single()
+            && [first, last]
+                .iter()
+                .all(|stage| stage.limit_options().is_none());
+        let key_count = estimated_rows(build_input(join))?;
+        let has_room =
+            (self.placement.memory).is_none_or(|it| key_count <= it / LIMIT_BYTES_PER_KEY);
+        if !is_plain || !has_room || below.input_rows()? / MIN_ROWS_PER_KEY < key_count {
+            return None;
+        }
+        let groups = first.group_expr().expr();
+        let keys = droppable_keys(join, before, self.input()).into_iter();
+        let keys = keys.filter_map(|(place, column)| {
+            Some((
+                join.on()[place].0.clone(),
+                groups.get(column.index())?.0.clone(),
+            ))
+        });
+        let (built, probed): (Vec<ExprRef>, Vec<ExprRef>) = keys.unzip();
+        if built.is_empty() {
+            return None;
+        }
+        let (build, keys) = relay(build_input(join).clone(), built).ok()?;
+        let fields = keys.schema().fields().clone();
+        let columns = (fields.iter().enumerate())
+            .map(|(index, field)| Arc::new(Column::new(field.name(), index)) as ExprRef);
+        let rows = step_input(below.top()).clone();
+        let sieve = HashJoinExecBuilder::new(
+            merged(keys),
+            rows,
+            columns.zip(probed).collect(),
+            JoinType::RightSemi,
+        );
+        let sieve = sieve
+            .with_partition_mode(PartitionMode::CollectLeft)
+            .build_exec()
+            .ok()?;
+
+        let mut steps = below.steps.clone();
+        let grouping = with_input(&steps.pop()?, sieve.clone()).ok()?;
+        steps.extend([sieve, grouping]);
+        let below = Self::try_new(steps, self.open_input, self.placement.clone()).ok()?;
+        let mut children: Vec<Plan> = self.children().into_iter().cloned().collect();
+        children[0] = with_input(self.input(), Arc::new(below)).ok()?;
+        *children.last_mut()? = build;
+        let steps = rebuild(&self.steps, &children).ok()?;
+        Some(Arc::new(self.with_steps(steps)))
+    }
+}

@@ -1,0 +1,214 @@
+//! One partition of a [`FusedExec`], as a stream: its batches, its limit and its error.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::{DataFusionError, JoinType, Result, exec_datafusion_err};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
+use datafusion::physical_plan::metrics::{BaselineMetrics, RecordOutput};
+use datafusion::physical_plan::{ExecutionPlan, collect};
+use futures::{StreamExt, TryStreamExt};
+use manylane_common::Plan;
+use manylane_common::batch::Batches;
+use manylane_common::encoding::decoded;
+use manylane_lower::{TopKFilterExec, Variant, step_input};
+
+use super::dispatcher::Dispatcher;
+use super::driver::{DriverStep, PipelineDriver};
+use super::runner::PartitionContext;
+use super::scheduler::AdaptiveScheduler;
+use super::source::MorselSource;
+use super::worker::PipelineSpec;
+use super::{FusedExec, rebuild};
+use crate::join::build::{BuildSide, Builds, read_all};
+
+type FinalBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+/// For a reader that `takes_compact` forms, columns that go round the kernel may keep theirs.
+pub(crate) fn open(
+    fused: &FusedExec,
+    partition: usize,
+    context: Arc<TaskContext>,
+    takes_compact: bool,
+) -> Batches {
+    let batch_rows = context.session_config().batch_size();
+    let (input, reduces, partitions) = (fused.input().clone(), fused.reduces(), fused.partitions());
+    let joins = fused.joins_and_filters().collect();
+    let builds = (fused.rendezvous).join(partitions, read_all(joins, partitions, context.clone()));
+    let top = fused.top().downcast_ref::<TopKFilterExec>();
+    let rows = reduces.then(|| fused.input_rows()).flatten();
+    let mut spec = PipelineSpec {
+        steps: fused.steps.clone(),
+        builds: Builds::default(),
+        variant: Variant {
+            is_running: true,
+            ..fused.plain_variant()
+        },
+        schemas: fused.children().iter().map(|plan| plan.schema()).collect(),
+        schema: fused.schema(),
+        keeps_compact: takes_compact && !fused.filters(),
+        top_rows: top.map(|top| top.rows),
+        rows_to_group: rows.map(|rows| rows / partitions),
+        partition_context: PartitionContext::new(&fused.placement, &fused.device_metrics),
+        context,
+    };
+    let open_input = fused.open_input;
+    let stealing = reduces.then(|| fused.stealing.clone());
+    let dispatcher = Dispatcher::new(fused, partition, AdaptiveScheduler::of(fused));
+    // A sort tightens its own filter on the scan by the rows that it sees, so it must see them early.
+    let coalesces = fused.filters() && !reduces && !fused.ends_in_top();
+    let coalescer =
+        coalesces.then(|| LimitedBatchCoalescer::new(fused.schema(), batch_rows, fused.fetch));
+    let metrics = BaselineMetrics::new(&fused.metrics, partition);
+    // The input starts after the builds, so that its scan has their filters.
+    let start = async move {
+        spec.builds = builds.await?;
+        spec.variant.joins = spec.builds.iter().map(|side| side.keys.clone()).collect();
+        let source = match spec.builds.iter().any(drops_every_row) {
+            true => MorselSource::empty(),
+            false => MorselSource::open(
+                &input,
+                open_input,
+                partition,
+                stealing.as_ref(),
+                &spec.context,
+            )?,
+        };
+        let compute_time = metrics.elapsed_compute().clone();
+        let partition = Partition {
+            driver: Some(PipelineDriver::new(spec, source, dispatcher, compute_time)?),
+            last: None,
+            coalescer,
+            ready: VecDeque::new(),
+            error: None,
+            metrics,
+        };
+        Ok::<_, DataFusionError>(futures::stream::try_unfold(
+            Box::new(partition),
+            |mut partition| async { Ok(partition.next().await?.map(|batch| (batch, partition))) },
+        ))
+    };
+    futures::stream::once(start).try_flatten().fuse().boxed()
+}
+
+fn drops_every_row(side: &BuildSide) -> bool {
+    use JoinType as J;
+    side.rows() == 0
+        && !matches!(
+            side.join.join_type(),
+            J::Right | J::Full | J::RightAnti | J::RightMark
+        )
+}
+
+struct Partition {
+    /// Dropped as soon as no more is needed, which stops the operators below.
+    driver: Option<PipelineDriver>,
+    /// What comes out once the input has ended.
+    last: Option<FinalBatches>,
+    coalescer: Option<LimitedBatchCoalescer>,
+    ready: VecDeque<RecordBatch>,
+    /// Raised once the rows before it have been handed on.
+    error: Option<DataFusionError>,
+    metrics: BaselineMetrics,
+}
+
+impl Partition {
+    async fn next(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            let coalesced = self
+                .coalescer
+                .as_mut()
+                .and_then(|c| c.next_completed_batch());
+            if let Some(batch) = coalesced.or_else(|| self.ready.pop_front()) {
+                return Ok(Some(batch.record_output(&self.metrics)));
+            }
+            // Not every source yields, and a query can be cancelled only where something does.
+            tokio::task::consume_budget().await;
+            if let Some(driver) = &mut self.driver {
+                let step = driver.step().await?;
+                self.follow(step).await?;
+            } else if let Some(batch) = self.last.as_mut().and_then(Iterator::next) {
+                if self.push(vec![batch?])? {
+                    self.last = None;
+                }
+            } else if let Some(mut coalescer) = self.coalescer.take() {
+                coalescer.finish()?;
+                self.ready
+                    .extend(std::iter::from_fn(|| coalescer.next_completed_batch()));
+            } else {
+                return self.error.take().map_or(Ok(None), Err);
+            }
+        }
+    }
+
+    async fn follow(&mut self, step: DriverStep) -> Result<()> {
+        match step {
+            DriverStep::Rows(batches) => {
+                if self.push(batches)? {
+                    self.driver = None;
+                }
+            }
+            DriverStep::RowFailed(row, spec) => {
+                self.driver = None;
+                self.error = Some(replay(&spec.steps, row, &spec.builds, &spec.context).await);
+            }
+            DriverStep::InputFailed(error) => (self.driver, self.error) = (None, Some(error)),
+            DriverStep::Ended => {
+                let _timer = self.metrics.elapsed_compute().timer();
+                let last = self.driver.take().map(PipelineDriver::finish).transpose()?;
+                self.last = last.map(|batches| Box::new(batches) as FinalBatches);
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues `batches`. Returns whether the partition has all the rows that it should fetch.
+    fn push(&mut self, batches: Vec<RecordBatch>) -> Result<bool> {
+        let _timer = self.metrics.elapsed_compute().timer();
+        for batch in batches.into_iter().filter(|batch| batch.num_rows() > 0) {
+            match &mut self.coalescer {
+                Some(coalescer) => {
+                    if coalescer.push_batch(batch)? == PushBatchStatus::LimitReached {
+                        return Ok(true);
+                    }
+                }
+                None => self.ready.push_back(batch),
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The error that DataFusion raises for a row that failed in the kernel.
+async fn replay(
+    steps: &[Plan],
+    row: RecordBatch,
+    builds: &[BuildSide],
+    context: &Arc<TaskContext>,
+) -> DataFusionError {
+    let replayed = async {
+        let scan = |batch: RecordBatch| {
+            Ok(
+                MemorySourceConfig::try_new_exec(&[vec![batch.clone()]], batch.schema(), None)?
+                    as Plan,
+            )
+        };
+        let row = decoded(&row, &step_input(&steps[0]).schema());
+        let inputs = [row].into_iter().chain(builds.iter().map(BuildSide::batch));
+        let inputs = inputs
+            .map(|batch| scan(batch?))
+            .collect::<Result<Vec<_>>>()?;
+        let top = rebuild(steps, &inputs)?.pop().unwrap_or(inputs[0].clone());
+        collect(top, context.clone()).await
+    };
+    // A math function's last bit can carry a value over an edge that DataFusion's stays short of.
+    replayed.await.err().unwrap_or_else(|| {
+        exec_datafusion_err!(
+            "a value is outside the range of an operation, such as a division, a cast or sqrt; \
+             guard it with CASE, NULLIF or TRY_CAST"
+        )
+    })
+}

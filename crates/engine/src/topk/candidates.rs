@@ -1,0 +1,317 @@
+//! One partition's rows that may still be among the first of their groups.
+
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::compute::filter_record_batch;
+use datafusion::arrow::datatypes::{DataType, Decimal128Type, Field, Int64Type, Schema, SchemaRef};
+use datafusion::common::Result;
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use manylane_common::ExprRef;
+use manylane_common::batch::{batch_bytes, bytes};
+use manylane_common::encoding::strings::StringDictionary;
+use manylane_common::encoding::{PerDictionary, decode, decoded, one_nan};
+use manylane_common::types::is_text;
+
+use super::grouped::GroupTopK;
+use crate::batch::arrays::array;
+use crate::batch::encoded;
+use crate::batch::kernel_columns::pack;
+use crate::batch::ranks::{crowded_place, places};
+
+/// It gives up if, after so many rows, it holds more than one in so many.
+const TRIAL_ROWS: usize = 1 << 20;
+const LEAST_GAIN: usize = 3;
+
+/// Where a row stands in its group: its key's place, and then its arrival, or zero if ties are kept.
+type RowRank = (u64, u64);
+
+const LAST: RowRank = (u64::MAX, u64::MAX);
+
+pub(super) struct GroupCandidates {
+    top: Arc<GroupTopK>,
+    schema: SchemaRef,
+    /// Absent once it has given up.
+    numbering: Option<GroupIds>,
+    /// For each group, the last standing that may still lead.
+    bars: Vec<RowRank>,
+    /// For each group, if more than one row is wanted, the standings up to its bar.
+    heaps: Vec<BinaryHeap<RowRank>>,
+    held: Vec<HeldBatch>,
+    seen_rows: usize,
+    /// The rows that are held, and that were after the last review.
+    held_rows: [usize; 2],
+    held_bytes: usize,
+    reservation: MemoryReservation,
+}
+
+struct HeldBatch {
+    batch: RecordBatch,
+    rows: Vec<(u32, RowRank)>,
+}
+
+impl GroupCandidates {
+    pub(super) fn new(
+        top: Arc<GroupTopK>,
+        schema: SchemaRef,
+        context: &TaskContext,
+    ) -> Result<Self> {
+        let consumer = MemoryConsumer::new("a top-k of groups").with_can_spill(true);
+        Ok(Self {
+            numbering: Some(GroupIds::new(&top.groups, &schema)?),
+            top,
+            schema,
+            bars: Vec::new(),
+            heaps: Vec::new(),
+            held: Vec::new(),
+            seen_rows: 0,
+            held_rows: [0; 2],
+            held_bytes: 0,
+            reservation: consumer.register(context.memory_pool()),
+        })
+    }
+
+    /// Takes in a batch, or the end of the input, and gives the rows that go out now, in their order.
+    pub(super) fn take(&mut self, batch: Option<RecordBatch>) -> Result<Vec<RecordBatch>> {
+        let Some(batch) = batch else {
+            return self.release();
+        };
+        let batch = self.with_one_nan(batch)?;
+        let Some(numbering) = self.numbering.as_mut().filter(|_| batch.num_rows() > 0) else {
+            return Ok(vec![batch]);
+        };
+        let keys = self
+            .top
+            .groups
+            .iter()
+            .map(|key| evaluate(key, &batch, &self.schema));
+        let groups = numbering.number(keys.collect::<Result<_>>()?, batch.num_rows())?;
+        let (count, numbering_bytes) = numbering.size();
+        self.bars.resize(count, LAST);
+        self.admit(batch, &groups)?;
+        let is_due = self.held_rows[0] > 2 * self.held_rows[1] + TRIAL_ROWS / 16;
+        if is_due {
+            self.review()?;
+        }
+        let len_bytes = self.held_bytes + numbering_bytes + 40 * count + 64 * self.held_rows[0];
+        let is_futile = is_due
+            && self.seen_rows > TRIAL_ROWS
+            && self.held_rows[1] * LEAST_GAIN > self.seen_rows;
+        match is_futile || self.reservation.try_resize(len_bytes).is_err() {
+            true => self.release(),
+            false => Ok(Vec::new()),
+        }
+    }
+
+    /// So that DataFusion, which goes by the sign of a NaN, picks from all that this keeps as it would.
+    fn with_one_nan(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        let key = self
+            .top
+            .key
+            .as_ref()
+            .and_then(|key| key.expr.downcast_ref::<Column>());
+        let Some(key) = key.filter(|key| batch.column(key.index()).data_type().is_floating())
+        else {
+            return Ok(batch);
+        };
+        let (_, mut columns, rows) = batch.into_parts();
+        columns[key.index()] = one_nan(&columns[key.index()]);
+        encoded::batch(columns, rows)
+    }
+
+    /// The place of each row's key, and the place that rows with different keys may share.
+    fn places(&self, batch: &RecordBatch) -> Result<(Vec<u64>, Option<u64>)> {
+        let Some(key) = &self.top.key else {
+            return Ok((vec![0; batch.num_rows()], None));
+        };
+        let mut values = evaluate(&key.expr, batch, &self.schema)?;
+        if let Some(wide) = values.as_primitive_opt::<Decimal128Type>() {
+            let nearest = |digits: i128| digits.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+            values = Arc::new(wide.unary::<_, Int64Type>(nearest));
+        }
+        let places = places(&values, key.options).expect("the key has fixed ranks");
+        Ok((places, Some(crowded_place(key.options))))
+    }
+
+    fn admit(&mut self, batch: RecordBatch, groups: &[u32]) -> Result<()> {
+        let (places, crowded) = self.places(&batch)?;
+        let (first, keeps_ties) = (self.seen_rows as u64 + 1, self.top.keeps_ties);
+        let standing = |row: usize| match places[row] {
+            place if keeps_ties || Some(place) == crowded => (place, 0),
+            place => (place, first + row as u64),
+        };
+        let (bars, len, wanted) = (&mut self.bars[..], groups.len(), self.top.rows);
+        self.heaps
+            .resize_with(if wanted > 1 { bars.len() } else { 0 }, BinaryHeap::new);
+        // From its better end, few rows of input that is in order pass the bar.
+        let is_rising = places[0] <= places[len - 1];
+        let mut passed = Vec::new();
+        for step in 0..len {
+            let row = if is_rising { step } else { len - 1 - step };
+            let group = groups[row] as usize;
+            if places[row] > bars[group].0 || standing(row) > bars[group] {
+                continue;
+            }
+            passed.push(row);
+            bars[group] = match self.heaps.get_mut(group) {
+                Some(heap) => enter(heap, standing(row), wanted),
+                None => standing(row),
+            };
+        }
+        self.seen_rows += len;
+        passed.retain(|&row| standing(row) <= bars[groups[row] as usize]);
+        if !is_rising {
+            passed.reverse();
+        }
+        let rows = passed
+            .iter()
+            .map(|&row| (groups[row], standing(row)))
+            .collect();
+        let mut kept = vec![false; len];
+        passed.iter().for_each(|&row| kept[row] = true);
+        self.hold(&batch, pack(&kept), rows)
+    }
+
+    fn hold(
+        &mut self,
+        batch: &RecordBatch,
+        kept: BooleanBuffer,
+        rows: Vec<(u32, RowRank)>,
+    ) -> Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let is_sparse = 2 * rows.len() < batch.num_rows();
+        let (_, columns, len) =
+            filter_record_batch(batch, &BooleanArray::new(kept, None))?.into_parts();
+        // A few views would keep all the text of their batch.
+        let own = |column: ArrayRef| match column.as_string_view_opt().filter(|_| is_sparse) {
+            Some(views) => Arc::new(views.gc()),
+            None => column,
+        };
+        let batch = encoded::batch(columns.into_iter().map(own).collect(), len)?;
+        self.held_rows[0] += len;
+        self.held_bytes += batch_bytes(&batch);
+        self.held.push(HeldBatch { batch, rows });
+        Ok(())
+    }
+
+    /// Drops the rows that later ones have passed.
+    fn review(&mut self) -> Result<()> {
+        (self.held_rows[0], self.held_bytes) = (0, 0);
+        for HeldBatch { batch, mut rows } in std::mem::take(&mut self.held) {
+            let leads = |&(group, standing): &(u32, RowRank)| standing <= self.bars[group as usize];
+            let kept = BooleanBuffer::collect_bool(rows.len(), |row| leads(&rows[row]));
+            rows.retain(leads);
+            rows.shrink_to_fit();
+            self.hold(&batch, kept, rows)?;
+        }
+        self.held_rows[1] = self.held_rows[0];
+        Ok(())
+    }
+
+    /// Gives up all that it holds. Later rows pass straight through.
+    fn release(&mut self) -> Result<Vec<RecordBatch>> {
+        self.review()?;
+        (self.numbering, self.bars, self.heaps) = Default::default();
+        self.reservation.free();
+        Ok(self.held.drain(..).map(|held| held.batch).collect())
+    }
+}
+
+/// Adds `standing` to the best of a group, and gives the group's bar.
+fn enter(heap: &mut BinaryHeap<RowRank>, standing: RowRank, wanted: usize) -> RowRank {
+    if heap.len() < wanted {
+        heap.push(standing);
+    } else if let Some(mut last) = heap.peek_mut() {
+        *last = standing;
+    }
+    heap.peek()
+        .copied()
+        .filter(|_| heap.len() == wanted)
+        .unwrap_or(LAST)
+}
+
+/// The value of `expr` for each row. That of a bare column may be compact.
+fn evaluate(expr: &ExprRef, batch: &RecordBatch, schema: &SchemaRef) -> Result<ArrayRef> {
+    match expr.downcast_ref::<Column>() {
+        Some(column) => Ok(batch.column(column.index()).clone()),
+        None => expr
+            .evaluate(&decoded(batch, schema)?)?
+            .into_array(batch.num_rows()),
+    }
+}
+
+/// Numbers groups from zero.
+enum GroupIds {
+    One,
+    Strings(StringDictionary, PerDictionary<Vec<u32>>),
+    /// With the keys' declared types.
+    Hashed(Box<dyn GroupValues>, Vec<DataType>),
+}
+
+/// A float is hashed as its bits, since a window's partitions tell `-0.0` from `0.0`.
+fn hashed_type(ty: &DataType) -> DataType {
+    match ty {
+        DataType::Float16 => DataType::UInt16,
+        DataType::Float32 => DataType::UInt32,
+        DataType::Float64 => DataType::UInt64,
+        ty => ty.clone(),
+    }
+}
+
+impl GroupIds {
+    fn new(keys: &[ExprRef], schema: &Schema) -> Result<Self> {
+        let plain = |key: &ExprRef| match key.data_type(schema)? {
+            DataType::Dictionary(_, values) => Ok(*values),
+            ty => Ok(ty),
+        };
+        let types = keys.iter().map(plain).collect::<Result<Vec<_>>>()?;
+        Ok(match &types[..] {
+            [] => Self::One,
+            [ty] if is_text(ty) => {
+                Self::Strings(StringDictionary::default(), PerDictionary::default())
+            }
+            _ => {
+                let fields = types.iter().map(|ty| Field::new("", hashed_type(ty), true));
+                let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+                Self::Hashed(new_group_values(schema, &GroupOrdering::None)?, types)
+            }
+        })
+    }
+
+    /// The number of groups, and the bytes that they take.
+    fn size(&self) -> (usize, usize) {
+        match self {
+            Self::One => (1, 0),
+            Self::Strings(strings, _) => (strings.len() + 1, strings.len_bytes()),
+            Self::Hashed(groups, _) => (groups.len(), groups.size()),
+        }
+    }
+
+    fn number(&mut self, keys: Vec<ArrayRef>, rows: usize) -> Result<Vec<u32>> {
+        match self {
+            Self::One => Ok(vec![0; rows]),
+            Self::Strings(strings, known) => strings.insert(&keys[0], known),
+            Self::Hashed(groups, types) => {
+                let hashed = |(key, ty): (&ArrayRef, &DataType)| {
+                    let key = decode(key, ty)?;
+                    match bytes(&key).cloned().filter(|_| ty.is_floating()) {
+                        Some(bits) => array(&hashed_type(ty), bits, key.nulls().cloned(), rows),
+                        None => Ok(key),
+                    }
+                };
+                let keys = keys.iter().zip(&*types).map(hashed);
+                let mut numbers = Vec::with_capacity(rows);
+                groups.intern(&keys.collect::<Result<Vec<_>>>()?, &mut numbers)?;
+                Ok(numbers.into_iter().map(|number| number as u32).collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! `COPY ... TO`. DataFusion encodes the files, and this makes them appear whole or not at all.
+
+pub(crate) mod parts;
+mod sink;
+mod staging;
+
+use std::path::{Path, is_separator};
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::{Column, DataFusionError, Result, plan_datafusion_err, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::functions::core::expr_fn::coalesce;
+use datafusion::logical_expr::dml::CopyTo;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use datafusion::sql::parser::CopyToStatement;
+use datafusion::sql::sqlparser::ast::Value;
+use manylane_common::Plan;
+use manylane_common::names::find_column;
+
+use crate::files::schema_cache::SchemaCache;
+use crate::formats::{FileKind, Format};
+use crate::stores::literal_url;
+use parts::Parts;
+use staging::Staging;
+
+/// The key of NULL until the folders are renamed. DataFusion writes NULL as nothing, and refuses Hive's name.
+const NULL_STAND_IN: &str = "__MANYLANE_NULL_PARTITION__";
+
+/// What becomes of the files that a target folder has already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum IfExists {
+    Refuse,
+    Overwrite,
+    Append,
+}
+
+pub struct CopyJob {
+    target: String,
+    kind: FileKind,
+    keys: Vec<String>,
+    /// Present if the target is a folder.
+    existing: Option<IfExists>,
+    escapes_formulas: bool,
+    staging: Option<Staging>,
+    /// Present with the staging of a folder.
+    parts: Option<Arc<Parts>>,
+}
+
+fn take_option(copy: &mut CopyToStatement, name: &str) -> Option<String> {
+    let is_named =
+        |(key, _): &(String, _)| key.to_lowercase().trim_start_matches("format.") == name;
+    let (_, value) = copy.options.remove(copy.options.iter().position(is_named)?);
+    Some(
+        value
+            .clone()
+            .into_string()
+            .unwrap_or_else(|| value.to_string()),
+    )
+}
+
+/// The codec as DataFusion spells it.
+fn compression(name: &str, kind: FileKind) -> String {
+    let name = name.to_lowercase();
+    let spelled = match (&*name, kind) {
+        ("none", _) => "uncompressed",
+        ("zstd", FileKind::Parquet) => "zstd(3)",
+        ("gzip", FileKind::Parquet) => "gzip(6)",
+        ("brotli", FileKind::Parquet) => "brotli(4)",
+        ("lz4", FileKind::Parquet) => "lz4_raw",
+        (name, _) => name,
+    };
+    spelled.to_owned()
+}
+
+impl CopyJob {
+    /// Takes from `copy` what DataFusion does not know, and spells out what its target's name implies.
+    pub fn take(copy: &mut CopyToStatement) -> Result<Self> {
+        if copy.target == "-" {
+            copy.target = "/dev/stdout".to_owned();
+        }
+        let (target, keys) = (
+            copy.target.clone(),
+            std::mem::take(&mut copy.partitioned_by),
+        );
+        let (format, stored_as) = (Format::of(&target), copy.stored_as.take());
+        let extension = stored_as
+            .as_deref()
+            .unwrap_or(format.extension)
+            .to_lowercase();
+        let Some(kind) = FileKind::of(&extension)
+            .or((target == "/dev/stdout" && stored_as.is_none()).then_some(FileKind::Csv))
+        else {
+            return plan_err!(
+                "cannot tell what to write to '{target}'; end its name with .parquet, .csv, .tsv, .json or \
+                 .arrow, or give one of those as in (FORMAT parquet)"
+            );
+        };
+        copy.stored_as = Some(kind.name().to_owned());
+        let mut flag =
+            |name| take_option(copy, name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let (overwrites, appends, escapes_formulas) =
+            (flag("overwrite"), flag("append"), flag("escape_formulas"));
+        let is_folder =
+            !keys.is_empty() || target.ends_with(is_separator) || Path::new(&target).is_dir();
+        let existing = match (overwrites, appends) {
+            (true, true) => return plan_err!("choose either OVERWRITE or APPEND"),
+            (_, true) if !is_folder => {
+                return plan_err!("APPEND adds files to a folder, and '{target}' is a file");
+            }
+            (true, _) => IfExists::Overwrite,
+            (_, true) => IfExists::Append,
+            _ => IfExists::Refuse,
+        };
+        if escapes_formulas && kind != FileKind::Csv {
+            return plan_err!("ESCAPE_FORMULAS is for CSV");
+        }
+        let codec =
+            take_option(copy, "compression").or(format.compression.map(|codec| codec.to_string()));
+        let separator = [("tsv", "\t"), ("tab", "\t"), ("psv", "|")]
+            .into_iter()
+            .find(|(known, _)| *known == extension);
+        let delimiter =
+            take_option(copy, "delimiter").or(separator.map(|(_, separator)| separator.to_owned()));
+        let options = [
+            ("compression", codec.map(|codec| compression(&codec, kind))),
+            ("delimiter", delimiter),
+        ];
+        for (key, value) in options {
+            copy.options
+                .extend(value.map(|value| (key.to_owned(), Value::SingleQuotedString(value))));
+        }
+        Ok(Self {
+            target,
+            kind,
+            keys,
+            existing: is_folder.then_some(existing),
+            escapes_formulas,
+            staging: None,
+            parts: None,
+        })
+    }
+
+    fn blame(&self, error: DataFusionError) -> DataFusionError {
+        error.context(format!("cannot write '{}'", self.target))
+    }
+
+    /// `error`, naming the target if it comes from writing there.
+    fn name_target_if_full(&self, error: DataFusionError) -> DataFusionError {
+        let (root, mut causes) = (error.find_root(), Vec::new());
+        causes.extend(std::iter::successors(
+            Some(root as &dyn std::error::Error),
+            |cause| cause.source(),
+        ));
+        let is_full = |cause: &&std::io::Error| {
+            use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+            matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+        };
+        match causes
+            .iter()
+            .filter_map(|cause| cause.downcast_ref())
+            .find(is_full)
+        {
+            Some(cause) => self.blame(DataFusionError::Execution(cause.to_string())),
+            None => error,
+        }
+    }
+
+    /// Gives the `COPY` in `plan` its keys, and a hidden place to write to.
+    pub async fn divert(&mut self, plan: &mut LogicalPlan, state: &SessionState) -> Result<()> {
+        let (plan, runs) = match plan {
+            LogicalPlan::Explain(explain) => (Arc::make_mut(&mut explain.plan), false),
+            LogicalPlan::Analyze(analyze) => (Arc::make_mut(&mut analyze.input), true),
+            plan => (plan, true),
+        };
+        let LogicalPlan::Copy(copy) = plan else {
+            return Ok(());
+        };
+        self.add_keys(copy, state)?;
+        let is_folder = self.existing.is_some();
+        copy.options
+            .insert("single_file_output".to_owned(), (!is_folder).to_string());
+        if runs {
+            let staging = Staging::new(&self.target, self.existing, self.kind, state.runtime_env());
+            let staging = staging.await.map_err(|error| self.blame(error))?;
+            if is_folder {
+                std::fs::create_dir(staging.path())?;
+                let parts = Parts::new(
+                    staging.parts_url()?,
+                    self.kind,
+                    self.escapes_formulas,
+                    state,
+                );
+                self.parts = Some(Arc::new(parts?));
+            }
+            copy.output_url = literal_url(&staging.path(), is_folder)?.to_string();
+            self.staging = Some(staging);
+        }
+        Ok(())
+    }
+
+    fn add_keys(&self, copy: &mut CopyTo, state: &SessionState) -> Result<()> {
+        let columns = copy.input.schema().columns();
+        let mut names = std::collections::HashSet::new();
+        if let Some(twice) = columns.iter().find(|column| !names.insert(&column.name)) {
+            return plan_err!("two columns are named {}; rename one with AS", twice.name);
+        }
+        for key in self.keys.iter().map(|key| key.trim_matches('"')) {
+            let place = find_column(key, &columns).map_err(|why| plan_datafusion_err!("{why}"))?;
+            copy.partition_by.push(columns[place].name.clone());
+        }
+        if !self.keys.is_empty()
+            && columns
+                .iter()
+                .all(|column| copy.partition_by.contains(&column.name))
+        {
+            return plan_err!(
+                "every column is a key of the folders, which leaves none for the files"
+            );
+        }
+        let keeps_keys = copy
+            .options
+            .get("execution.keep_partition_by_columns")
+            .map(|value| value == "true");
+        if self.keys.is_empty()
+            || keeps_keys.unwrap_or(state.config_options().execution.keep_partition_by_columns)
+        {
+            return Ok(());
+        }
+        let item = |column: Column| match copy.partition_by.contains(&column.name) {
+            true => {
+                let text = cast(Expr::Column(column.clone()), DataType::Utf8View);
+                coalesce(vec![text, lit(NULL_STAND_IN)]).alias(column.name)
+            }
+            false => Expr::Column(column),
+        };
+        let input = LogicalPlanBuilder::from(copy.input.clone())
+            .project(columns.into_iter().map(item).collect::<Vec<_>>())?;
+        copy.input = Arc::new(input.build()?);
+        Ok(())
+    }
+
+    pub fn parts(&self) -> Option<Arc<Parts>> {
+        self.parts.clone()
+    }
+
+    pub fn adapt(&self, plan: Plan) -> Result<Plan> {
+        sink::replace(plan, self.escapes_formulas)
+    }
+
+    /// Runs `writing`, and meanwhile sends what it has written to the disk.
+    pub async fn write<T>(&self, writing: impl Future<Output = Result<T>>) -> Result<T> {
+        let syncing =
+            futures::future::OptionFuture::from(self.staging.as_ref().map(Staging::keep_synced));
+        let written = tokio::select! {
+            written = writing => written,
+            Some(Err(error)) = syncing => Err(error),
+        };
+        if let Some(parts) = self.parts.as_ref().filter(|_| written.is_err()) {
+            parts.discard().await;
+        }
+        written.map_err(|error| self.name_target_if_full(error))
+    }
+
+    /// Moves the output to its place.
+    pub async fn publish(mut self, schemas: &SchemaCache, state: &SessionState) -> Result<()> {
+        let Some(staging) = self.staging.take() else {
+            return Ok(());
+        };
+        let key = staging.key.clone();
+        let published = staging.publish(self.parts.as_deref()).await;
+        if let Some(parts) = &self.parts {
+            parts.discard().await;
+        }
+        // A new file may have the old one's size, and its time to the clock's precision.
+        schemas.forget(&key);
+        state
+            .runtime_env()
+            .cache_manager
+            .get_file_metadata_cache()
+            .clear();
+        published.map_err(|error| self.blame(error))
+    }
+}

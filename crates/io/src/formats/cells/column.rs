@@ -1,0 +1,202 @@
+//! Gathers cells into an array of a given type.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    ArrayBuilder, ArrayRef, BooleanBuilder, Decimal128Builder, Float64Builder, Int64Builder,
+    StringViewBuilder,
+};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::compute::kernels::cast::parse_string_to_decimal_native;
+use datafusion::arrow::datatypes::{DataType, Decimal128Type};
+use datafusion::common::{Result, plan_err};
+use manylane_common::datetime::{DateTime, NANOS_PER_SECOND};
+use manylane_common::types::{is_text, per_second};
+
+use super::datetime::{read_datetime, time_of_day};
+use super::number::DecimalMark;
+use super::plain::with_digits;
+use super::{is_null_word, number, plain, truth};
+
+/// How a column's numbers and dates are spelled.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct CellFormat {
+    pub mark: DecimalMark,
+    /// If this is not known, a date with two readings has none.
+    pub day_first: Option<bool>,
+    /// Tried before the usual spellings.
+    pub date_formats: Vec<String>,
+}
+
+pub(crate) struct ColumnBuilder {
+    values: Values,
+    ty: DataType,
+    style: CellFormat,
+    plain: String,
+}
+
+enum Values {
+    Text(StringViewBuilder),
+    Truths(BooleanBuilder),
+    Integers(Int64Builder, RangeInclusive<i64>),
+    /// With their scale.
+    Decimals(Decimal128Builder, RangeInclusive<i128>, usize),
+    Floats(Float64Builder),
+    Dates(Int64Builder),
+    /// With the ticks in a second.
+    Timestamps(Int64Builder, i64),
+    Times(Int64Builder),
+}
+
+impl ColumnBuilder {
+    pub(crate) fn new(ty: &DataType, style: CellFormat) -> Result<Self> {
+        let integers = || Int64Builder::with_capacity(0);
+        let decimals =
+            |range, scale| Values::Decimals(Decimal128Builder::with_capacity(0), range, scale);
+        let bits = 8 * ty.primitive_width().unwrap_or(0);
+        let values = match *ty {
+            _ if is_text(ty) => Values::Text(StringViewBuilder::with_capacity(0)),
+            DataType::Boolean => Values::Truths(BooleanBuilder::with_capacity(0)),
+            DataType::UInt64 => decimals(0..=u64::MAX.into(), 0),
+            _ if ty.is_unsigned_integer() => Values::Integers(integers(), 0..=(1 << bits) - 1),
+            _ if ty.is_integer() => {
+                let least = i64::MIN >> (64 - bits);
+                Values::Integers(integers(), least..=!least)
+            }
+            DataType::Decimal128(digits, scale @ 0..) => {
+                let most = 10_i128.pow(digits.into()) - 1;
+                decimals(-most..=most, scale as usize)
+            }
+            _ if ty.is_floating() => Values::Floats(Float64Builder::with_capacity(0)),
+            DataType::Date32 => Values::Dates(integers()),
+            DataType::Timestamp(unit, _) => Values::Timestamps(integers(), per_second(unit) as i64),
+            DataType::Time64(unit) if per_second(unit) == NANOS_PER_SECOND.into() => {
+                Values::Times(integers())
+            }
+            _ => {
+                return plan_err!("text cannot be read as {ty}; read it as VARCHAR, and CAST that");
+            }
+        };
+        Ok(Self {
+            values,
+            ty: ty.clone(),
+            style,
+            plain: String::new(),
+        })
+    }
+
+    pub(crate) fn push_null(&mut self) {
+        match &mut self.values {
+            Values::Text(values) => values.append_null(),
+            Values::Truths(values) => values.append_null(),
+            Values::Decimals(values, ..) => values.append_null(),
+            Values::Floats(values) => values.append_null(),
+            Values::Integers(values, _)
+            | Values::Dates(values)
+            | Values::Timestamps(values, _)
+            | Values::Times(values) => values.append_null(),
+        }
+    }
+
+    /// Returns whether `cell` is of the column's type.
+    #[must_use]
+    pub(crate) fn push(&mut self, cell: &str) -> bool {
+        self.push_within(cell, cell.as_bytes())
+    }
+
+    /// The same, but faster. `rest` is the text from the cell's start on.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn push_within(&mut self, cell: &str, rest: &[u8]) -> bool {
+        match &mut self.values {
+            Values::Integers(values, range)
+                if let Some(value) = with_digits(cell, rest, |digits| digits.integer())
+                    .filter(|value| range.contains(value)) =>
+            {
+                values.append_value(value);
+            }
+            Values::Floats(values)
+                if self.style.mark == DecimalMark::Point
+                    && let Some(value) = plain::float(cell, rest) =>
+            {
+                values.append_value(value);
+            }
+            Values::Text(values) => values.append_value(cell),
+            _ => return self.push_any(cell.trim_ascii()).is_some(),
+        }
+        true
+    }
+
+    fn push_any(&mut self, cell: &str) -> Option<()> {
+        if cell.is_empty() || is_null_word(cell) {
+            self.push_null();
+            return Some(());
+        }
+        let (style, plain) = (&self.style, &mut self.plain);
+        let datetime = || {
+            let formatted = |format: &String| DateTime::with_format(cell, format);
+            (style.date_formats.iter().find_map(formatted)).or_else(|| read_datetime(cell))
+        };
+        match &mut self.values {
+            Values::Text(values) => values.append_value(cell),
+            Values::Truths(values) => values.append_value(match cell {
+                "0" | "1" => cell == "1",
+                _ => truth(cell)?,
+            }),
+            Values::Integers(values, range) => {
+                number::read(cell, style.mark, plain)?;
+                let (whole, fraction) = plain.split_once('.').unwrap_or((plain, ""));
+                let is_whole = fraction.bytes().all(|digit| digit == b'0');
+                let value = whole.parse().ok().filter(|value| range.contains(value));
+                values.append_value(value.filter(|_| is_whole)?);
+            }
+            Values::Decimals(values, range, scale) => {
+                number::read(cell, style.mark, plain)?;
+                let value = parse_string_to_decimal_native::<Decimal128Type>(plain, *scale).ok();
+                values.append_value(value.filter(|value| range.contains(value))?);
+            }
+            Values::Floats(values) => {
+                let direct =
+                    (style.mark == DecimalMark::Point).then(|| plain::float(cell, cell.as_bytes()));
+                let spelled =
+                    || number::read(cell, style.mark, plain).and_then(|_| plain.parse().ok());
+                let value = direct.flatten().or_else(spelled);
+                values.append_value(value.or_else(|| number::special(cell))?);
+            }
+            Values::Dates(values) => {
+                let datetime = datetime().filter(|datetime| datetime.nanos.unwrap_or(0) == 0)?;
+                values.append_value(datetime.day(style.day_first)?.into());
+            }
+            Values::Timestamps(values, per_second) => {
+                values.append_value(datetime()?.ticks(style.day_first, *per_second)?);
+            }
+            Values::Times(values) => {
+                let with_seconds = || time_of_day(&format!("{cell}:00"));
+                values.append_value(time_of_day(cell).or_else(with_seconds)?);
+            }
+        }
+        Some(())
+    }
+
+    pub(crate) fn data_type(&self) -> &DataType {
+        &self.ty
+    }
+
+    /// The cells since the last call.
+    pub(crate) fn finish(&mut self) -> Result<ArrayRef> {
+        let values: ArrayRef = match &mut self.values {
+            Values::Text(values) => ArrayBuilder::finish(values),
+            Values::Truths(values) => ArrayBuilder::finish(values),
+            Values::Floats(values) => ArrayBuilder::finish(values),
+            Values::Decimals(values, _, scale) => {
+                Arc::new(values.finish().with_precision_and_scale(38, *scale as i8)?)
+            }
+            Values::Integers(values, _)
+            | Values::Dates(values)
+            | Values::Timestamps(values, _)
+            | Values::Times(values) => ArrayBuilder::finish(values),
+        };
+        Ok(cast(&values, &self.ty)?)
+    }
+}

@@ -1,0 +1,213 @@
+//! What cells show about their column's type. Facts only ever add up, so the order of rows does not matter.
+
+use std::ops::{BitOr, BitOrAssign};
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use manylane_common::datetime::DateTime;
+use serde::{Deserialize, Serialize};
+
+use super::datetime::{read_datetime, time_of_day};
+use super::number::DecimalMark;
+use super::plain::{Digits, INTEGER_DIGITS, with_digits};
+use super::{is_null_word, number, plain, truth};
+use crate::formats::options::ReadOptions;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct ObservedTypes(u32);
+
+macro_rules! facts {
+    ($($(#[$doc:meta])* $name:ident = $bit:literal,)*) => {
+        impl ObservedTypes { $($(#[$doc])* pub(crate) const $name: Self = Self(1 << $bit);)* }
+    };
+}
+
+facts! {
+    TEXT = 0,
+    /// Digits that are no quantity, such as `007`.
+    CODE = 1,
+    TRUTH = 2,
+    NUMBER = 3,
+    DATE = 4,
+    TIME = 5,
+    NULL_WORD = 6,
+    /// NaN or an infinity.
+    SPECIAL = 7,
+    NOT_POINT = 8,
+    NOT_COMMA = 9,
+    POINT_FRACTION = 10,
+    COMMA_FRACTION = 11,
+    HAS_POINT = 12,
+    HAS_COMMA = 13,
+    /// Beyond 64 bits, and beyond a decimal.
+    WIDE = 14,
+    HUGE = 15,
+    NOT_DAY_FIRST = 16,
+    NOT_MONTH_FIRST = 17,
+    /// It has two readings.
+    EITHER = 18,
+    CLOCK = 19,
+    ZONED = 20,
+    UNZONED = 21,
+    NANOS = 22,
+}
+
+const MAX_DIGITS: u8 = 38;
+
+/// With so many digits, a plus starts a telephone number.
+const TELEPHONE_DIGITS: usize = 8;
+
+impl BitOr for ObservedTypes {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for ObservedTypes {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+impl ObservedTypes {
+    pub(crate) const NONE: Self = Self(0);
+
+    pub(crate) fn has(self, any: Self) -> bool {
+        self.0 & any.0 != 0
+    }
+
+    fn only_if(self, holds: bool) -> Self {
+        Self(if holds { self.0 } else { 0 })
+    }
+
+    /// Whether the cells are all truths, all numbers, all dates or all times.
+    pub(crate) fn is_typed(self) -> bool {
+        let class = self.class();
+        class.0.is_power_of_two() && !class.has(Self::TEXT | Self::CODE)
+    }
+
+    pub(crate) fn class(self) -> Self {
+        let classes =
+            Self::TEXT | Self::CODE | Self::TRUTH | Self::NUMBER | Self::DATE | Self::TIME;
+        Self(self.0 & classes.0) | Self::NUMBER.only_if(self.has(Self::SPECIAL))
+    }
+
+    /// Of a cell that is not empty. `rest` is the text from its start on.
+    #[inline(always)]
+    pub(crate) fn of(cell: &str, rest: &[u8], options: &ReadOptions) -> Self {
+        match options.date_formats.is_empty() {
+            true if let Some(facts) = with_digits(cell, rest, Self::of_digits) => facts,
+            true if let Some(datetime) = plain::datetime(cell) => Self::of_datetime(datetime),
+            _ => Self::of_any(cell, options),
+        }
+    }
+
+    fn of_any(cell: &str, options: &ReadOptions) -> Self {
+        let formatted = |format: &String| DateTime::with_format(cell, format);
+        if let Some(datetime) = options.date_formats.iter().find_map(formatted) {
+            return Self::of_datetime(datetime);
+        }
+        match cell.trim_ascii() {
+            "" => Self::NULL_WORD,
+            cell if is_null_word(cell) => Self::NULL_WORD,
+            cell if truth(cell).is_some() => Self::TRUTH,
+            cell if let Some(datetime) = read_datetime(cell) => Self::of_datetime(datetime),
+            cell if number::special(cell).is_some() => Self::SPECIAL,
+            cell if time_of_day(cell).is_some() => Self::TIME,
+            cell => Self::of_number(cell),
+        }
+    }
+
+    #[inline(always)]
+    fn of_digits(digits: Digits<'_>) -> Option<Self> {
+        let (whole, has_zero) = (digits.whole, digits.starts_with_zero());
+        let of_fraction = Self::NUMBER | Self::HAS_POINT | Self::POINT_FRACTION;
+        match digits.fraction {
+            _ if has_zero & (whole > 1) => None,
+            0 => (whole <= INTEGER_DIGITS).then_some(Self::NUMBER),
+            // The point may separate thousands.
+            3 if (1..=3).contains(&whole) && !has_zero => Some(of_fraction | Self::EITHER),
+            _ => Some(of_fraction | Self::NOT_COMMA),
+        }
+    }
+
+    pub(crate) fn of_number(cell: &str) -> Self {
+        let (mut facts, mut plain) = (Self::NONE, String::new());
+        let marks = [
+            (DecimalMark::Point, Self::NOT_POINT, Self::POINT_FRACTION),
+            (DecimalMark::Comma, Self::NOT_COMMA, Self::COMMA_FRACTION),
+        ];
+        for (mark, refuted, fraction) in marks {
+            facts |= match number::read(cell, mark, &mut plain) {
+                None => refuted,
+                Some(read) if read.has_leading_zero => return Self::CODE,
+                Some(read) if !read.is_whole => fraction,
+                Some(read) if cell.starts_with('+') && read.digits >= TELEPHONE_DIGITS => {
+                    return Self::CODE;
+                }
+                Some(read) if read.digits > MAX_DIGITS.into() => Self::HUGE,
+                Some(_) => Self::WIDE.only_if(plain.parse::<i64>().is_err()),
+            };
+        }
+        if facts.has(Self::NOT_POINT) && facts.has(Self::NOT_COMMA) {
+            return Self::TEXT;
+        }
+        facts
+            | Self::NUMBER
+            | Self::HAS_POINT.only_if(cell.contains('.'))
+            | Self::HAS_COMMA.only_if(cell.contains(','))
+            | Self::EITHER
+                .only_if(facts.has(Self::POINT_FRACTION) != facts.has(Self::COMMA_FRACTION))
+                .only_if(!facts.has(Self::NOT_POINT | Self::NOT_COMMA))
+    }
+
+    /// Of a JSON string, which is a date only if its year comes first.
+    pub(crate) fn of_string(text: &str) -> Self {
+        let datetime = (text.as_bytes().get(4) == Some(&b'-')).then(|| read_datetime(text));
+        datetime.flatten().map_or(Self::TEXT, Self::of_datetime)
+    }
+
+    fn of_datetime(datetime: DateTime) -> Self {
+        let (days, nanos) = (datetime.days, datetime.nanos);
+        Self::DATE
+            | Self::NOT_DAY_FIRST.only_if(days[0].is_none())
+            | Self::NOT_MONTH_FIRST.only_if(days[1].is_none())
+            | Self::EITHER
+                .only_if(matches!(days, [Some(a), Some(b)] if a != b && !datetime.is_dotted))
+            | Self::CLOCK.only_if(nanos.is_some())
+            | Self::ZONED.only_if(datetime.offset.is_some())
+            | Self::UNZONED.only_if(datetime.offset.is_none())
+            | Self::NANOS.only_if(nanos.is_some_and(|nanos| nanos % 1000 != 0))
+    }
+
+    /// The type that holds all the cells, if their fractions come after `mark`. Without values it is `Null`.
+    pub(crate) fn data_type(self, mark: DecimalMark) -> DataType {
+        let (refuted, fraction) = match mark {
+            DecimalMark::Point => (Self::NOT_POINT, Self::POINT_FRACTION),
+            DecimalMark::Comma => (Self::NOT_COMMA, Self::COMMA_FRACTION),
+        };
+        let both = |a, b| self.has(a) && self.has(b);
+        match self.class() {
+            Self::NONE => DataType::Null,
+            Self::TRUTH => DataType::Boolean,
+            Self::TIME => DataType::Time64(TimeUnit::Nanosecond),
+            Self::NUMBER if self.has(refuted) => DataType::Utf8View,
+            Self::NUMBER if self.has(fraction | Self::SPECIAL) => DataType::Float64,
+            Self::NUMBER if self.has(Self::HUGE) => DataType::Utf8View,
+            Self::NUMBER if self.has(Self::WIDE) => DataType::Decimal128(MAX_DIGITS, 0),
+            Self::NUMBER => DataType::Int64,
+            Self::DATE if both(Self::NOT_DAY_FIRST, Self::NOT_MONTH_FIRST) => DataType::Utf8View,
+            Self::DATE if both(Self::ZONED, Self::UNZONED) => DataType::Utf8View,
+            Self::DATE if self.has(Self::CLOCK) => DataType::Timestamp(
+                match self.has(Self::NANOS) {
+                    true => TimeUnit::Nanosecond,
+                    false => TimeUnit::Microsecond,
+                },
+                self.has(Self::ZONED).then(|| "+00:00".into()),
+            ),
+            Self::DATE => DataType::Date32,
+            _ => DataType::Utf8View,
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Goes through a chunk's rows, passing over empty ones and refusing those that do not fit the header.
+
+use datafusion::common::{Result, exec_err};
+use serde::{Deserialize, Serialize};
+
+use super::layout::CsvLayout;
+use super::records::{CsvField, MalformedField, Records};
+use crate::formats::chunks::TextChunk;
+use crate::formats::options::ReadOptions;
+
+/// Rows that were left out: how many, and the line of the first.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(super) struct Omitted(pub u64, pub u64);
+
+impl Omitted {
+    pub(super) fn add(&mut self, later: Self) {
+        *self = Self(self.0 + later.0, if self.0 > 0 { self.1 } else { later.1 });
+    }
+
+    fn note(&mut self, line: impl FnOnce() -> u64) {
+        self.add(Self(1, if self.0 == 0 { line() } else { 0 }));
+    }
+}
+
+pub(super) struct RowReader<'a> {
+    records: Records<'a>,
+    chunk: &'a TextChunk,
+    layout: &'a CsvLayout,
+    options: &'a ReadOptions,
+    pub text: &'a str,
+    /// Those of the current row. It has as many as the layout, or fewer if it is to be padded.
+    pub fields: Vec<CsvField>,
+    pub empty: Omitted,
+    pub bad: Omitted,
+}
+
+impl<'a> RowReader<'a> {
+    pub(super) fn new(
+        chunk: &'a TextChunk,
+        layout: &'a CsvLayout,
+        options: &'a ReadOptions,
+    ) -> Result<Self> {
+        let text = chunk.text()?;
+        Ok(Self {
+            records: Records::new(text, layout.dialect),
+            chunk,
+            layout,
+            options,
+            text,
+            fields: Vec::new(),
+            empty: Omitted::default(),
+            bad: Omitted::default(),
+        })
+    }
+
+    /// Moves to the next row, and returns whether there is one.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) -> Result<bool> {
+        loop {
+            match self.records.next(&mut self.fields) {
+                Ok(false) => return Ok(false),
+                Ok(true)
+                    if self.fields.len() == self.layout.names.len()
+                        && !self.fields[0].is_empty() =>
+                {
+                    return Ok(true);
+                }
+                Ok(true) if self.is_kept()? => return Ok(true),
+                Ok(true) => {}
+                Err(flaw) => {
+                    let column = self.layout.names.get(self.fields.len());
+                    let column = column
+                        .map(|name| format!(", column {name}"))
+                        .unwrap_or_default();
+                    return exec_err!("{}", describe(flaw, &column, |at| self.chunk.line(at)));
+                }
+            }
+        }
+    }
+
+    fn is_kept(&mut self) -> Result<bool> {
+        let (names, options, first) = (&self.layout.names, self.options, self.fields[0]);
+        let (found, line) = (self.fields.len(), || self.chunk.line(first.start as usize));
+        if self.fields.iter().all(|field| field.is_empty()) {
+            let has_text = self.fields[1..].iter().any(|field| field.is_quoted);
+            if (first.is_quoted || has_text) && !(self.layout.quotes_all && found > 1) {
+                // A row of NULLs is written with only its first field in quotes.
+                self.fields[0].is_quoted &= has_text;
+            } else if options.keeps_empty_rows == Some(true) && (found > 1 || names.len() == 1) {
+                self.fields.clear();
+                return Ok(true);
+            } else {
+                if found > 1
+                    || names.len() == 1
+                        && first.start as usize + 2 < self.text.trim_ascii_end().len()
+                {
+                    self.empty.note(line);
+                }
+                return Ok(false);
+            }
+        }
+        if found == names.len() || found < names.len() && options.pads_rows {
+            return Ok(true);
+        }
+        if options.skips_bad_rows {
+            self.bad.note(line);
+            return Ok(false);
+        }
+        let (line, wanted) = (line(), names.len());
+        match names.get(found) {
+            Some(missing) => exec_err!(
+                "line {line} ends before column {missing}, with {found} of {wanted} fields; read_csv \
+                 has null_padding => true to fill such rows, and skip_bad_rows => true to leave them out"
+            ),
+            None => exec_err!(
+                "line {line} goes on after column {}, with {found} fields for {wanted}; look for a \
+                 separator that is not in quotes. read_csv has delimiter, skip for lines above the \
+                 header, and skip_bad_rows => true",
+                names[wanted - 1]
+            ),
+        }
+    }
+}
+
+/// `line` gives the line of a byte.
+pub(super) fn describe(flaw: MalformedField, column: &str, line: impl Fn(usize) -> u64) -> String {
+    match flaw {
+        MalformedField::Unclosed(at) => format!(
+            "line {}{column}: a quote is never closed, so the file may be cut short; if its quotes \
+             are plain text, use read_csv(..., quote => '')",
+            line(at)
+        ),
+        MalformedField::AfterQuote(at) => format!(
+            "line {}{column}: text follows a closing quote; read_csv has escape => '\\' for quotes \
+             that are not doubled, and quote => '' for those that are plain text",
+            line(at)
+        ),
+    }
+}

@@ -1,0 +1,197 @@
+//! The shape that all the values at one place in a file's rows have in common.
+
+use std::collections::HashMap;
+
+use datafusion::arrow::datatypes::{DataType, Field, Fields};
+use jiter::{Jiter, Peek};
+
+use super::{MAX_JSON_DEPTH, RowError};
+use crate::formats::MAX_COLUMNS;
+use crate::formats::cells::number::DecimalMark;
+use crate::formats::cells::observed::ObservedTypes;
+
+/// An object within a row that has more keys than this is a map, and stays JSON text.
+const MAX_MEMBERS: usize = 1000;
+
+#[derive(Clone, Debug, Default)]
+pub(super) enum JsonType {
+    #[default]
+    Null,
+    Scalar(ObservedTypes),
+    List(Box<JsonType>),
+    Object(Members),
+    /// No type holds all the values.
+    Mixed,
+}
+
+/// Names with their places. Rows mostly have their keys in one order, so the next place is tried first.
+#[derive(Clone, Debug, Default)]
+pub(super) struct KeyIndex {
+    pub names: Vec<String>,
+    places: HashMap<String, usize>,
+}
+
+impl KeyIndex {
+    #[inline]
+    pub(super) fn find(&self, name: &str, likely: usize) -> Option<usize> {
+        match self.names.get(likely).is_some_and(|known| known == name) {
+            true => Some(likely),
+            false => self.places.get(name).copied(),
+        }
+    }
+
+    pub(super) fn push(&mut self, name: &str) -> usize {
+        self.places.insert(name.to_owned(), self.names.len());
+        self.names.push(name.to_owned());
+        self.names.len() - 1
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Members {
+    pub keys: KeyIndex,
+    pub shapes: Vec<JsonType>,
+}
+
+impl Members {
+    fn place(&mut self, name: &str, likely: usize) -> usize {
+        self.keys.find(name, likely).unwrap_or_else(|| {
+            self.shapes.push(JsonType::Null);
+            self.keys.push(name)
+        })
+    }
+
+    /// Takes in the object that `json` is at, which lies so deep.
+    pub(super) fn add(&mut self, json: &mut Jiter<'_>, depth: usize) -> Result<(), RowError> {
+        let mut next = json.known_object()?.map(|name| self.place(name, 0));
+        while let Some(place) = next {
+            if place >= MAX_COLUMNS && depth == 1 {
+                return Err(RowError::at(
+                    json,
+                    format!("the rows have more than the limit of {MAX_COLUMNS} keys"),
+                ));
+            }
+            let peek = json.peek()?;
+            self.shapes[place].add(json, peek, depth)?;
+            next = json.next_key()?.map(|name| self.place(name, place + 1));
+        }
+        Ok(())
+    }
+
+    pub(super) fn merge(&mut self, later: Self) {
+        for (likely, (name, shape)) in later.keys.names.iter().zip(later.shapes).enumerate() {
+            let place = self.place(name, likely);
+            self.shapes[place].merge(shape);
+        }
+    }
+
+    /// The keys at every depth.
+    pub(super) fn count(&self) -> usize {
+        fn within(shape: &JsonType) -> usize {
+            match shape {
+                JsonType::List(item) => within(item),
+                JsonType::Object(members) => members.count(),
+                _ => 0,
+            }
+        }
+        self.shapes.iter().map(|shape| within(shape).max(1)).sum()
+    }
+
+    pub(super) fn fields(&self) -> Fields {
+        let members = self.keys.names.iter().zip(&self.shapes);
+        members
+            .map(|(name, shape)| Field::new(name, shape.data_type(), true))
+            .collect()
+    }
+}
+
+impl JsonType {
+    fn add(&mut self, json: &mut Jiter<'_>, peek: Peek, depth: usize) -> Result<(), RowError> {
+        let facts = match peek {
+            Peek::Null => return Ok(json.known_null()?),
+            Peek::Array | Peek::Object => return self.add_nested(json, peek, depth + 1),
+            Peek::True | Peek::False => json.known_bool(peek).map(|_| ObservedTypes::TRUTH)?,
+            Peek::String => ObservedTypes::of_string(json.known_str()?),
+            _ => match json.known_number_bytes(peek)? {
+                digits if digits.iter().any(|&byte| byte > b'9' || byte == b'.') => {
+                    ObservedTypes::NUMBER | ObservedTypes::POINT_FRACTION
+                }
+                digits if digits.len() <= 18 => ObservedTypes::NUMBER,
+                digits => ObservedTypes::of_number(&String::from_utf8_lossy(digits)),
+            },
+        };
+        self.merge(Self::Scalar(facts));
+        Ok(())
+    }
+
+    fn add_nested(
+        &mut self,
+        json: &mut Jiter<'_>,
+        peek: Peek,
+        depth: usize,
+    ) -> Result<(), RowError> {
+        if depth > MAX_JSON_DEPTH {
+            return Err(RowError::at(
+                json,
+                format!("it nests deeper than the limit of {MAX_JSON_DEPTH} levels"),
+            ));
+        }
+        match (&mut *self, peek) {
+            (Self::List(item), Peek::Array) => {
+                let mut next = json.known_array()?;
+                while let Some(peek) = next {
+                    item.add(json, peek, depth)?;
+                    next = json.array_step()?;
+                }
+            }
+            (Self::Object(members), Peek::Object) => {
+                members.add(json, depth)?;
+                if members.shapes.len() > MAX_MEMBERS {
+                    *self = Self::Mixed;
+                }
+            }
+            _ => {
+                let mut own = match peek {
+                    Peek::Array => Self::List(Box::default()),
+                    _ => Self::Object(Members::default()),
+                };
+                own.add_nested(json, peek, depth)?;
+                self.merge(own);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn merge(&mut self, later: Self) {
+        match (&mut *self, later) {
+            (Self::Scalar(facts), Self::Scalar(later)) => *facts |= later,
+            (_, Self::Null) => {}
+            (Self::Null, later) => *self = later,
+            (Self::List(item), Self::List(later)) => item.merge(*later),
+            (Self::Object(members), Self::Object(later)) => {
+                members.merge(later);
+                if members.shapes.len() > MAX_MEMBERS {
+                    *self = Self::Mixed;
+                }
+            }
+            _ => *self = Self::Mixed,
+        }
+    }
+
+    /// Whether it is text only because numbers and strings are mixed.
+    pub(super) fn is_surprising(&self) -> bool {
+        matches!(self, Self::Scalar(facts) if facts.has(ObservedTypes::NUMBER) && !facts.is_typed())
+    }
+
+    fn data_type(&self) -> DataType {
+        match self {
+            Self::Scalar(facts) => facts.data_type(DecimalMark::Point),
+            Self::List(item) => DataType::new_list(item.data_type(), true),
+            Self::Object(members) if !members.shapes.is_empty() => {
+                DataType::Struct(members.fields())
+            }
+            _ => DataType::Utf8View,
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Reads and writes files. It knows nothing of kernels or devices.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `access` | The files and URLs that a server's client may use |
+//! | `stores` | Where a file's bytes come from |
+//! | `formats` | Schema inference, readers and writers for CSV, JSON and Arrow. Parquet is DataFusion's. |
+//! | `files` | Files, folders and globs as tables |
+//! | `copy` | `COPY ... TO`, whose output appears whole or not at all |
+//!
+//! This crate is a layer of `manylane`, whose users should use only that one.
+
+mod access;
+mod copy;
+mod files;
+mod formats;
+mod stores;
+
+pub use access::{Access, AccessError};
+pub use copy::CopyJob;
+pub use copy::parts::{PartWriter, Parts};
+pub use files::FileCatalog;
+pub use files::error_context::{is_damage, name_files};
+pub use files::request::ReadRequest;
+pub use files::table::shared_bytes;
+pub use formats::cells::number::DecimalMark;
+pub use formats::csv::write::CsvWriter;
+pub use formats::json::write::json_lines;
+pub use formats::options::ReadOptions;
+pub use formats::portable::PortableScan;
+pub use formats::{FileKind, Format, InferenceProgress};
+pub use stores::confined::{ConfinedStore, SCHEME};
+pub use stores::literal_url;
+pub use stores::remote::StoreRegistry;

@@ -1,0 +1,137 @@
+//! Keeps, in a temporary file, what can be read only once or only from its start: standard input, a pipe, or a
+//! download from a server that gives no ranges.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
+use futures::TryStreamExt;
+use manylane_common::task::blocking;
+use object_store::ObjectStoreExt;
+use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
+use tempfile::TempDir;
+use tokio::sync::Mutex;
+
+use super::remote;
+use crate::formats::Format;
+
+/// Each source is fetched once, and kept for the session.
+#[derive(Debug, Default)]
+pub(crate) struct Spool(Mutex<HashMap<String, (PathBuf, TempDir)>>);
+
+impl Spool {
+    /// A file with the contents of `path`, unless that can be read in place. Its name tells its format.
+    pub(crate) async fn stand_in(&self, path: &str) -> Result<Option<PathBuf>> {
+        let path = if path == "-" { "/dev/stdin" } else { path };
+        let is_web = path.starts_with("http://") || path.starts_with("https://");
+        let is_pipe = || fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir());
+        if !is_web && path != "/dev/stdin" && !is_pipe() {
+            return Ok(None);
+        }
+        let mut kept = self.0.lock().await;
+        if let Some((file, _)) = kept.get(path) {
+            return Ok(Some(file.clone()));
+        }
+        if is_web && gives_ranges(path).await {
+            return Ok(None);
+        }
+        let folder = TempDir::with_prefix("manylane-")?;
+        let (fetched, source) = (folder.path().join("fetched"), path.to_owned());
+        let mut out = File::create(&fetched)?;
+        match is_web {
+            true => download(path, &mut out).await?,
+            false => blocking(move || copy(&source, &mut out)).await?,
+        }
+        let format = Format::of(path.split(['?', '#']).next().unwrap_or(path));
+        let file = folder.path().join(name_for(&fetched, format)?);
+        fs::rename(fetched, &file)?;
+        kept.insert(path.to_owned(), (file.clone(), folder));
+        Ok(Some(file))
+    }
+}
+
+fn copy(source: &str, out: &mut File) -> Result<()> {
+    match source {
+        "/dev/stdin" => io::copy(&mut io::stdin(), out)?,
+        _ => io::copy(&mut File::open(source)?, out)?,
+    };
+    Ok(())
+}
+
+/// Text is read twice, so it is better fetched once.
+async fn gives_ranges(url: &str) -> bool {
+    let is_binary = Format::of(url).kind.is_some_and(|kind| !kind.is_text());
+    let probe = async {
+        Some(
+            remote::web(url)
+                .ok()?
+                .get_range(&Default::default(), 0..1)
+                .await
+                .is_ok(),
+        )
+    };
+    is_binary && !url.contains('?') && probe.await == Some(true)
+}
+
+/// A store would refuse an answer that does not give its length beforehand.
+async fn download(url: &str, out: &mut File) -> Result<()> {
+    let failed = |error: &dyn std::error::Error| {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        plan_datafusion_err!("the download failed: {}", causes.last().unwrap_or(error))
+    };
+    let options = object_store::ClientOptions::new()
+        .with_allow_http(true)
+        .with_timeout_disabled();
+    let mut request = HttpRequest::new(HttpRequestBody::empty());
+    let url = url::Url::parse(url).map_err(|error| failed(&error))?;
+    *request.uri_mut() = url.as_str().parse().map_err(|error| failed(&error))?;
+    let client = ReqwestConnector::default().connect(&options)?;
+    let answer = client
+        .execute(request)
+        .await
+        .map_err(|error| failed(&error))?;
+    if !answer.status().is_success() {
+        return plan_err!("the server answers {}", answer.status());
+    }
+    let mut parts = answer.into_body().bytes_stream();
+    while let Some(part) = parts.try_next().await.map_err(|error| failed(&error))? {
+        out.write_all(&part)?;
+    }
+    Ok(())
+}
+
+/// A name that tells the format of `file`. Its first bytes do, where `format` does not.
+fn name_for(file: &Path, format: Format<'_>) -> Result<String> {
+    let head = |compression: FileCompressionType| {
+        let mut head = Vec::new();
+        compression
+            .convert_read(File::open(file)?)?
+            .take(256)
+            .read_to_end(&mut head)?;
+        Result::<_>::Ok(head)
+    };
+    let (compression, suffix) = match head(FileCompressionType::UNCOMPRESSED)?[..] {
+        [0x1f, 0x8b, ..] => (FileCompressionType::GZIP, ".gz"),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => (FileCompressionType::ZSTD, ".zst"),
+        [0xfd, b'7', b'z', ..] => (FileCompressionType::XZ, ".xz"),
+        [b'B', b'Z', b'h', _, b'1', b'A', ..] => (FileCompressionType::BZIP2, ".bz2"),
+        _ => (FileCompressionType::UNCOMPRESSED, ""),
+    };
+    let head = head(compression)?;
+    let extension = match head
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&head)
+        .trim_ascii_start()
+    {
+        _ if format.kind.is_some() => format.extension,
+        [b'P', b'A', b'R', b'1', ..] => "parquet",
+        [b'A', b'R', b'R', b'O', b'W', b'1', ..] | [0xff, 0xff, 0xff, 0xff, ..] => "arrow",
+        [b'{' | b'[', ..] => "json",
+        _ => "csv",
+    };
+    Ok(format!("input.{extension}{suffix}"))
+}

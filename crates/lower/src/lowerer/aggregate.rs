@@ -1,0 +1,203 @@
+//! Lowers aggregates to DataFusion's partial states. Those of a whole table become reductions, which
+//! run on vector units, if each call has one.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::functions_aggregate::{
+    average, bool_and_or, count, min_max, stddev, sum, variance,
+};
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateMode};
+use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
+use manylane_common::ExprRef;
+use manylane_kernel::{ReduceOp, Reduction, Sink, Type, Value};
+
+use super::decimal::digits;
+use super::{Finish, Lowered, Lowerer, NotFused, place};
+use crate::types::kernel_type;
+use crate::upstream::float_extremes::FloatExtreme;
+
+/// The kinds of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AggregateKind {
+    Count,
+    Sum,
+    Average,
+    Min,
+    Max,
+    /// Or a standard deviation.
+    Variance,
+}
+
+impl AggregateKind {
+    /// Goes by the implementation, so that a user's function with a built-in's name is left alone.
+    pub fn of(call: &AggregateFunctionExpr) -> Lowered<Self> {
+        let name = call.fun().name();
+        if !call.order_bys().is_empty() {
+            return Err(NotFused::no_form(format_args!("{name} with ORDER BY")));
+        }
+        let known = [
+            (count::count_udaf(), Self::Count),
+            (sum::sum_udaf(), Self::Sum),
+            (average::avg_udaf(), Self::Average),
+            (min_max::min_udaf(), Self::Min),
+            (min_max::max_udaf(), Self::Max),
+            (FloatExtreme::udaf(false), Self::Min),
+            (FloatExtreme::udaf(true), Self::Max),
+            (bool_and_or::bool_and_udaf(), Self::Min),
+            (bool_and_or::bool_or_udaf(), Self::Max),
+            (variance::var_samp_udaf(), Self::Variance),
+            (variance::var_pop_udaf(), Self::Variance),
+            (stddev::stddev_udaf(), Self::Variance),
+            (stddev::stddev_pop_udaf(), Self::Variance),
+        ];
+        let found = known.into_iter().find(|(known, _)| **known == *call.fun());
+        let found = found.map(|(_, function)| function);
+        found
+            .filter(|&function| function == Self::Count || call.expressions().len() == 1)
+            .ok_or_else(|| NotFused::no_form(format_args!("the aggregate {name}")))
+    }
+}
+
+/// One column of a whole table's state: a reduction, by its place in the sink. It is NULL if the
+/// count at `rows` is zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Total {
+    pub value: usize,
+    pub rows: Option<usize>,
+}
+
+/// Whether `aggregate` has a kernel form if its keys and arguments arrive as columns.
+pub fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
+    let (input, keys) = (aggregate.input(), aggregate.group_expr());
+    let is_streamed = input.equivalence_properties().output_ordering().is_some()
+        && *aggregate.input_order_mode() != InputOrderMode::Linear;
+    let distinct = aggregate
+        .aggr_expr()
+        .iter()
+        .filter(|call| call.is_distinct());
+    let distinct = distinct.map(|call| call.expressions());
+    let why = if aggregate.mode().input_mode() == AggregateInputMode::Partial {
+        "it merges the partial results of all partitions"
+    } else if keys.has_grouping_set() {
+        "GROUPING SETS, ROLLUP and CUBE have no kernel form"
+    } else if keys.is_true_no_grouping()
+        && distinct
+            .clone()
+            .any(|a| Some(&a) != distinct.clone().next().as_ref())
+    {
+        "a set for each DISTINCT value is smaller than one of their combinations"
+    } else if aggregate.limit_options().is_some() {
+        "it stops at the first groups that a LIMIT needs"
+    } else if !keys.is_true_no_grouping() && (is_streamed || input.boundedness().is_unbounded()) {
+        "its input comes in order, so it needs no table of groups"
+    } else {
+        Lowerer::shallow(&input.schema()).aggregate(aggregate)?;
+        match aggregate.mode() {
+            AggregateMode::Partial => return Ok(()),
+            _ => "DataFusion has made its two stages one",
+        }
+    };
+    Err(NotFused(why.to_owned()))
+}
+
+/// Refuses a call whose state in DataFusion is not the `columns` that we made for it.
+pub(super) fn check_state(call: &AggregateFunctionExpr, columns: usize) -> Lowered<()> {
+    if columns != call.state_fields()?.len() {
+        return Err(NotFused::no_form(format_args!(
+            "the state of {}",
+            call.name()
+        )));
+    }
+    Ok(())
+}
+
+impl Lowerer {
+    pub(super) fn aggregate(&mut self, aggregate: &AggregateExec) -> Lowered<(Sink, Finish)> {
+        let reduces = |call: &AggregateFunctionExpr| {
+            let mut types = call
+                .expressions()
+                .into_iter()
+                .map(|a| a.data_type(&self.schema));
+            match AggregateKind::of(call) {
+                _ if call.is_distinct() => false,
+                Ok(AggregateKind::Count) | Err(_) => true,
+                Ok(AggregateKind::Variance) => false,
+                Ok(_) => types.all(|ty| ty.is_ok_and(|ty| digits(&ty).is_none())),
+            }
+        };
+        if !(aggregate.group_expr().is_true_no_grouping()
+            && aggregate.aggr_expr().iter().all(|call| reduces(call)))
+        {
+            let (sink, layout) = self.group(aggregate)?;
+            return Ok((sink, Finish::Groups(layout)));
+        }
+        let (mut sink, mut totals) = (Vec::new(), Vec::new());
+        for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
+            let mask = self.call_mask(filter.as_ref())?;
+            let state = self.state(call, mask, &mut sink)?;
+            check_state(call, state.len())?;
+            totals.extend(state);
+        }
+        Ok((Sink::Reduce(sink), Finish::Totals(totals)))
+    }
+
+    /// The rows that a call with this `FILTER` takes.
+    pub(super) fn call_mask(&mut self, filter: Option<&ExprRef>) -> Lowered<Value> {
+        let Some(filter) = filter else {
+            return Ok(self.always);
+        };
+        let filter = self.condition(filter, self.always)?;
+        Ok(self.is_true(&filter))
+    }
+
+    /// The rows of `mask` in which none of `arguments` is NULL.
+    pub(super) fn all_valid(&mut self, arguments: &[ExprRef], mask: Value) -> Lowered<Value> {
+        arguments.iter().try_fold(mask, |counted, argument| {
+            let valid = self.validity(argument, mask)?;
+            Ok(self.and(counted, valid))
+        })
+    }
+
+    fn state(
+        &mut self,
+        call: &AggregateFunctionExpr,
+        mask: Value,
+        sink: &mut Vec<Reduction>,
+    ) -> Lowered<Vec<Total>> {
+        let (function, arguments) = (AggregateKind::of(call)?, call.expressions());
+        let count = |value| Total { value, rows: None };
+        let op = match function {
+            AggregateKind::Count | AggregateKind::Variance => {
+                let counted = self.all_valid(&arguments, mask)?;
+                return Ok(vec![count(place(sink, Reduction::count(counted)))]);
+            }
+            AggregateKind::Sum | AggregateKind::Average => ReduceOp::Sum,
+            AggregateKind::Min => ReduceOp::Min,
+            AggregateKind::Max => ReduceOp::Max,
+        };
+        let a = self.operand(&arguments[0], mask)?;
+        let value = match kernel_type(&a.ty)? {
+            Type::Bool => self.b.convert(a.value, Type::U8),
+            _ => a.value,
+        };
+        let (is_average, keeps_type) = (
+            function == AggregateKind::Average,
+            *call.field().data_type() == a.ty,
+        );
+        if !(keeps_type && op.accepts(self.b.ty(value))) || is_average && a.ty != DataType::Float64
+        {
+            let name = call.fun().name();
+            return Err(NotFused::no_form(format_args!("{name} of {}", a.ty)));
+        }
+        let mask = self.and(mask, a.valid);
+        let rows = place(sink, Reduction::count(mask));
+        let result = Total {
+            value: place(sink, Reduction { op, value, mask }),
+            rows: Some(rows),
+        };
+        Ok(match is_average {
+            true => vec![count(rows), result],
+            false => vec![result],
+        })
+    }
+}

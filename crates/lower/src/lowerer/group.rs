@@ -1,0 +1,353 @@
+//! Lowers an aggregate to a grouping sink whose groups become DataFusion's partial states.
+//!
+//! The final stage merges states with equal keys, so the sink may tell groups apart by more than the
+//! query does. It does so by the argument of a `DISTINCT` aggregate, and by the high word of a long
+//! decimal whose least or greatest is wanted.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use manylane_common::ExprRef;
+use manylane_common::types::is_text;
+use manylane_kernel::group::MAX_KEY_WORDS;
+use manylane_kernel::{BinaryOp, Fold, Sink, Type, Value};
+
+use super::aggregate::{AggregateKind, check_state};
+use super::decimal::digits;
+use super::source::{ColumnPart, Source};
+use super::{Lowered, Lowerer, NotFused, Operand, place};
+use crate::types::kernel_type;
+
+/// One of a group's words.
+#[derive(Clone, Copy, Debug)]
+pub enum GroupWord {
+    Key(usize),
+    /// A key that tells only the values of `DISTINCT` aggregates apart.
+    Distinct(usize),
+    State(usize),
+}
+
+/// How a value is made from a group's words.
+#[derive(Clone, Debug)]
+pub enum Coding {
+    /// The value's bits, and for a decimal perhaps its high word.
+    Plain(GroupWord, Option<GroupWord>),
+    /// The number of a bucket of so many ticks. Unlike times, those lie close together.
+    Bucket(GroupWord, u64),
+    /// A [rank](Lowerer::rank), inverted for a minimum. With a high word, it is the low word.
+    Extreme {
+        rank: GroupWord,
+        high: Option<GroupWord>,
+        is_inverted: bool,
+    },
+    /// A wide sum, plus perhaps another in units of 2⁶⁴.
+    DecimalSum(GroupWord, Option<GroupWord>),
+    Mean(GroupWord),
+    SquaredDistances(GroupWord),
+    /// The code of a string from this source.
+    Text(GroupWord, Source),
+    /// The list of the cell's values that are not NULL, over the groups that have one key.
+    List(Box<StateColumn>),
+}
+
+/// One column of the partial state.
+#[derive(Clone, Debug)]
+pub struct StateColumn {
+    pub coding: Coding,
+    /// The value is NULL if this is zero.
+    pub present: Option<GroupWord>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupLayout {
+    pub cells: Vec<StateColumn>,
+    /// The number of each kind of key word. They come in this order, and then the state.
+    pub keys: usize,
+    pub distinct_keys: usize,
+    pub folds: Vec<Fold>,
+}
+
+impl GroupLayout {
+    pub fn position(&self, word: GroupWord) -> usize {
+        match word {
+            GroupWord::Key(at) => at,
+            GroupWord::Distinct(at) => self.keys + at,
+            GroupWord::State(at) => self.keys + self.distinct_keys + at,
+        }
+    }
+}
+
+#[derive(Default)]
+struct GroupLowerer {
+    keys: Vec<Value>,
+    distinct_keys: Vec<Value>,
+    folds: Vec<Fold>,
+    /// The arguments lowered so far, so that `sum(x)` and `avg(x)` share a fold.
+    arguments: Vec<(ExprRef, Value, Operand)>,
+    counts: Vec<(Value, GroupWord)>,
+}
+
+impl GroupLowerer {
+    fn key(&mut self, word: Value, is_distinct: bool) -> GroupWord {
+        match is_distinct {
+            true => GroupWord::Distinct(place(&mut self.distinct_keys, word)),
+            false => GroupWord::Key(place(&mut self.keys, word)),
+        }
+    }
+
+    fn fold(&mut self, fold: Fold) -> GroupWord {
+        let index = place(&mut self.folds, fold);
+        GroupWord::State(self.folds[..index].iter().map(|fold| fold.words()).sum())
+    }
+}
+
+impl Lowerer {
+    pub(super) fn group(&mut self, aggregate: &AggregateExec) -> Lowered<(Sink, GroupLayout)> {
+        let (mut grouping, mut cells) = (GroupLowerer::default(), Vec::new());
+        for (key, _) in aggregate.group_expr().expr() {
+            cells.push(self.key_cell(key, self.always, false, &mut grouping)?);
+        }
+        for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
+            let mask = self.call_mask(filter.as_ref())?;
+            let state = self.group_state(call, mask, &mut grouping)?;
+            check_state(call, state.len())?;
+            cells.extend(state);
+        }
+        let layout = GroupLayout {
+            cells,
+            keys: grouping.keys.len(),
+            distinct_keys: grouping.distinct_keys.len(),
+            folds: grouping.folds.clone(),
+        };
+        let (keys, folds) = (
+            [grouping.keys, grouping.distinct_keys].concat(),
+            grouping.folds,
+        );
+        match keys.len() {
+            ..=MAX_KEY_WORDS => Ok((Sink::Group { keys, folds }, layout)),
+            _ => Err(NotFused(format!(
+                "its keys take more than {MAX_KEY_WORDS} words"
+            ))),
+        }
+    }
+
+    /// Makes `expr` a key, which is NULL outside `mask`.
+    fn key_cell(
+        &mut self,
+        expr: &ExprRef,
+        mask: Value,
+        is_distinct: bool,
+        grouping: &mut GroupLowerer,
+    ) -> Lowered<StateColumn> {
+        let mut key =
+            |this: &mut Self, valid, word| grouping.key(this.or_zero(valid, word), is_distinct);
+        let (coding, valid) = if is_text(&expr.data_type(&self.schema)?) {
+            let (source, code) = if self.shallow {
+                (self.stand_in(), self.b.column(Type::U32))
+            } else {
+                let source = self.derive(expr)?;
+                self.check_fallibility(&source, mask)?;
+                let code = self.read_part(&source, ColumnPart::Codes);
+                (source, code)
+            };
+            let code = self.b.convert(code, Type::U64);
+            (Coding::Text(key(self, mask, code), source), mask)
+        } else {
+            let a = self.operand(expr, mask)?;
+            let valid = self.and(mask, a.valid);
+            let coding = if let Some(&(bucket, ticks)) = self.buckets.get(&a.value) {
+                let bucket = self.b.bitcast(bucket, Type::U64);
+                Coding::Bucket(key(self, valid, bucket), ticks)
+            } else {
+                // Whether `DISTINCT` takes `-0.0` for `0.0` is left to the final stage.
+                let low = if is_distinct {
+                    self.word(&a)
+                } else {
+                    self.key_word(&a)
+                };
+                let high = a.high.map(|high| self.b.bitcast(high, Type::U64));
+                let low = key(self, valid, low);
+                Coding::Plain(low, high.map(|high| key(self, valid, high)))
+            };
+            (coding, valid)
+        };
+        let present = (valid != self.always).then(|| {
+            let word = self.b.convert(valid, Type::U64);
+            key(self, self.always, word)
+        });
+        Ok(StateColumn { coding, present })
+    }
+
+    fn stand_in(&self) -> Source {
+        Source {
+            relation: 0,
+            columns: vec![0],
+            expr: None,
+            ty: DataType::Utf8View,
+        }
+    }
+
+    fn count_word(&mut self, mask: Value, grouping: &mut GroupLowerer) -> GroupWord {
+        if let Some(&(_, word)) = grouping.counts.iter().find(|(known, _)| *known == mask) {
+            return word;
+        }
+        let word = grouping.fold(Fold::Sum(self.b.convert(mask, Type::U64)));
+        grouping.counts.push((mask, word));
+        word
+    }
+
+    fn group_state(
+        &mut self,
+        call: &AggregateFunctionExpr,
+        mask: Value,
+        grouping: &mut GroupLowerer,
+    ) -> Lowered<Vec<StateColumn>> {
+        let (function, arguments) = (AggregateKind::of(call)?, call.expressions());
+        let cell = |coding, present| StateColumn { coding, present };
+        let name = call.fun().name();
+        if call.is_distinct() && !matches!(function, AggregateKind::Min | AggregateKind::Max) {
+            let [argument] = &arguments[..] else {
+                return Err(NotFused::no_form(format_args!(
+                    "{name}(DISTINCT) of several values"
+                )));
+            };
+            check_list(call, &argument.data_type(&self.schema)?)?;
+            let values = self.key_cell(argument, mask, true, grouping)?;
+            return Ok(vec![cell(Coding::List(Box::new(values)), None)]);
+        }
+        if function == AggregateKind::Count {
+            let counted = self.all_valid(&arguments, mask)?;
+            return Ok(vec![cell(
+                Coding::Plain(self.count_word(counted, grouping), None),
+                None,
+            )]);
+        }
+        let a = self.masked_argument(&arguments[0], mask, grouping)?;
+        // A group has at least one row.
+        let present = (a.valid != self.always).then(|| self.count_word(a.valid, grouping));
+        let state_ty = call
+            .state_fields()?
+            .pop()
+            .map(|field| field.data_type().clone());
+        let no_form = || NotFused::no_form(format_args!("{name} of {}", a.ty));
+        let state_scale = match state_ty {
+            Some(DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale)) => {
+                Some(scale as u32)
+            }
+            _ => None,
+        };
+        match digits(&a.ty) {
+            Some((_, scale)) if state_scale == Some(scale) => {}
+            None if state_ty.as_ref() == Some(&a.ty) => {}
+            _ => return Err(no_form()),
+        }
+        Ok(match function {
+            AggregateKind::Min | AggregateKind::Max => {
+                vec![cell(
+                    self.extreme_coding(&a, function == AggregateKind::Min, grouping),
+                    present,
+                )]
+            }
+            AggregateKind::Sum => vec![cell(
+                self.sum_coding(&a, grouping).ok_or_else(no_form)?,
+                present,
+            )],
+            AggregateKind::Average => vec![
+                cell(
+                    Coding::Plain(self.count_word(a.valid, grouping), None),
+                    present,
+                ),
+                cell(self.sum_coding(&a, grouping).ok_or_else(no_form)?, present),
+            ],
+            AggregateKind::Variance | AggregateKind::Count => {
+                let counts = self.b.convert(a.valid, Type::U64);
+                let word = grouping.fold(Fold::Moments(a.value, counts));
+                let codings = [
+                    Coding::Plain(word, None),
+                    Coding::Mean(word),
+                    Coding::SquaredDistances(word),
+                ];
+                codings.map(|coding| cell(coding, None)).to_vec()
+            }
+        })
+    }
+
+    /// `expr`, which is NULL outside `mask` and zero where it is NULL.
+    fn masked_argument(
+        &mut self,
+        expr: &ExprRef,
+        mask: Value,
+        grouping: &mut GroupLowerer,
+    ) -> Lowered<Operand> {
+        let mut known = grouping.arguments.iter();
+        if let Some((.., a)) = known.find(|(known, under, _)| known == expr && *under == mask) {
+            return Ok(a.clone());
+        }
+        let mut a = self.operand(expr, mask)?;
+        a.valid = self.and(mask, a.valid);
+        a.value = self.or_zero(a.valid, a.value);
+        a.high = a.high.map(|high| self.or_zero(a.valid, high));
+        grouping.arguments.push((expr.clone(), mask, a.clone()));
+        Ok(a)
+    }
+
+    fn sum_coding(&mut self, a: &Operand, grouping: &mut GroupLowerer) -> Option<Coding> {
+        if digits(&a.ty).is_some() {
+            // The low word is summed as a signed number, so the high word makes up for its sign.
+            let high = a.high.map(|high| {
+                let sign = self.b.binary_with(BinaryOp::Shr, a.value, 63);
+                grouping.fold(Fold::WideSum(self.b.binary(BinaryOp::Sub, high, sign)))
+            });
+            return Some(Coding::DecimalSum(
+                grouping.fold(Fold::WideSum(a.value)),
+                high,
+            ));
+        }
+        let fold = match self.b.ty(a.value) {
+            Type::F64 => Fold::FloatSum(a.value),
+            Type::I64 | Type::U64 => Fold::Sum(self.b.bitcast(a.value, Type::U64)),
+            _ => return None,
+        };
+        Some(Coding::Plain(grouping.fold(fold), None))
+    }
+
+    fn extreme_coding(
+        &mut self,
+        a: &Operand,
+        is_inverted: bool,
+        grouping: &mut GroupLowerer,
+    ) -> Coding {
+        let high = a
+            .high
+            .map(|high| grouping.key(self.b.bitcast(high, Type::U64), false));
+        let mut rank = match high {
+            Some(_) => self.b.bitcast(a.value, Type::U64),
+            None => self.rank(a.value),
+        };
+        if is_inverted {
+            rank = self.b.not(rank);
+        }
+        Coding::Extreme {
+            rank: grouping.fold(Fold::Max(self.or_zero(a.valid, rank))),
+            high,
+            is_inverted,
+        }
+    }
+}
+
+/// Refuses a `DISTINCT` aggregate whose state is not a list of values of its `argument`'s kind.
+fn check_list(call: &AggregateFunctionExpr, argument: &DataType) -> Lowered<()> {
+    let scale = |ty| Some(digits(ty)?.1);
+    let fields = call.state_fields()?;
+    let fits = match fields.first().map(|field| field.data_type()) {
+        Some(DataType::List(item)) if is_text(argument) => is_text(item.data_type()),
+        Some(DataType::List(item)) if scale(argument).is_some() => {
+            scale(argument) == scale(item.data_type())
+        }
+        Some(DataType::List(item)) => item.data_type() == argument && kernel_type(argument).is_ok(),
+        _ => false,
+    };
+    let name = call.fun().name();
+    fits.then_some(())
+        .ok_or_else(|| NotFused::no_form(format_args!("{name}(DISTINCT) of {argument}")))
+}

@@ -1,0 +1,105 @@
+//! Values as the `U64`s that keys and ranks are made of.
+
+use datafusion::physical_expr::PhysicalSortExpr;
+use manylane_common::types::is_text;
+use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
+
+use super::{Lowered, Lowerer, NotFused, Operand};
+
+/// The value of the type `ty` that has this [rank](Lowerer::rank), in the low bits of a word.
+pub fn unrank(ty: Type, rank: u64) -> u64 {
+    let sign = 1 << (ty.bits() - 1);
+    match ty {
+        ty if ty.is_float() && rank & sign == 0 => !rank,
+        ty if ty.is_float() || ty.is_signed() => rank ^ sign,
+        _ => rank,
+    }
+}
+
+impl Lowerer {
+    /// `value` where `keep` is true, and otherwise zero.
+    pub(super) fn or_zero(&mut self, keep: Value, value: Value) -> Value {
+        let zero = self.b.constant(Scalar::from_bits(self.b.ty(value), 0));
+        self.select(keep, value, zero)
+    }
+
+    /// An integer extended by its sign, or the bits of a float.
+    pub(super) fn word(&mut self, a: &Operand) -> Value {
+        let bits = self.bits(a.value);
+        self.b.convert(bits, Type::U64)
+    }
+
+    /// A [word](Self::word) that is the same for `-0.0` as for `0.0`.
+    pub(super) fn key_word(&mut self, a: &Operand) -> Value {
+        let value = self.unsigned_zero(a.value);
+        self.word(&a.with_value(value))
+    }
+
+    fn unsigned_zero(&mut self, value: Value) -> Value {
+        match self.b.ty(value).is_float() {
+            true => self.b.binary_with(BinaryOp::Add, value, 0),
+            false => value,
+        }
+    }
+
+    /// A float as the bits that it has outside a kernel, and anything else as it is.
+    pub(super) fn bits(&mut self, value: Value) -> Value {
+        let ty = self.b.ty(value);
+        if !ty.is_float() {
+            return value;
+        }
+        let value = self.b.unary(UnaryOp::Canonical, value);
+        self.b.bitcast(value, ty.unsigned())
+    }
+
+    /// A word that grows with `value`, in the order of [`BinaryOp::Max`].
+    pub(super) fn rank(&mut self, value: Value) -> Value {
+        let (ty, bits) = (self.b.ty(value), self.bits(value));
+        let (mut bits, sign) = (self.b.bitcast(bits, ty.unsigned()), 1 << (ty.bits() - 1));
+        if ty.is_float() {
+            let is_positive = self.b.compare_with(CompareOp::Lt, bits, sign);
+            let (above, below) = (
+                self.b.binary_with(BinaryOp::Xor, bits, sign),
+                self.b.not(bits),
+            );
+            bits = self.b.select(is_positive, above, below);
+        } else if ty.is_signed() {
+            bits = self.b.binary_with(BinaryOp::Xor, bits, sign);
+        }
+        self.b.convert(bits, Type::U64)
+    }
+
+    /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's place.
+    ///
+    /// A row never has a later place than one that it comes before, but may tie with it. DataFusion
+    /// sorts NaN first or last by its sign, so NaN has the place zero, which says nothing.
+    pub(super) fn top(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
+        if is_text(&key.expr.data_type(&self.schema)?) {
+            return Err(NotFused::no_form("ordering by a string"));
+        }
+        let a = self.operand(&key.expr, self.always)?;
+        let mut value = self.unsigned_zero(a.value);
+        if let Some(high) = a.high {
+            let sign = self.b.binary_with(BinaryOp::Shr, high, 63);
+            let nearest = self.b.binary_with(BinaryOp::Xor, sign, i64::MAX.into());
+            let is_narrow = self.is_narrow(&a);
+            value = self.select(is_narrow, value, nearest);
+        }
+        let mut place = self.rank(value);
+        if key.options.descending {
+            place = self.b.not(place);
+        }
+        place = self.b.binary_with(BinaryOp::Max, place, 1);
+        if a.ty.is_floating() {
+            let is_number = self.b.compare(CompareOp::IeeeEq, value, value);
+            place = self.or_zero(is_number, place);
+        }
+        let of_null = self
+            .b
+            .constant(if key.options.nulls_first { 1 } else { u64::MAX });
+        let (place, threshold) = (self.select(a.valid, place, of_null), self.b.threshold());
+        let may_stay = self.b.compare(CompareOp::Le, place, threshold);
+        self.keep(may_stay);
+        Ok(place)
+    }
+}

@@ -1,0 +1,153 @@
+//! Parquet files whose strings and decimals reach a kernel in compact forms, and whose scan filters early.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::physical_plan::ExecutionPlan;
+use futures::TryStreamExt;
+use manylane::{DeviceName, Session};
+use manylane_engine::open_parquet;
+use manylane_gpu::testing::Folder;
+
+use crate::{block_on, checked, devices, lines, session, text};
+
+/// Three files of one table. The first has dictionaries that differ by row group, the second has none, and
+/// the third has one host and lacks a column.
+async fn write(session: &Session, folder: &Folder) {
+    let rows = "SELECT value AS n, CASE WHEN value % 11 > 0 THEN 'a rather long host ' || (value % 9 + value / 1000) END \
+                AS host, CAST(nullif(value % 1000 - 300, 5) / 8.0 AS DECIMAL(15, 2)) AS price, \
+                CAST(999999999999999999 - value AS DECIMAL(18, 0)) AS huge, md5('' || value) AS note FROM range(6000)";
+    let path = folder.path().display();
+    let script = format!(
+        "COPY ({rows}) TO '{path}/day=1/a.parquet' OPTIONS (max_row_group_size 1000, bloom_filter_on_write true);
+         COPY ({rows}) TO '{path}/day=2/b.parquet' OPTIONS (dictionary_enabled false);
+         COPY (SELECT n, 'only' AS host, huge, note FROM ({rows})) TO '{path}/day=3/c.parquet';
+         CREATE VIEW t AS FROM '{path}/'; CREATE VIEW a AS FROM '{path}/day=1/a.parquet'"
+    );
+    session.sql(&script).await.unwrap();
+}
+
+#[test]
+fn answers_are_the_same_whatever_form_each_file_has() {
+    block_on(async || {
+        for device in devices() {
+            let (session, folder) = (session(device), Folder::new());
+            write(&session, &folder).await;
+            for sql in [
+                "SELECT host, day, count(*), sum(price), max(huge) FROM t GROUP BY 1, 2",
+                "SELECT host, note, price, huge, n + 1 FROM t WHERE n % 500 = 3",
+                "SELECT sum(price * price) FROM t WHERE host LIKE '%3' AND price > -1.5",
+                "SELECT count(*) FROM t WHERE host IN ('only', 'a rather long host 4') OR host IS NULL",
+                "SELECT upper(host), count(DISTINCT price) FROM t WHERE n < 3000 GROUP BY 1",
+                "SELECT count(*), sum(t.price) FROM t JOIN (SELECT * FROM a WHERE n < 9) AS few USING (host)",
+                "SELECT host, price FROM t WHERE n % 2 = 0 ORDER BY price DESC NULLS LAST, host LIMIT 3",
+            ] {
+                assert!(!checked(&session, device, sql).await.is_empty(), "{sql}");
+            }
+        }
+    });
+}
+
+#[test]
+fn the_scan_gives_compact_forms_and_still_prunes() {
+    block_on(async || {
+        let (session, folder) = (session(DeviceName::CPU), Folder::new());
+        write(&session, &folder).await;
+        let execution = session
+            .sql("SELECT host, price, note FROM a WHERE n % 2 = 0")
+            .await
+            .unwrap();
+        let scan = execution.pipelines().next().unwrap().children()[0].clone();
+        let mut batches = open_parquet(&scan, 0, &session.context().task_ctx()).unwrap();
+        let batch = batches.try_next().await.unwrap().unwrap();
+        let ty = |name| batch.column_by_name(name).unwrap().data_type().clone();
+        assert!(matches!(ty("host"), DataType::Dictionary(..)));
+        assert_eq!(
+            [ty("price"), ty("note")],
+            [DataType::Decimal64(5, 0), DataType::Utf8View]
+        );
+
+        for (condition, rows) in [
+            ("host = 'a rather long host 0'", 3000),
+            ("huge < 999999999999994500", 1000),
+        ] {
+            let sql = format!("SELECT host, sum(huge) FROM a WHERE {condition} GROUP BY 1");
+            let read = rows_read(&session, &sql).await;
+            assert!((1..=rows).contains(&read), "{read} rows for {sql}");
+        }
+    });
+}
+
+/// The rows that reach the kernel.
+async fn rows_read(session: &Session, sql: &str) -> u64 {
+    let mut execution = session.sql(sql).await.unwrap();
+    lines(&mut execution).await.unwrap();
+    execution.usage().rows.values().sum()
+}
+
+#[test]
+fn a_scan_drops_rows_itself_only_for_a_filter_that_keeps_few() {
+    block_on(async || {
+        let (session, folder) = (session(DeviceName::CPU), Folder::new());
+        let path = folder.path().display();
+        let rows = "SELECT value * 7919 % 20000 AS id, nullif('host ' || (value % 500), 'host 9') AS host, \
+                    CAST(value % 1000 AS DECIMAL(9, 2)) AS price, \
+                    CASE value WHEN 15000 THEN -CAST('NaN' AS DOUBLE) ELSE value % 2000 END AS x FROM range(20000)";
+        let script = format!(
+            "SET datafusion.execution.batch_size = 8192; SET manylane.threads = 1;
+             COPY ({rows}) TO '{path}/a.parquet'; COPY ({rows}) TO '{path}/b.parquet';
+             CREATE VIEW t AS FROM '{path}/'"
+        );
+        session.sql(&script).await.unwrap();
+        for (condition, rows) in [
+            ("id = 77", 2),
+            ("id IN (1, 2, 3, 4, 5) OR host IS NULL", 90),
+            ("host LIKE '%t 77'", 80),
+            ("host = 'host 77' AND price < 100", 40),
+            ("id < 10000", 40000),
+            ("id = 77 AND 1 / (id - 78) < 5", 40000),
+        ] {
+            let sql = format!("SELECT * FROM t WHERE {condition}");
+            assert!(!checked(&session, DeviceName::CPU, &sql).await.is_empty());
+            assert_eq!(rows_read(&session, &sql).await, rows, "{sql}");
+        }
+
+        let sql = "SELECT count(id) FROM t WHERE x > 1998";
+        let mut execution = session.sql(sql).await.unwrap();
+        assert_eq!(lines(&mut execution).await.unwrap(), ["22"]);
+        assert_eq!(rows_read(&session, sql).await, 22);
+    });
+}
+
+#[test]
+fn statistics_hide_no_nan() {
+    block_on(async || {
+        for device in devices() {
+            let (session, folder) = (session(device), Folder::new());
+            let path = folder.path().join("t.parquet").display().to_string();
+            let script = format!(
+                "CREATE TABLE held AS SELECT value AS n, CAST(x AS REAL) AS y, x, x * 0 + 1 AS one FROM (
+                     SELECT value, CASE value WHEN 1500 THEN CAST('NaN' AS DOUBLE) ELSE 9000 - value END AS x
+                     FROM range(9000));
+                 COPY held TO '{path}' OPTIONS (max_row_group_size 1000); CREATE VIEW t AS FROM '{path}';
+                 CREATE EXTERNAL TABLE e STORED AS PARQUET LOCATION '{path}'; SET manylane.threads = 1"
+            );
+            session.sql(&script).await.unwrap();
+            for (sql, want) in [
+                ("SELECT max(x) FROM e", "NaN"),
+                ("SELECT one + 0 FROM e WHERE n = 1500", "NaN"),
+                ("SELECT n FROM t WHERE x > 10000", "1500"),
+                ("SELECT n FROM t WHERE 9500 <= y AND n > 5", "1500"),
+                ("SELECT n FROM t WHERE one <> 1", "1500"),
+                ("SELECT n FROM t WHERE x = CAST('NaN' AS DOUBLE)", "1500"),
+                ("SELECT n FROM t WHERE NOT (x BETWEEN 0 AND 9000)", "1500"),
+                ("SELECT n FROM t ORDER BY x DESC LIMIT 1", "1500"),
+                ("SELECT max(x), max(y), sum(one) FROM t", "NaN NaN NaN"),
+                ("SELECT max(x) FROM t", "NaN"),
+            ] {
+                assert_eq!(text(&session, sql).await, want, "{sql} on {device}");
+            }
+            checked(&session, device, "SELECT n FROM t ORDER BY x DESC LIMIT 2").await;
+            let bounded = "SELECT count(*) FROM t WHERE x > 100 AND x < 200";
+            assert_eq!(rows_read(&session, bounded).await, 1000);
+        }
+    });
+}

@@ -1,0 +1,46 @@
+//! `hash`, whose results are the same on every device and in every release. `docs/functions.md` defines it.
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::logical_expr::{Expr, ScalarUDF, cast};
+use manylane_common::hash::{HashStep, hash_words};
+
+use super::FunctionMacro;
+
+pub(crate) fn hash() -> ScalarUDF {
+    ScalarUDF::from(FunctionMacro {
+        name: "hash",
+        usage: "values that are no lists or structs",
+        returns: |types| (!types.iter().any(DataType::is_nested)).then_some(DataType::Int64),
+        expand: |values, types| {
+            Ok(hash_words().call(
+                values
+                    .into_iter()
+                    .zip(types)
+                    .map(|(value, ty)| word(value, ty))
+                    .collect(),
+            ))
+        },
+    })
+}
+
+/// `value` as a `BIGINT`, signed or not, or a `DOUBLE`.
+fn word(value: Expr, ty: &DataType) -> Expr {
+    use DataType as T;
+    let of_bytes = |value| ScalarUDF::from(HashStep::new(false)).call(vec![value]);
+    match ty {
+        T::Dictionary(_, values) => word(cast(value, *values.clone()), values),
+        T::UInt64 => value,
+        T::Date32 | T::Date64 => cast(cast(cast(value, T::Date32), T::Int32), T::Int64),
+        T::Timestamp(_, zone) => cast(
+            cast(value, T::Timestamp(TimeUnit::Microsecond, zone.clone())),
+            T::Int64,
+        ),
+        T::Decimal32(_, 0) | T::Decimal64(_, 0) | T::Decimal128(_, 0) | T::Decimal256(_, 0) => {
+            of_bytes(cast(value, T::Utf8View))
+        }
+        _ if ty.is_integer() || matches!(ty, T::Boolean | T::Null) => cast(value, T::Int64),
+        _ if ty.is_numeric() => cast(value, T::Float64),
+        _ if ty.is_string() || ty.is_binary() => of_bytes(value),
+        _ => of_bytes(cast(value, T::Utf8View)),
+    }
+}

@@ -1,0 +1,158 @@
+//! The functions that a [`Session`](crate::Session) adds to DataFusion's, under DuckDB's names.
+//!
+//! Most are [`FunctionMacro`]s, and like a user's own they are replaced by their definitions before a plan is
+//! analysed. So they fuse wherever those do.
+
+pub mod defined;
+mod extreme;
+pub(crate) mod hash;
+mod json;
+mod text;
+mod time;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, Result, exec_err};
+use datafusion::config::ConfigOptions;
+use datafusion::execution::FunctionRegistry;
+use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    Volatility, cast,
+};
+use datafusion::prelude::SessionContext;
+use manylane_common::types::refuse;
+
+use defined::Defined;
+use hash::hash;
+use json::JsonOperators;
+
+pub fn register(context: &SessionContext) -> Result<()> {
+    let shared = context.state_ref();
+    let mut state = shared.write();
+    state.register_function_rewrite(Arc::new(Inline))?;
+    state.register_expr_planner(Arc::new(JsonOperators))?;
+    datafusion_functions_json::register_all(&mut *state)?;
+    for function in [time::all(), text::all(), json::all(), vec![hash()]].concat() {
+        state.register_udf(Arc::new(function))?;
+    }
+    for function in extreme::all() {
+        state.register_udaf(Arc::new(function))?;
+    }
+    Ok(())
+}
+
+/// A function that stands for an expression.
+#[derive(Debug)]
+struct FunctionMacro {
+    name: &'static str,
+    /// Its parameters, for a message.
+    usage: &'static str,
+    /// The type of the result, if those of the arguments will do.
+    returns: fn(&[DataType]) -> Option<DataType>,
+    expand: fn(Vec<Expr>, &[DataType]) -> Result<Expr>,
+}
+
+impl PartialEq for FunctionMacro {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for FunctionMacro {}
+
+impl Hash for FunctionMacro {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl ScalarUDFImpl for FunctionMacro {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        static ANY: std::sync::LazyLock<Signature> =
+            std::sync::LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
+        &ANY
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        (self.returns)(types).map_or_else(|| refuse(self.name, self.usage, types), Ok)
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        exec_err!("{} cannot be used here", self.name)
+    }
+}
+
+/// Whether a value of the type `ty` is text, or might be.
+fn is_textual(ty: &DataType) -> bool {
+    match ty {
+        DataType::Dictionary(_, values) => is_textual(values),
+        _ => ty.is_string() || ty.is_null(),
+    }
+}
+
+fn literal_text(expr: &Expr) -> Option<&str> {
+    expr.as_literal()?.try_as_str()?
+}
+
+#[derive(Debug)]
+struct Inline;
+
+impl Inline {
+    /// `expr`, whose arguments have been through this already.
+    fn call(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+        let Expr::ScalarFunction(call) = &expr else {
+            return Ok(Transformed::no(expr));
+        };
+        let inner = call.func.inner();
+        let types = || -> Result<Vec<_>> {
+            (call.args.iter().map(|argument| argument.get_type(schema))).collect()
+        };
+        if let Some(defined) = inner.downcast_ref::<Defined>() {
+            defined.coerce_types(&types()?)?;
+            return Ok(defined
+                .inline(&call.args)?
+                .map_or(Transformed::no(expr), Transformed::yes));
+        }
+        let Some(shorthand) = inner.downcast_ref::<FunctionMacro>() else {
+            return Ok(Transformed::no(expr));
+        };
+        let types = types()?;
+        let ty = shorthand.return_type(&types)?;
+        Ok(Transformed::yes(cast(
+            (shorthand.expand)(call.args.clone(), &types)?,
+            ty,
+        )))
+    }
+}
+
+impl FunctionRewrite for Inline {
+    fn name(&self) -> &str {
+        "manylane_inline"
+    }
+
+    fn rewrite(
+        &self,
+        expr: Expr,
+        schema: &DFSchema,
+        _: &ConfigOptions,
+    ) -> Result<Transformed<Expr>> {
+        Self::call(expr, schema)
+    }
+}
+
+fn udf(function: impl ScalarUDFImpl + 'static, aliases: &[&'static str]) -> ScalarUDF {
+    let function = ScalarUDF::new_from_impl(function);
+    if aliases.is_empty() {
+        function
+    } else {
+        function.with_aliases(aliases.iter().copied())
+    }
+}

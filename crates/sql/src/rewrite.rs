@@ -1,0 +1,46 @@
+//! Rewrites a logical plan's expressions without renaming its columns.
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, Union};
+
+/// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.
+pub fn keeping_names(
+    node: LogicalPlan,
+    rewrite: impl Fn(Expr) -> Result<Transformed<Expr>>,
+) -> Result<Transformed<LogicalPlan>> {
+    let names = NamePreserver::new(&node);
+    let rewrite_column = |expr: Expr| {
+        let name = names.save(&expr);
+        Ok(rewrite(expr)?.update_data(|expr| name.restore(expr)))
+    };
+    node.map_expressions(|expr| match expr {
+        // Each member is a column, and the set itself can have no alias.
+        Expr::GroupingSet(_) => expr.map_children(rewrite_column),
+        _ => rewrite_column(expr),
+    })
+}
+
+pub fn replace_scans(
+    plan: LogicalPlan,
+    mut replacement: impl FnMut(&TableScan) -> Result<Option<LogicalPlan>>,
+) -> Result<Transformed<LogicalPlan>> {
+    let mut has_changed = false;
+    plan.transform_up_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = &node
+            && let Some(new) = replacement(scan)?
+        {
+            has_changed = true;
+            return Ok(Transformed::yes(new));
+        }
+        Ok(match node {
+            _ if !has_changed => Transformed::no(node),
+            // It would keep its old types.
+            LogicalPlan::Union(union) => Transformed::yes(LogicalPlan::Union(
+                Union::try_new_with_loose_types(union.inputs)?,
+            )),
+            _ => Transformed::yes(node.recompute_schema()?),
+        })
+    })
+}

@@ -1,0 +1,49 @@
+//! `SET` and `RESET` of settings, in terms that DataFusion can carry out.
+
+use datafusion::common::{Result, config_err};
+use datafusion::config::ConfigOptions;
+use datafusion::logical_expr::{SetVariable, Statement};
+use manylane_common::options::MAX_THREADS;
+
+/// A second name for [`PARTITIONS`].
+pub(crate) const THREADS: &str = "manylane.threads";
+pub const PARTITIONS: &str = "datafusion.execution.target_partitions";
+
+/// `RESET` goes back to the value in `initial`.
+pub fn translate(statement: &mut Statement, initial: &ConfigOptions) -> Result<()> {
+    if let Statement::ResetVariable(reset) = statement
+        && (reset.variable.starts_with("manylane.")
+            || initial
+                .entries()
+                .iter()
+                .any(|entry| entry.key == reset.variable && entry.value.is_some()))
+    {
+        let key = if reset.variable == THREADS {
+            PARTITIONS
+        } else {
+            &reset.variable
+        };
+        let entry = initial.entries().into_iter().find(|entry| entry.key == key);
+        *statement = Statement::SetVariable(SetVariable {
+            variable: key.to_owned(),
+            value: entry.and_then(|entry| entry.value).unwrap_or_default(),
+        });
+    } else if let Statement::SetVariable(set) = statement
+        && [THREADS, PARTITIONS].contains(&&*set.variable)
+    {
+        // To DataFusion, 0 means one for each core.
+        let least = usize::from(set.variable == THREADS);
+        if !set
+            .value
+            .parse()
+            .is_ok_and(|count| (least..=MAX_THREADS).contains(&count))
+        {
+            return config_err!(
+                "{} must be a number from {least} to {MAX_THREADS}",
+                set.variable
+            );
+        }
+        set.variable = PARTITIONS.to_owned();
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! Builds small parts of a syntax tree.
+
+use datafusion::sql::sqlparser::ast::{Ident, Query, SetExpr, TableAlias, TableFactor};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+
+/// `SELECT * FROM table`.
+pub(crate) fn all_of(table: TableFactor) -> Box<Query> {
+    let parser = Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t");
+    let mut query = parser
+        .and_then(|mut parser| parser.parse_query())
+        .expect("that is a query");
+    if let SetExpr::Select(select) = &mut *query.body {
+        select.from[0].relation = table;
+    }
+    query
+}
+
+pub fn alias(name: Ident) -> TableAlias {
+    TableAlias {
+        explicit: true,
+        name,
+        columns: Vec::new(),
+        at: None,
+    }
+}
