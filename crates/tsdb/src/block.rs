@@ -14,7 +14,7 @@ use datafusion::arrow::datatypes::{
 use manylane::Piece;
 
 use crate::Value;
-use crate::point::Row;
+use crate::point::PointRow;
 
 /// The engine's own size of a batch.
 pub(crate) const BATCH_ROWS: usize = 32_768;
@@ -34,7 +34,7 @@ static ZEROS: LazyLock<ScalarBuffer<i16>> = LazyLock::new(|| vec![0; BATCH_ROWS]
 
 /// Columns that can grow.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Columns {
+pub(crate) struct PointColumns {
     pub series: Vec<i32>,
     pub times: Vec<i64>,
     values: Vec<f64>,
@@ -44,7 +44,7 @@ pub(crate) struct Columns {
 
 const FLOAT: i16 = i16::MIN;
 
-impl Columns {
+impl PointColumns {
     pub fn with_capacity(rows: usize) -> Self {
         Self {
             series: Vec::with_capacity(rows),
@@ -58,7 +58,7 @@ impl Columns {
         self.series.len()
     }
 
-    pub fn push(&mut self, row: Row) {
+    pub fn push(&mut self, row: PointRow) {
         let (value, rest) = row.value.split();
         self.series.push(row.series);
         self.times.push(row.time);
@@ -66,7 +66,7 @@ impl Columns {
         self.rests.push(rest.unwrap_or(FLOAT));
     }
 
-    pub fn extend(&mut self, from: &View<'_>, rows: Range<usize>) {
+    pub fn extend(&mut self, from: &PointsView<'_>, rows: Range<usize>) {
         self.series.extend_from_slice(&from.series[rows.clone()]);
         self.times.extend_from_slice(&from.times[rows.clone()]);
         self.values.extend_from_slice(&from.values[rows.clone()]);
@@ -98,14 +98,14 @@ impl Columns {
 }
 
 /// The columns of a batch of [`SCHEMA`].
-pub(crate) struct View<'a> {
+pub(crate) struct PointsView<'a> {
     pub series: &'a [i32],
     pub times: &'a [i64],
     values: &'a [f64],
     rests: &'a Int16Array,
 }
 
-impl<'a> View<'a> {
+impl<'a> PointsView<'a> {
     pub fn of(batch: &'a RecordBatch) -> Self {
         Self {
             series: batch.column(0).as_primitive::<Int32Type>().values(),
@@ -119,8 +119,8 @@ impl<'a> View<'a> {
         self.rests.is_valid(row).then(|| self.rests.value(row))
     }
 
-    pub fn rows(self) -> impl Iterator<Item = Row> {
-        (0..self.series.len()).map(move |row| Row {
+    pub fn rows(self) -> impl Iterator<Item = PointRow> {
+        (0..self.series.len()).map(move |row| PointRow {
             series: self.series[row],
             time: self.times[row],
             value: Value::join(self.values[row], self.rest(row)),
@@ -129,9 +129,9 @@ impl<'a> View<'a> {
 }
 
 /// `rows` in batches of [`SCHEMA`].
-pub(crate) fn batches(rows: &[Row]) -> Vec<RecordBatch> {
-    let batch = |rows: &[Row]| {
-        let mut columns = Columns::with_capacity(rows.len());
+pub(crate) fn batches(rows: &[PointRow]) -> Vec<RecordBatch> {
+    let batch = |rows: &[PointRow]| {
+        let mut columns = PointColumns::with_capacity(rows.len());
         rows.iter().for_each(|&row| columns.push(row));
         columns.finish()
     };
@@ -140,29 +140,29 @@ pub(crate) fn batches(rows: &[Row]) -> Vec<RecordBatch> {
 
 /// Points that never change, with what a scan must know to pass them by.
 #[derive(Debug)]
-pub(crate) struct Block {
+pub(crate) struct PointBlock {
     pub piece: Piece,
     pub len: usize,
     /// The earliest time and the latest.
     pub times: [i64; 2],
-    pub order: Option<Order>,
+    pub order: Option<BlockOrder>,
 }
 
 /// How a sealed block is sorted: by metric, series and time.
 #[derive(Debug)]
-pub(crate) struct Order {
+pub(crate) struct BlockOrder {
     /// The first and the last.
     pub metrics: [Arc<str>; 2],
     /// For each batch, its series and the end of each one's rows.
     pub runs: Vec<Vec<(i32, u32)>>,
 }
 
-impl Block {
+impl PointBlock {
     /// It has `metrics` if it is sorted.
     pub fn new(batches: Vec<RecordBatch>, metrics: Option<[Arc<str>; 2]>) -> Self {
         let piece = Piece::new(batches);
-        let views = || piece.batches().iter().map(View::of);
-        let runs = |view: View<'_>| {
+        let views = || piece.batches().iter().map(PointsView::of);
+        let runs = |view: PointsView<'_>| {
             let runs = view.series.chunk_by(i32::eq).scan(0, |end, run| {
                 *end += run.len() as u32;
                 Some((run[0], *end))
@@ -175,7 +175,7 @@ impl Block {
             times: views()
                 .flat_map(|view| view.times)
                 .fold([i64::MAX, i64::MIN], widen),
-            order: metrics.map(|metrics| Order {
+            order: metrics.map(|metrics| BlockOrder {
                 metrics,
                 runs: views().map(runs).collect(),
             }),
@@ -183,11 +183,11 @@ impl Block {
         }
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = Row> {
+    pub fn rows(&self) -> impl Iterator<Item = PointRow> {
         self.piece
             .batches()
             .iter()
-            .flat_map(|batch| View::of(batch).rows())
+            .flat_map(|batch| PointsView::of(batch).rows())
     }
 
     pub fn len_bytes(&self) -> usize {
@@ -197,7 +197,7 @@ impl Block {
             .flat_map(|order| &order.runs)
             .map(|runs| size_of_val(&runs[..]));
         let columns = self.piece.batches().iter().map(|batch| {
-            let is_shared = View::of(batch).rests.values().as_ptr() == ZEROS.as_ptr();
+            let is_shared = PointsView::of(batch).rests.values().as_ptr() == ZEROS.as_ptr();
             batch.get_array_memory_size() - usize::from(is_shared) * ZEROS.inner().capacity()
         });
         runs.chain(columns).sum()

@@ -64,7 +64,7 @@ pub struct Filter {
 
 /// A filter that is ready for use. A pattern may take long to compile, and much memory.
 #[derive(Debug)]
-pub(crate) enum Test {
+pub(crate) enum CompiledFilter {
     Listed {
         values: BTreeSet<String>,
         folds_case: bool,
@@ -119,18 +119,18 @@ impl Filter {
         ))
     }
 
-    pub(crate) fn test(&self) -> Result<Test> {
+    pub(crate) fn test(&self) -> Result<CompiledFilter> {
         let pattern = |pattern: &str| {
             let built = RegexBuilder::new(pattern)
                 .case_insensitive(self.kind == "iwildcard")
                 .size_limit(PATTERN_BYTES)
                 .build();
             built
-                .map(Test::Pattern)
+                .map(CompiledFilter::Pattern)
                 .map_err(|error| self.invalid(error.to_string().lines().last().unwrap_or_default()))
         };
         match self.kind {
-            "not_key" => Ok(Test::Absent),
+            "not_key" => Ok(CompiledFilter::Absent),
             "regexp" => pattern(&self.text),
             "wildcard" | "iwildcard" => {
                 let parts: Vec<_> = self.text.split('*').map(regex::escape).collect();
@@ -139,7 +139,7 @@ impl Filter {
             kind => {
                 let folds_case = kind.ends_with("iliteral_or");
                 let values = self.text.split('|').map(str::trim);
-                Ok(Test::Listed {
+                Ok(CompiledFilter::Listed {
                     values: values
                         .map(if folds_case {
                             str::to_lowercase
@@ -155,7 +155,7 @@ impl Filter {
     }
 }
 
-impl Test {
+impl CompiledFilter {
     /// The only values that it keeps, if it lists them.
     pub fn values(&self) -> Option<&BTreeSet<String>> {
         match self {

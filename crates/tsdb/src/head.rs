@@ -6,25 +6,25 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use crate::Value;
-use crate::block::{BATCH_ROWS, Block, Columns};
-use crate::point::Row;
+use crate::block::{BATCH_ROWS, PointBlock, PointColumns};
+use crate::point::PointRow;
 
 /// Late points, by series and time. Each hides any other row that has both.
-pub(crate) type Late = HashMap<(i32, i64), Value>;
+pub(crate) type LatePoints = HashMap<(i32, i64), Value>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Head {
     /// In the order of their arrival.
-    pub blocks: Vec<Arc<Block>>,
-    pub open: Columns,
-    pub late: Late,
+    pub blocks: Vec<Arc<PointBlock>>,
+    pub open: PointColumns,
+    pub late: LatePoints,
     /// The points that have been written, as the log has them.
     pub written: usize,
     pub since: Option<Instant>,
 }
 
 impl Head {
-    pub fn push(&mut self, row: Row, is_late: bool) {
+    pub fn push(&mut self, row: PointRow, is_late: bool) {
         self.written += 1;
         self.since.get_or_insert_with(Instant::now);
         if is_late {
@@ -39,15 +39,15 @@ impl Head {
 
     /// Makes a block of the open columns.
     pub fn close(&mut self) {
-        let full = std::mem::replace(&mut self.open, Columns::with_capacity(BATCH_ROWS));
+        let full = std::mem::replace(&mut self.open, PointColumns::with_capacity(BATCH_ROWS));
         self.blocks
-            .push(Arc::new(Block::new(vec![full.finish()], None)));
+            .push(Arc::new(PointBlock::new(vec![full.finish()], None)));
     }
 
     /// Those that no late one hides, and the late ones. The head must have been closed.
-    pub fn rows(&self) -> impl Iterator<Item = Row> {
+    pub fn rows(&self) -> impl Iterator<Item = PointRow> {
         let rows = self.blocks.iter().flat_map(|block| block.rows());
-        let late = self.late.iter().map(|(&(series, time), &value)| Row {
+        let late = self.late.iter().map(|(&(series, time), &value)| PointRow {
             series,
             time,
             value,

@@ -1,14 +1,13 @@
 //! The series, by their keys and by their tags.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::filter::Test;
-use crate::point::{metric_of, tags_of};
+use crate::filter::CompiledFilter;
+use crate::point::{Names, metric_of, tags_of};
 use crate::{Error, Result};
 
 /// A metric with one set of tags.
@@ -41,25 +40,8 @@ impl Series {
     }
 }
 
-/// A kind of name. It is shown as OpenTSDB's word for it.
-#[derive(Clone, Copy, Debug)]
-pub enum Names {
-    /// `metrics`
-    Metrics,
-    /// `tagk`
-    Tags,
-    /// `tagv`
-    Values,
-}
-
-impl fmt::Display for Names {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["metrics", "tagk", "tagv"][*self as usize])
-    }
-}
-
 #[derive(Debug, Default)]
-pub(crate) struct Index {
+pub(crate) struct SeriesIndex {
     ids: HashMap<Arc<str>, i32>,
     series: HashMap<i32, Series>,
     metrics: HashMap<Arc<str>, Postings>,
@@ -75,7 +57,7 @@ struct Postings {
     tags: BTreeMap<Arc<str>, BTreeMap<Arc<str>, Vec<i32>>>,
 }
 
-impl Index {
+impl SeriesIndex {
     /// `next_id` is beyond those of all `series`.
     pub fn new(series: Vec<Series>, next_id: i32) -> Self {
         let mut index = Self {
@@ -169,7 +151,11 @@ impl Index {
     /// The series of `metric` that might pass the `tests` of their tags: those of the most selective list of values.
     ///
     /// The caller tests them, since a pattern may take too long to hold up writers for.
-    pub fn candidates(&self, metric: &str, tests: &[(&str, Test)]) -> Result<Vec<Series>> {
+    pub fn candidates(
+        &self,
+        metric: &str,
+        tests: &[(&str, CompiledFilter)],
+    ) -> Result<Vec<Series>> {
         self.check(Names::Metrics, metric)?;
         let postings = &self.metrics[metric];
         let lists = tests.iter().filter_map(|(tag, test)| {

@@ -1,19 +1,24 @@
 //! Stores time series in a folder, and answers OpenTSDB's queries on manylane's engine.
 //!
-//! A point goes to the log and to the *head*, which is in memory. A *seal* sorts the head into Parquet files, one
-//! for each day, and the newest files stay in memory too. No two rows of the files and the head have the same series
-//! and time: a point that might repeat one is *late*, and is kept apart until the next seal, hiding what it replaces.
+//! A point is a series' id, a time, a float, and for an integer the few units by which that float is off. It goes to
+//! the write-ahead log and to the *head*, which is in memory, in the order of arrival. A *seal* sorts the head by
+//! metric, series and time into Parquet files, one for each day, and the newest files stay in memory too. Their
+//! *blocks* of up to a million points are each a row group on the disk, and a segment that a GPU can keep. Replacing
+//! the manifest commits the seal and retires its logs in one step.
+//!
+//! Queries never look for duplicates: no two rows of the files and the head have the same series and time. A point can
+//! repeat another only if it lies within the times that its series already has. Such a *late* point is kept in a map,
+//! and a scan leaves out the row that it replaces. The next seal removes that row for good.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `point` | Points, and the rules for names and values |
 //! | `index`, `filter` | The series, and those that a query picks |
 //! | `head`, `block` | Points in memory |
+//! | `selection` | The series and times that a scan reads |
 //! | `disk` | The folder: its log, its manifest and its Parquet files |
-//! | `store`, `seal` | Writing, starting again, and moving points from the log to files |
-//! | `scan` | The points of chosen series, as a table for the engine |
-//! | `query` | Downsampling, rates and aggregation, as SQL on that table |
-//! | `tables` | `tsdb.points` and `tsdb.series` |
+//! | `store` | Writing, recovery, seals, scans, and the tables `tsdb.points` and `tsdb.series` |
+//! | `query` | Downsampling, rates and aggregation, as SQL on a scan |
 
 mod block;
 mod disk;
@@ -22,10 +27,8 @@ mod head;
 mod index;
 mod point;
 mod query;
-mod scan;
-mod seal;
+mod selection;
 mod store;
-mod tables;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -34,9 +37,11 @@ use std::time::Duration;
 use datafusion::common::DataFusionError;
 
 pub use filter::{FILTERS, Filter};
-pub use index::{Names, Series};
-pub use point::{Batch, MAX_TIME, Value, tags_of};
-pub use query::{Aggregator, Asking, Downsample, Fill, Group, Interval, Query, Rate, Unit};
+pub use index::Series;
+pub use point::{Batch, MAX_TIME, Names, Value, tags_of};
+pub use query::{
+    Aggregator, Asking, Downsample, Fill, Group, Interval, Query, QueryContext, Rate, Unit,
+};
 pub use store::{Counts, Store};
 
 /// How a [`Store`] keeps its points, and its limits.

@@ -14,6 +14,23 @@ const MAX_KEY_BYTES: usize = 4000;
 /// The greatest float that is an `i64`.
 pub(crate) const MAX_BASE: f64 = 9_223_372_036_854_774_784.0;
 
+/// A kind of name. It is shown as OpenTSDB's word for it.
+#[derive(Clone, Copy, Debug)]
+pub enum Names {
+    /// `metrics`
+    Metrics,
+    /// `tagk`
+    Tags,
+    /// `tagv`
+    Values,
+}
+
+impl fmt::Display for Names {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["metrics", "tagk", "tagv"][*self as usize])
+    }
+}
+
 /// What a point holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
@@ -71,7 +88,7 @@ impl fmt::Display for Value {
 
 /// A point whose series is known.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Row {
+pub(crate) struct PointRow {
     pub series: i32,
     pub time: i64,
     pub value: Value,

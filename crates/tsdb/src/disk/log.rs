@@ -1,7 +1,7 @@
 //! The write-ahead log: numbered files of records, of which only the last file grows.
 //!
 //! A power cut may spoil any of the records that had not been synced, and not only the last. So each record says how
-//! much of its file had been synced when it was written. A bad record is a torn tail, unless a later one vouches for it.
+//! much of its file had been synced when it was written. A bad record is a torn tail, unless a later one confirms that it was synced.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{Folder, LOGS, sync_folder};
-use crate::point::Row;
+use super::{LOGS, StoreFolder, sync_folder};
+use crate::point::PointRow;
 use crate::{Error, Result, Value, at, damaged, lock};
 
 /// The body's length and checksum, the length that had been synced, and the checksum of those.
@@ -19,12 +19,12 @@ const ROW_BYTES: usize = 20;
 
 /// New series with their ids, and points.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Record {
+pub(crate) struct LogRecord {
     pub series: Vec<(i32, Arc<str>)>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<PointRow>,
 }
 
-impl Record {
+impl LogRecord {
     fn encode(&self, synced: u64) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(HEADER_BYTES + 4 + ROW_BYTES * self.rows.len());
         bytes.resize(HEADER_BYTES, 0);
@@ -74,7 +74,7 @@ impl Record {
                 1 => Value::Integer(i64::from_le_bytes(value)),
                 _ => Value::Float(f64::from_le_bytes(value)),
             };
-            record.rows.push(Row {
+            record.rows.push(PointRow {
                 series,
                 time: time >> 1,
                 value,
@@ -88,7 +88,7 @@ fn take<const LEN: usize>(bytes: &mut &[u8]) -> Option<[u8; LEN]> {
     bytes.split_off(..LEN)?.try_into().ok()
 }
 
-/// The body of the record that `bytes` start with, if it is sound, and the length that it vouches for.
+/// The body of the record that `bytes` start with, if it is sound, and the synced length that it confirms.
 fn unwrap(bytes: &[u8]) -> Option<(&[u8], u64)> {
     let rest = &mut &*bytes;
     let (len, sum) = (
@@ -112,15 +112,15 @@ pub(crate) struct Log {
     file: File,
     len: AtomicU64,
     synced: AtomicU64,
-    /// The end of the last points, until a record vouches for them.
-    unvouched: AtomicU64,
+    /// The end of the last points, until a record confirms that they were synced.
+    unconfirmed: AtomicU64,
     syncing: Mutex<()>,
     /// Once the system has failed to store some of it, nobody knows what the file holds.
     failure: OnceLock<String>,
 }
 
 impl Log {
-    pub fn create(folder: &Folder, number: u64) -> Result<Self> {
+    pub fn create(folder: &StoreFolder, number: u64) -> Result<Self> {
         let path = folder.log(number);
         at("write", &path, File::create(&path))?;
         // The last file must be the one that grows.
@@ -143,7 +143,7 @@ impl Log {
             file,
             len: len.into(),
             synced: len.into(),
-            unvouched: len.into(),
+            unconfirmed: len.into(),
             syncing: Mutex::default(),
             failure: OnceLock::new(),
         })
@@ -164,7 +164,7 @@ impl Log {
     }
 
     /// Hands all of `record` to the system, or none of it.
-    pub fn append(&self, record: &Record) -> Result<()> {
+    pub fn append(&self, record: &LogRecord) -> Result<()> {
         self.check()?;
         let (len, bytes) = (
             self.len.load(Ordering::Acquire),
@@ -176,7 +176,7 @@ impl Log {
         }
         let len = len + bytes.len() as u64;
         self.len.store(len, Ordering::Release);
-        self.unvouched.store(
+        self.unconfirmed.store(
             if record.rows.is_empty() { 0 } else { len },
             Ordering::Release,
         );
@@ -184,11 +184,11 @@ impl Log {
     }
 
     /// Appends a record without points, if the last ones have been synced and none says so.
-    pub fn vouch(&self) -> Result<()> {
+    pub fn confirm_sync(&self) -> Result<()> {
         match (1..=self.synced.load(Ordering::Acquire))
-            .contains(&self.unvouched.load(Ordering::Acquire))
+            .contains(&self.unconfirmed.load(Ordering::Acquire))
         {
-            true => self.append(&Record::default()),
+            true => self.append(&LogRecord::default()),
             false => Ok(()),
         }
     }
@@ -210,9 +210,9 @@ impl Log {
 /// Gives `apply` the records of the logs from `first` on, and returns the last log. `apply` says whether a record
 /// made sense.
 pub(crate) fn replay(
-    folder: &Folder,
+    folder: &StoreFolder,
     first: u64,
-    mut apply: impl FnMut(Record) -> bool,
+    mut apply: impl FnMut(LogRecord) -> bool,
 ) -> Result<Log> {
     let last = folder.logs()?.last().map_or(first, |&last| last.max(first));
     for number in first..last {
@@ -223,10 +223,10 @@ pub(crate) fn replay(
 }
 
 /// Returns the length of the sound records.
-fn read(path: &Path, may_be_torn: bool, apply: &mut impl FnMut(Record) -> bool) -> Result<u64> {
+fn read(path: &Path, may_be_torn: bool, apply: &mut impl FnMut(LogRecord) -> bool) -> Result<u64> {
     let (bytes, mut len) = (at("read", path, fs::read(path))?, 0);
     while let Some((body, _)) = unwrap(&bytes[len..]) {
-        if !Record::decode(body).is_some_and(&mut *apply) {
+        if !LogRecord::decode(body).is_some_and(&mut *apply) {
             return Err(damaged(
                 path,
                 format!("the record at byte {len} makes no sense"),
@@ -251,13 +251,13 @@ fn read(path: &Path, may_be_torn: bool, apply: &mut impl FnMut(Record) -> bool) 
 mod tests {
     use super::*;
 
-    fn record(number: i32) -> Record {
-        let row = |time, value| Row {
+    fn record(number: i32) -> LogRecord {
+        let row = |time, value| PointRow {
             series: number,
             time,
             value,
         };
-        Record {
+        LogRecord {
             series: vec![(number, "m é=ü".into())],
             rows: vec![
                 row(1, Value::Integer(i64::MIN)),
@@ -267,9 +267,9 @@ mod tests {
     }
 
     /// Writes four records, of which two are synced, and replays what `spoil` makes of them.
-    fn replayed(spoil: impl FnOnce(&mut Vec<u8>)) -> Result<Vec<Record>> {
+    fn replayed(spoil: impl FnOnce(&mut Vec<u8>)) -> Result<Vec<LogRecord>> {
         let root = tempfile::tempdir().unwrap();
-        let (folder, _) = Folder::open(root.path()).unwrap();
+        let (folder, _) = StoreFolder::open(root.path()).unwrap();
         let log = replay(&folder, 0, |_| false).unwrap();
         for number in 0..4 {
             log.append(&record(number)).unwrap();

@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, at, damaged};
-pub(crate) use log::{Log, Record, replay};
-pub(crate) use points::{Sealed, write_points};
+pub(crate) use log::{Log, LogRecord, replay};
+pub(crate) use points::{SealedFile, write_points};
 pub(crate) use series::{SERIES, read_series, series_batch, write_series};
 
 const TITLE: &str = "manylane time series, format ";
@@ -34,7 +34,7 @@ const EXPIRED: &str = ".expired";
 
 /// A folder that this process has locked.
 #[derive(Debug)]
-pub(crate) struct Folder {
+pub(crate) struct StoreFolder {
     root: PathBuf,
     _lock: File,
 }
@@ -44,12 +44,12 @@ pub(crate) struct Manifest {
     /// The first log whose points are in no file.
     pub log: u64,
     pub next_series: i32,
-    pub series: Option<Stored>,
-    pub points: Vec<Entry>,
+    pub series: Option<StoredFile>,
+    pub points: Vec<ManifestEntry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Stored {
+pub(crate) struct StoredFile {
     /// From the folder.
     pub name: String,
     pub bytes: u64,
@@ -58,16 +58,16 @@ pub(crate) struct Stored {
 
 /// A file of points, which are all of one day in UTC.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct ManifestEntry {
     #[serde(flatten)]
-    pub file: Stored,
+    pub file: StoredFile,
     pub rows: usize,
     /// The earliest and the latest.
     pub times: [i64; 2],
 }
 
 impl Manifest {
-    fn files(&self) -> impl Iterator<Item = &Stored> {
+    fn files(&self) -> impl Iterator<Item = &StoredFile> {
         self.series
             .iter()
             .chain(self.points.iter().map(|entry| &entry.file))
@@ -92,7 +92,7 @@ fn names_in(folder: &Path) -> Result<Vec<String>> {
     )
 }
 
-impl Folder {
+impl StoreFolder {
     /// Locks the folder, which is made if need be, and checks every file that its manifest names.
     pub fn open(root: &Path) -> Result<(Self, Manifest)> {
         at("make", root, fs::create_dir_all(root))?;
@@ -166,7 +166,7 @@ impl Folder {
             .collect())
     }
 
-    fn measure(&self, name: &str, path: &Path) -> Result<Stored> {
+    fn measure(&self, name: &str, path: &Path) -> Result<StoredFile> {
         let (mut file, mut sum) = (
             at("read", path, File::open(path))?,
             crc32fast::Hasher::new(),
@@ -176,7 +176,7 @@ impl Folder {
             sum.update(&buffer[..len]);
             bytes += len as u64;
         }
-        Ok(Stored {
+        Ok(StoredFile {
             name: name.to_owned(),
             bytes,
             crc32: sum.finalize(),
@@ -188,7 +188,7 @@ impl Folder {
         &self,
         name: &str,
         write: impl FnOnce(&File) -> std::result::Result<(), E>,
-    ) -> Result<Stored> {
+    ) -> Result<StoredFile> {
         let path = self.spare(name);
         let staged = at("write", &path, File::create(&path)).and_then(|file| {
             at("write", &path, write(&file))?;
@@ -216,7 +216,7 @@ impl Folder {
             .into_iter()
             .map(|name| self.spare(&name))
             .collect();
-        for Stored { name, .. } in manifest
+        for StoredFile { name, .. } in manifest
             .files()
             .filter(|file| staged.contains(&self.spare(&file.name)))
         {

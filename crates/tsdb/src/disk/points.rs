@@ -25,10 +25,10 @@ use datafusion::parquet::file::properties::{
 use foldhash::HashMap;
 
 use super::series::{ZONE, time_field};
-use super::{Entry, Folder, POINTS};
-use crate::block::{BATCH_ROWS, Block, Columns, View};
-use crate::point::{Row, tags_json};
-use crate::scan::Choice;
+use super::{ManifestEntry, POINTS, StoreFolder};
+use crate::block::{BATCH_ROWS, PointBlock, PointColumns, PointsView};
+use crate::point::{PointRow, tags_json};
+use crate::selection::Selection;
 use crate::{Result, Series, Value, at, damaged, lock};
 
 static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| {
@@ -49,11 +49,11 @@ pub(super) fn properties() -> WriterPropertiesBuilder {
 
 /// Stages a file of sorted `blocks`. `label` tells it from the others of its day.
 pub(crate) fn write_points(
-    folder: &Folder,
+    folder: &StoreFolder,
     label: &str,
-    blocks: &[Arc<Block>],
+    blocks: &[Arc<PointBlock>],
     series: &HashMap<i32, &Series>,
-) -> Result<Entry> {
+) -> Result<ManifestEntry> {
     let times = blocks.iter().fold([i64::MAX, 0], |[first, last], block| {
         [first.min(block.times[0]), last.max(block.times[1])]
     });
@@ -94,7 +94,7 @@ pub(crate) fn write_points(
         }
         writer.close().map(drop)
     })?;
-    Ok(Entry {
+    Ok(ManifestEntry {
         file,
         rows: blocks.iter().map(|block| block.len).sum(),
         times,
@@ -116,7 +116,7 @@ fn stored(
         runs.iter().map(|(id, _)| series[id]),
     );
     let texts = |texts: StringArray| Arc::new(DictionaryArray::new(keys.clone(), Arc::new(texts)));
-    let integers = View::of(batch).rows().map(|row| match row.value {
+    let integers = PointsView::of(batch).rows().map(|row| match row.value {
         Value::Integer(integer) => integer,
         Value::Float(_) => 0,
     });
@@ -145,7 +145,7 @@ fn stored(
 fn in_memory(batch: &RecordBatch) -> RecordBatch {
     let (series, times) = keys_of(batch);
     let floats = batch.column(2).as_primitive::<Float64Type>().values();
-    let mut columns = Columns::with_capacity(batch.num_rows());
+    let mut columns = PointColumns::with_capacity(batch.num_rows());
     for (row, integer) in batch
         .column(3)
         .as_primitive::<Int64Type>()
@@ -153,7 +153,7 @@ fn in_memory(batch: &RecordBatch) -> RecordBatch {
         .enumerate()
     {
         let value = integer.map_or(Value::Float(floats[row]), Value::Integer);
-        columns.push(Row {
+        columns.push(PointRow {
             series: series[row],
             time: times[row],
             value,
@@ -182,14 +182,14 @@ fn metrics_of(group: &RowGroupMetaData) -> Option<[&str; 2]> {
 
 /// A file that the manifest names, or did when a query started.
 #[derive(Debug)]
-pub(crate) struct Sealed {
-    pub entry: Entry,
-    folder: Arc<Folder>,
-    memory: Mutex<Option<(Vec<Arc<Block>>, MemoryReservation)>>,
+pub(crate) struct SealedFile {
+    pub entry: ManifestEntry,
+    folder: Arc<StoreFolder>,
+    memory: Mutex<Option<(Vec<Arc<PointBlock>>, MemoryReservation)>>,
 }
 
-impl Sealed {
-    pub fn new(entry: Entry, folder: &Arc<Folder>) -> Self {
+impl SealedFile {
+    pub fn new(entry: ManifestEntry, folder: &Arc<StoreFolder>) -> Self {
         Self {
             entry,
             folder: folder.clone(),
@@ -198,7 +198,7 @@ impl Sealed {
     }
 
     /// Its blocks, if they are in memory.
-    pub fn held(&self) -> Option<Vec<Arc<Block>>> {
+    pub fn held(&self) -> Option<Vec<Arc<PointBlock>>> {
         lock(&self.memory)
             .as_ref()
             .map(|(blocks, _)| blocks.clone())
@@ -210,7 +210,7 @@ impl Sealed {
             .map_or(0, |(_, reservation)| reservation.size())
     }
 
-    pub fn hold(&self, blocks: Option<(Vec<Arc<Block>>, MemoryReservation)>) {
+    pub fn hold(&self, blocks: Option<(Vec<Arc<PointBlock>>, MemoryReservation)>) {
         *lock(&self.memory) = blocks;
     }
 
@@ -220,7 +220,7 @@ impl Sealed {
         let _ = fs::rename(self.folder.path(name), self.folder.spare(name));
     }
 
-    pub fn open(&self) -> Result<Reader> {
+    pub fn open(&self) -> Result<PointsReader> {
         let (name, path) = (
             &self.entry.file.name,
             self.folder.path(&self.entry.file.name),
@@ -235,7 +235,7 @@ impl Sealed {
             &path,
             ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()),
         )?;
-        Ok(Reader {
+        Ok(PointsReader {
             path,
             file,
             metadata,
@@ -243,7 +243,7 @@ impl Sealed {
     }
 
     /// Its blocks, from memory or else from the disk.
-    pub fn blocks(&self) -> Result<Vec<Arc<Block>>> {
+    pub fn blocks(&self) -> Result<Vec<Arc<PointBlock>>> {
         if let Some(blocks) = self.held() {
             return Ok(blocks);
         }
@@ -252,7 +252,10 @@ impl Sealed {
             let metrics = metrics_of(group)
                 .ok_or_else(|| damaged(&reader.path, "a row group has no statistics"))?;
             let batches = reader.read(number, None)?.collect::<Result<_>>()?;
-            Ok(Arc::new(Block::new(batches, Some(metrics.map(Into::into)))))
+            Ok(Arc::new(PointBlock::new(
+                batches,
+                Some(metrics.map(Into::into)),
+            )))
         };
         reader
             .metadata
@@ -265,22 +268,22 @@ impl Sealed {
     }
 }
 
-impl Drop for Sealed {
+impl Drop for SealedFile {
     fn drop(&mut self) {
         self.folder.discard(&self.entry.file.name);
     }
 }
 
 /// An open file, for one thread.
-pub(crate) struct Reader {
+pub(crate) struct PointsReader {
     path: std::path::PathBuf,
     file: File,
     metadata: ArrowReaderMetadata,
 }
 
-impl Reader {
-    /// The row groups that may have some of `choice`.
-    pub fn groups(&self, choice: &Choice) -> Vec<usize> {
+impl PointsReader {
+    /// The row groups that may have some of `selection`.
+    pub fn groups(&self, selection: &Selection) -> Vec<usize> {
         let may_have = |group: &RowGroupMetaData| {
             let series = group.column(2).statistics().and_then(|statistics| {
                 let id = |bytes: Option<&[u8]>| Some(i32::from_le_bytes(bytes?.try_into().ok()?));
@@ -289,8 +292,8 @@ impl Reader {
                     id(statistics.max_bytes_opt())?,
                 ])
             });
-            metrics_of(group).is_none_or(|metrics| choice.has_metric_within(metrics))
-                && series.is_none_or(|ids| choice.has_series_within(ids))
+            metrics_of(group).is_none_or(|metrics| selection.has_metric_within(metrics))
+                && series.is_none_or(|ids| selection.has_series_within(ids))
         };
         let groups = self.metadata.metadata().row_groups().iter().enumerate();
         groups
@@ -304,7 +307,7 @@ impl Reader {
     pub fn read(
         &self,
         group: usize,
-        choice: Option<Arc<Choice>>,
+        selection: Option<Arc<Selection>>,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         let (path, schema) = (self.path.clone(), self.metadata.parquet_schema());
         let file = at("read", &path, self.file.try_clone())?;
@@ -313,8 +316,8 @@ impl Reader {
                 .with_row_groups(vec![group])
                 .with_projection(ProjectionMask::leaves(schema, 2..6))
                 .with_batch_size(BATCH_ROWS);
-        if let Some(choice) = choice {
-            let chosen = choice.clone();
+        if let Some(selection) = selection {
+            let chosen = selection.clone();
             let by_series = ArrowPredicateFn::new(
                 ProjectionMask::leaves(schema, [2]),
                 move |batch: RecordBatch| {
@@ -331,7 +334,7 @@ impl Reader {
                     let kept: Vec<bool> = series
                         .iter()
                         .zip(times)
-                        .map(|(&id, &time)| choice.keeps(id, time))
+                        .map(|(&id, &time)| selection.keeps(id, time))
                         .collect();
                     Ok(kept.into())
                 },

@@ -14,7 +14,7 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use super::points::properties;
-use super::{Folder, Stored};
+use super::{StoreFolder, StoredFile};
 use crate::block::BATCH_ROWS;
 use crate::point::tags_json;
 use crate::{Result, Series, at};
@@ -65,7 +65,11 @@ pub(crate) fn series_batch(series: &[Series]) -> RecordBatch {
 }
 
 /// Stages the file of the seal that ends before the log `number`.
-pub(crate) fn write_series(folder: &Folder, number: u64, series: &[Series]) -> Result<Stored> {
+pub(crate) fn write_series(
+    folder: &StoreFolder,
+    number: u64,
+    series: &[Series],
+) -> Result<StoredFile> {
     folder.stage(&format!("series.{number}.parquet"), |file| {
         let mut writer = ArrowWriter::try_new(file, SERIES.clone(), Some(properties().build()))?;
         series
@@ -75,7 +79,7 @@ pub(crate) fn write_series(folder: &Folder, number: u64, series: &[Series]) -> R
     })
 }
 
-pub(crate) fn read_series(folder: &Folder, file: &Stored) -> Result<Vec<Series>> {
+pub(crate) fn read_series(folder: &StoreFolder, file: &StoredFile) -> Result<Vec<Series>> {
     let (path, mut all) = (folder.path(&file.name), Vec::new());
     let file = at("read", &path, File::open(&path))?;
     for batch in at(

@@ -12,12 +12,12 @@ use crate::{Error, Result};
 pub struct Aggregator {
     /// OpenTSDB's.
     pub name: &'static str,
-    pub(super) kind: Kind,
-    pub(super) supply: Supply,
+    pub(super) kind: AggregatorKind,
+    pub(super) interpolation: Interpolation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum AggregatorKind {
     /// It merges nothing.
     None,
     Sum,
@@ -38,7 +38,7 @@ pub(super) enum Kind {
 
 /// What a series gives between two of its points.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Supply {
+pub(super) enum Interpolation {
     Linear,
     Zero,
     Previous,
@@ -46,26 +46,26 @@ pub(super) enum Supply {
 }
 
 static ALL: LazyLock<Vec<Aggregator>> = LazyLock::new(|| {
-    use {Kind as K, Supply as S};
-    // A supplied zero would add nothing to a sum.
+    use {AggregatorKind as K, Interpolation as I};
+    // An interpolated zero would add nothing to a sum.
     let plain = [
-        ("none", K::None, S::Nothing),
-        ("sum", K::Sum, S::Linear),
-        ("zimsum", K::Sum, S::Nothing),
-        ("pfsum", K::Sum, S::Previous),
-        ("avg", K::Average, S::Linear),
-        ("min", K::Least, S::Linear),
-        ("mimmin", K::Least, S::Nothing),
-        ("max", K::Greatest, S::Linear),
-        ("mimmax", K::Greatest, S::Nothing),
-        ("count", K::Count, S::Zero),
-        ("dev", K::Deviation, S::Linear),
-        ("squareSum", K::Squares, S::Nothing),
-        ("mult", K::Product, S::Linear),
-        ("first", K::First, S::Zero),
-        ("last", K::Last, S::Zero),
-        ("diff", K::Difference, S::Linear),
-        ("median", K::Median, S::Linear),
+        ("none", K::None, I::Nothing),
+        ("sum", K::Sum, I::Linear),
+        ("zimsum", K::Sum, I::Nothing),
+        ("pfsum", K::Sum, I::Previous),
+        ("avg", K::Average, I::Linear),
+        ("min", K::Least, I::Linear),
+        ("mimmin", K::Least, I::Nothing),
+        ("max", K::Greatest, I::Linear),
+        ("mimmax", K::Greatest, I::Nothing),
+        ("count", K::Count, I::Zero),
+        ("dev", K::Deviation, I::Linear),
+        ("squareSum", K::Squares, I::Nothing),
+        ("mult", K::Product, I::Linear),
+        ("first", K::First, I::Zero),
+        ("last", K::Last, I::Zero),
+        ("diff", K::Difference, I::Linear),
+        ("median", K::Median, I::Linear),
     ];
     let percentiles = [
         (50, 500),
@@ -82,12 +82,16 @@ static ALL: LazyLock<Vec<Aggregator>> = LazyLock::new(|| {
             (format!("ep{digits}r3"), 3),
             (format!("ep{digits}r7"), 7),
         ];
-        names.map(|(name, method)| (&*name.leak(), K::Percentile(share, method), S::Linear))
+        names.map(|(name, method)| (&*name.leak(), K::Percentile(share, method), I::Linear))
     });
     plain
         .into_iter()
         .chain(percentiles)
-        .map(|(name, kind, supply)| Aggregator { name, kind, supply })
+        .map(|(name, kind, interpolation)| Aggregator {
+            name,
+            kind,
+            interpolation,
+        })
         .collect()
 });
 
@@ -126,9 +130,11 @@ impl Aggregator {
             )
         };
         let input = match self.kind {
-            Kind::First | Kind::Last | Kind::Difference => numbered(Some("place")),
+            AggregatorKind::First | AggregatorKind::Last | AggregatorKind::Difference => {
+                numbered(Some("place"))
+            }
             // Interpolated integers are cut short, which may change their order.
-            Kind::Median | Kind::Percentile(..) => numbered(None),
+            AggregatorKind::Median | AggregatorKind::Percentile(..) => numbered(None),
             _ => input.to_owned(),
         };
         let integer = match has_integers {
@@ -146,11 +152,11 @@ impl Aggregator {
 
     fn of_floats(self) -> String {
         match self.kind {
-            Kind::Average => "avg(v)".to_owned(),
-            Kind::Count => "CAST(count(*) AS DOUBLE)".to_owned(),
-            Kind::Deviation => "stddev_pop(v)".to_owned(),
-            Kind::Product => "array_product(array_agg(v))".to_owned(),
-            Kind::Percentile(share, _) => {
+            AggregatorKind::Average => "avg(v)".to_owned(),
+            AggregatorKind::Count => "CAST(count(*) AS DOUBLE)".to_owned(),
+            AggregatorKind::Deviation => "stddev_pop(v)".to_owned(),
+            AggregatorKind::Product => "array_product(array_agg(v))".to_owned(),
+            AggregatorKind::Percentile(share, _) => {
                 let [low, high] = neighbours("v", share, 6);
                 format!("{low} + {} * ({high} - {low})", fraction(share, 6))
             }
@@ -160,21 +166,21 @@ impl Aggregator {
 
     fn of_integers(self) -> String {
         match self.kind {
-            Kind::Average => {
+            AggregatorKind::Average => {
                 "CASE WHEN abs(sum(v) - sum(i)) < 1e18 THEN sum(i) / count(*) END".to_owned()
             }
-            Kind::Count => "count(*)".to_owned(),
+            AggregatorKind::Count => "count(*)".to_owned(),
             // A whole deviation may have been computed a little short.
-            Kind::Deviation => {
+            AggregatorKind::Deviation => {
                 "TRY_CAST(stddev_pop(CAST(i AS DOUBLE)) * 1.000000000000004 AS BIGINT)".to_owned()
             }
-            Kind::Product => {
+            AggregatorKind::Product => {
                 let product = "array_product(array_agg(CAST(i AS DOUBLE)))";
                 format!(
                     "CASE WHEN count(*) = 1 THEN max(i) WHEN abs({product}) < 9007199254740992 THEN TRY_CAST({product} AS BIGINT) END"
                 )
             }
-            Kind::Percentile(share, method) => {
+            AggregatorKind::Percentile(share, method) => {
                 let ([low, high], fraction) =
                     (neighbours("i", share, method), fraction(share, method));
                 let estimate = format!(
@@ -188,13 +194,13 @@ impl Aggregator {
 
     fn of_either(self, value: &str) -> String {
         match self.kind {
-            Kind::Sum => format!("sum({value})"),
-            Kind::Least => format!("min({value})"),
-            Kind::Squares => format!("sum({value} * {value})"),
-            Kind::First => nth(value, "1"),
-            Kind::Last => nth(value, "total"),
-            Kind::Difference => format!("{} - {}", nth(value, "total"), nth(value, "1")),
-            Kind::Median => nth(value, "total / 2 + 1"),
+            AggregatorKind::Sum => format!("sum({value})"),
+            AggregatorKind::Least => format!("min({value})"),
+            AggregatorKind::Squares => format!("sum({value} * {value})"),
+            AggregatorKind::First => nth(value, "1"),
+            AggregatorKind::Last => nth(value, "total"),
+            AggregatorKind::Difference => format!("{} - {}", nth(value, "total"), nth(value, "1")),
+            AggregatorKind::Median => nth(value, "total / 2 + 1"),
             _ => format!("max({value})"),
         }
     }

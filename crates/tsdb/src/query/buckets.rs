@@ -46,14 +46,14 @@ pub enum Interval {
 }
 
 #[derive(Debug)]
-pub(super) enum Buckets {
+pub(super) enum TimeBuckets {
     /// From `first` to `end`, which is no bucket's.
     Even { first: i64, width: i64, end: i64 },
     /// The start of each, and the end of the last.
     Uneven(Vec<i64>),
 }
 
-impl Buckets {
+impl TimeBuckets {
     /// Those that have the times from the first of `covered` to the last, for a query of `asked`.
     pub fn new(interval: Interval, asked: [i64; 2], covered: [i64; 2], zone: Tz) -> Result<Self> {
         let even = |origin: i64, width: i64| {

@@ -3,7 +3,14 @@
 //! 1. The index picks the series, and sorts them into groups.
 //! 2. Each series is downsampled, filled and turned into rates. That result is kept as a table.
 //! 3. The points that a group has at each time are merged.
-//! 4. If that shows that some series lacks a time within its span, they are merged again with what it supplies.
+//! 4. If that shows that some series lacks a time within its span, they are merged again with interpolated values.
+//!
+//! | Step | Runs as |
+//! |---|---|
+//! | Downsample | `GROUP BY` series and bucket |
+//! | Rate | A window's `lag` |
+//! | Merge | A join with the series' groups, and `GROUP BY` group and time. Percentiles, `first` and `last` take a window before it. Only `mult` ends outside kernels. |
+//! | Interpolate | A window's `lead`, and a join that repeats each point for the times up to the next, in the kernel that merges them |
 
 mod aggregator;
 mod buckets;
@@ -14,16 +21,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use chrono_tz::Tz;
+use futures::future::BoxFuture;
 use manylane::{Session, Usage};
 use tokio::task::yield_now;
 
-use crate::filter::Test;
+use crate::filter::CompiledFilter;
 use crate::{Error, Filter, HOUR, MAX_TIME, Result, Series, Store, Value, lock, tags_of};
 pub use aggregator::Aggregator;
-use aggregator::{Kind, Supply};
-use buckets::Buckets;
+use aggregator::{AggregatorKind, Interpolation};
+use buckets::TimeBuckets;
 pub use buckets::{Interval, Unit};
-use run::Run;
+use run::QueryRun;
 
 /// What is asked of one metric.
 #[derive(Clone, Debug)]
@@ -92,7 +100,7 @@ pub struct Group {
 
 /// What the queries of one request share.
 #[derive(Debug)]
-pub struct Asking {
+pub struct QueryContext {
     /// Where their statements run.
     pub session: Session,
     /// The first time that is wanted and the last, in milliseconds.
@@ -107,6 +115,9 @@ pub struct Asking {
     pub usage: Usage,
 }
 
+/// Another name of [`QueryContext`].
+pub type Asking = QueryContext;
+
 fn too_many(what: &str, flag: &str) -> Error {
     Error::Limit(format!(
         "The answer would have more {what} than {flag} allows; ask for less, or downsample"
@@ -118,7 +129,7 @@ fn too_many_points() -> Error {
 }
 
 impl Query {
-    fn picks(&self, series: &Series, tests: &[(&str, Test)]) -> bool {
+    fn picks(&self, series: &Series, tests: &[(&str, CompiledFilter)]) -> bool {
         let is_filtered = |(name, _)| tests.iter().any(|(tag, _)| *tag == name);
         tests
             .iter()
@@ -127,17 +138,20 @@ impl Query {
     }
 
     /// The groups of `series`, in the order of their values. The members of each are in the order of their tags.
-    fn groups<'a>(&self, series: impl Iterator<Item = Member<'a>>) -> Vec<Vec<Member<'a>>> {
+    fn groups<'a>(
+        &self,
+        series: impl Iterator<Item = GroupMember<'a>>,
+    ) -> Vec<Vec<GroupMember<'a>>> {
         let tags: BTreeSet<&str> = self
             .filters
             .iter()
             .filter(|filter| filter.groups)
             .map(|filter| &*filter.tag)
             .collect();
-        let mut groups: BTreeMap<Vec<Option<&str>>, Vec<Member<'a>>> = BTreeMap::new();
+        let mut groups: BTreeMap<Vec<Option<&str>>, Vec<GroupMember<'a>>> = BTreeMap::new();
         for member in series {
             let values = match self.aggregator.kind {
-                Kind::None => vec![Some(&*member.series.key)],
+                AggregatorKind::None => vec![Some(&*member.series.key)],
                 _ => tags.iter().map(|tag| tag_of(member.series, tag)).collect(),
             };
             groups.entry(values).or_default().push(member);
@@ -153,11 +167,11 @@ impl Query {
             .map_or(Fill::None, |downsample| downsample.fill)
     }
 
-    fn supply(&self) -> Supply {
+    fn interpolation(&self) -> Interpolation {
         match self.fill() {
-            Fill::Nan | Fill::Null => Supply::Nothing,
-            _ if self.rate.is_some() => Supply::Previous,
-            _ => self.aggregator.supply,
+            Fill::Nan | Fill::Null => Interpolation::Nothing,
+            _ if self.rate.is_some() => Interpolation::Previous,
+            _ => self.aggregator.interpolation,
         }
     }
 }
@@ -170,7 +184,7 @@ fn tag_of<'a>(series: &'a Series, name: &str) -> Option<&'a str> {
 
 /// A series that takes part, as it is after step 2.
 #[derive(Clone, Copy)]
-struct Member<'a> {
+struct GroupMember<'a> {
     series: &'a Series,
     /// Its first time and its last.
     span: [i64; 2],
@@ -180,14 +194,27 @@ struct Member<'a> {
 }
 
 impl Store {
-    /// The answer to `query`, which is taken from what `asking` has left. It computes on the calling task too.
+    /// The answer to `query`, which counts against the limits in `context`. It computes on the calling task too.
     ///
     /// # Errors
     /// If the metric is unknown, or the answer too large.
-    pub async fn query(&self, query: &Query, asking: &mut Asking) -> Result<Vec<Group>> {
+    pub async fn query(&self, query: &Query, context: &mut QueryContext) -> Result<Vec<Group>> {
+        self.boxed_query(query, context).await
+    }
+
+    /// Boxed, so that the query's code is compiled in this crate and not in each caller's.
+    fn boxed_query<'a>(
+        &'a self,
+        query: &'a Query,
+        context: &'a mut QueryContext,
+    ) -> BoxFuture<'a, Result<Vec<Group>>> {
+        Box::pin(self.run_query(query, context))
+    }
+
+    async fn run_query(&self, query: &Query, context: &mut QueryContext) -> Result<Vec<Group>> {
         if query
             .downsample
-            .is_some_and(|downsample| downsample.aggregator.kind == Kind::None)
+            .is_some_and(|downsample| downsample.aggregator.kind == AggregatorKind::None)
         {
             return Err(Error::Invalid(
                 "cannot use the NONE aggregator for downsampling".to_owned(),
@@ -199,7 +226,7 @@ impl Store {
             yield_now().await;
         }
         let mut series = lock(&self.state).index.candidates(&query.metric, &tests)?;
-        let times = asking.times.map(|time| time.clamp(0, MAX_TIME + 1));
+        let times = context.times.map(|time| time.clamp(0, MAX_TIME + 1));
         // Points in the same hours as the ends feed interpolation and rates.
         let covered = match query.fill() {
             Fill::None => [times[0] / HOUR * HOUR, times[1] / HOUR * HOUR + HOUR - 1],
@@ -207,17 +234,17 @@ impl Store {
         };
         let buckets = query
             .downsample
-            .map(|downsample| Buckets::new(downsample.interval, times, covered, asking.zone))
+            .map(|downsample| TimeBuckets::new(downsample.interval, times, covered, context.zone))
             .transpose()?;
         let grid = buckets.as_ref().filter(|_| query.fill() != Fill::None);
         let grid = grid
             .map(|buckets| {
                 buckets
-                    .labels_from(times[0], asking.points_left)
+                    .labels_from(times[0], context.points_left)
                     .ok_or_else(too_many_points)
             })
             .transpose()?;
-        let [first, last] = buckets.as_ref().map_or(covered, Buckets::times);
+        let [first, last] = buckets.as_ref().map_or(covered, TimeBuckets::times);
         let read = [first.max(self.cutoff()), last];
         series.retain(|series| {
             series.first <= read[1] && read[0] <= series.last && query.picks(series, &tests)
@@ -227,14 +254,14 @@ impl Store {
             return Ok(Vec::new());
         }
         let points = self.points(&series, read)?;
-        let mut run = Run {
+        let mut run = QueryRun {
             input: sql::points(points.has_other_times.then_some(read)),
             tables: vec![("points", Arc::new(points))],
             has_integers: true,
             memory: self.memory.new_empty(),
             times,
             query,
-            asking,
+            context,
         };
         if let Some((downsample, buckets)) = query.downsample.zip(buckets) {
             run.downsample(downsample.aggregator, &buckets).await?;
@@ -264,8 +291,8 @@ impl Store {
                     .collect();
             }
         }
-        asking.series_left -= answer.len();
-        asking.points_left -= answer.iter().map(|group| group.points.len()).sum::<usize>();
+        context.series_left -= answer.len();
+        context.points_left -= answer.iter().map(|group| group.points.len()).sum::<usize>();
         Ok(answer)
     }
 }

@@ -15,16 +15,16 @@ use futures::TryStreamExt;
 use manylane::{Piece, Pieces};
 
 use super::{
-    Aggregator, Asking, Buckets, Fill, Group, Member, Query, Rate, Supply, sql, too_many,
-    too_many_points,
+    Aggregator, Fill, Group, GroupMember, Interpolation, Query, QueryContext, Rate, TimeBuckets,
+    sql, too_many, too_many_points,
 };
 use crate::block::BATCH_ROWS;
 use crate::{Result, Series, Value, tags_of};
 
 /// A query under way.
-pub(super) struct Run<'a> {
+pub(super) struct QueryRun<'a> {
     pub query: &'a Query,
-    pub asking: &'a mut Asking,
+    pub context: &'a mut QueryContext,
     pub times: [i64; 2],
     pub tables: Vec<(&'static str, Arc<dyn TableProvider>)>,
     /// The statement that gives each series' points, as they are so far.
@@ -33,13 +33,13 @@ pub(super) struct Run<'a> {
     pub memory: MemoryReservation,
 }
 
-impl Run<'_> {
+impl QueryRun<'_> {
     async fn each(
         &mut self,
         sql: &str,
         mut take: impl FnMut(RecordBatch, &MemoryReservation) -> Result<()>,
     ) -> Result<()> {
-        let mut rows = self.asking.session.sql_on(sql, &self.tables).await?;
+        let mut rows = self.context.session.sql_on(sql, &self.tables).await?;
         let ended = async {
             while let Some(batch) = rows.try_next().await? {
                 take(batch, &self.memory)?;
@@ -47,7 +47,7 @@ impl Run<'_> {
             Ok(())
         };
         let ended = ended.await;
-        self.asking.usage.add(&rows.usage());
+        self.context.usage.add(&rows.usage());
         ended
     }
 
@@ -104,7 +104,11 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub async fn downsample(&mut self, aggregator: Aggregator, buckets: &Buckets) -> Result<()> {
+    pub async fn downsample(
+        &mut self,
+        aggregator: Aggregator,
+        buckets: &TimeBuckets,
+    ) -> Result<()> {
         let (width, slots) = buckets.slots()?;
         let sql = sql::downsample(
             &self.input,
@@ -130,7 +134,7 @@ impl Run<'_> {
         let (query, members) = (self.query, self.members(series).await?);
         let ids = Int32Array::from_iter_values(members.iter().map(|member| member.series.id));
         let len = grid.len().saturating_sub(query.rate.is_some().into());
-        if query.groups(members.into_iter()).len() * len > self.asking.points_left {
+        if query.groups(members.into_iter()).len() * len > self.context.points_left {
             return Err(too_many_points());
         }
         if query.fill() == Fill::Zero || query.rate.is_some() {
@@ -151,7 +155,7 @@ impl Run<'_> {
     }
 
     /// Those of `series` whose spans reach into the times that are wanted.
-    pub async fn members<'a>(&mut self, series: &'a [Series]) -> Result<Vec<Member<'a>>> {
+    pub async fn members<'a>(&mut self, series: &'a [Series]) -> Result<Vec<GroupMember<'a>>> {
         let by_id: HashMap<i64, &Series> = series
             .iter()
             .map(|series| (series.id.into(), series))
@@ -163,7 +167,7 @@ impl Run<'_> {
             for row in
                 (0..ids.len()).filter(|&row| firsts[row] <= times[1] && times[0] <= lasts[row])
             {
-                members.extend(by_id.get(&ids[row]).map(|series| Member {
+                members.extend(by_id.get(&ids[row]).map(|series| GroupMember {
                     series,
                     span: [firsts[row], lasts[row]],
                     len: lens[row] as usize,
@@ -179,18 +183,19 @@ impl Run<'_> {
     }
 
     /// Steps 3 and 4.
-    pub async fn merge(&mut self, groups: &[Vec<Member<'_>>]) -> Result<Vec<Group>> {
-        let longest =
-            |members: &[Member<'_>]| members.iter().map(|member| member.len).max().unwrap_or(0);
-        let groups: Vec<&[Member<'_>]> = groups
+    pub async fn merge(&mut self, groups: &[Vec<GroupMember<'_>>]) -> Result<Vec<Group>> {
+        let longest = |members: &[GroupMember<'_>]| {
+            members.iter().map(|member| member.len).max().unwrap_or(0)
+        };
+        let groups: Vec<&[GroupMember<'_>]> = groups
             .iter()
             .map(Vec::as_slice)
             .filter(|members| longest(members) > 0)
             .collect();
-        if groups.len() > self.asking.series_left {
+        if groups.len() > self.context.series_left {
             return Err(too_many("series", "--max-answer-series"));
         }
-        if groups.iter().map(|members| longest(members)).sum::<usize>() > self.asking.points_left {
+        if groups.iter().map(|members| longest(members)).sum::<usize>() > self.context.points_left {
             return Err(too_many_points());
         }
         let mut answer: Vec<Group> = groups.iter().map(|members| described(members)).collect();
@@ -201,7 +206,7 @@ impl Run<'_> {
         self.merge_into(&mut answer, &sql::grouped(&self.input, self.times))
             .await?;
 
-        let lacks = |member: &Member<'_>, group: &Group| {
+        let lacks = |member: &GroupMember<'_>, group: &Group| {
             let before = |time: i64| group.points.partition_point(|point| point.0 < time);
             before(member.span[1] + 1) - before(member.span[0]) - member.len
         };
@@ -209,8 +214,9 @@ impl Run<'_> {
             .iter()
             .zip(&answer)
             .flat_map(|(members, group)| members.iter().map(|member| lacks(member, group)));
-        let (most_lacking, supply) = (lacking.max().unwrap_or(0), self.query.supply());
-        if most_lacking > 0 && supply != Supply::Nothing {
+        let (most_lacking, interpolation) =
+            (lacking.max().unwrap_or(0), self.query.interpolation());
+        if most_lacking > 0 && interpolation != Interpolation::Nothing {
             self.put_members(&groups, &answer)?;
             let times = || {
                 (0..).zip(&answer).flat_map(|(number, group)| {
@@ -238,14 +244,14 @@ impl Run<'_> {
             )?;
             self.merge_into(
                 &mut answer,
-                &sql::supplied(&self.input, self.times, supply, self.has_integers),
+                &sql::interpolated(&self.input, self.times, interpolation, self.has_integers),
             )
             .await?;
         }
         Ok(answer)
     }
 
-    fn put_members(&mut self, groups: &[&[Member<'_>]], answer: &[Group]) -> Result<()> {
+    fn put_members(&mut self, groups: &[&[GroupMember<'_>]], answer: &[Group]) -> Result<()> {
         let (mut rows, mut low) = (Vec::new(), 0);
         for (number, (members, group)) in (0..).zip(groups.iter().zip(answer)) {
             let high = low + group.points.len() as i64;
@@ -276,7 +282,7 @@ impl Run<'_> {
     /// Gives the groups of `answer` the points that the aggregator makes of `rows`.
     async fn merge_into(&mut self, answer: &mut [Group], rows: &str) -> Result<()> {
         answer.iter_mut().for_each(|group| group.points.clear());
-        let mut left = self.asking.points_left;
+        let mut left = self.context.points_left;
         let take = |batch: RecordBatch, _: &MemoryReservation| {
             left = left
                 .checked_sub(batch.num_rows())
@@ -329,7 +335,7 @@ fn integers_of(batch: &RecordBatch, column: usize) -> &[i64] {
 }
 
 /// A group without points.
-fn described(members: &[Member<'_>]) -> Group {
+fn described(members: &[GroupMember<'_>]) -> Group {
     let mut values: BTreeMap<&str, Option<&str>> = BTreeMap::new();
     for (tag, value) in members
         .iter()

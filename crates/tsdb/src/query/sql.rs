@@ -2,7 +2,7 @@
 //!
 //! Each step reads and gives rows of a `series`, a time `t`, a float `v` and perhaps an integer `i`.
 
-use super::aggregator::Supply;
+use super::aggregator::Interpolation;
 use super::{Aggregator, Rate};
 use crate::point::MAX_BASE;
 
@@ -105,22 +105,22 @@ pub(super) fn grouped(input: &str, [first, last]: [i64; 2]) -> String {
     )
 }
 
-/// The same, with what each series supplies at its group's other times.
+/// The same, with each series' interpolated values at its group's other times.
 ///
 /// The table `times` numbers those as `n`, and `members` has the range of each group's, from `low` to before `high`.
 /// A point stands for the `gap` times from its own to the next point's. So it is joined to that many rows of `steps`,
-/// which has the numbers `step` below two to the power of each `size`. That takes no more than twice the turns that
+/// which has the numbers `step` below two to the power of each `size`. That takes no more than twice the iterations that
 /// are needed, and the kernel that makes a row merges it at once.
-pub(super) fn supplied(
+pub(super) fn interpolated(
     input: &str,
     [first, last]: [i64; 2],
-    supply: Supply,
+    interpolation: Interpolation,
     has_integers: bool,
 ) -> String {
     let next = |name: &str| format!("lead({name}) OVER (PARTITION BY place ORDER BY t)");
     let (t1, v1, i1, n1) = (next("t"), next("v"), next("i"), next("n"));
-    let (value, integer) = match supply {
-        Supply::Linear => {
+    let (value, integer) = match interpolation {
+        Interpolation::Linear => {
             // In two parts, so that only times and remainders are multiplied.
             let (rise, run, passed) = ("(i1 - i0)", "(t1 - t0)", "(t - t0)");
             let integer =
@@ -132,11 +132,11 @@ pub(super) fn supplied(
                 format!("CASE WHEN {is_safe} THEN {integer} END"),
             )
         }
-        Supply::Zero => (
+        Interpolation::Zero => (
             "0".to_owned(),
             "CASE WHEN i0 IS NOT NULL THEN 0 END".to_owned(),
         ),
-        Supply::Previous | Supply::Nothing => ("v0".to_owned(), "i0".to_owned()),
+        Interpolation::Previous | Interpolation::Nothing => ("v0".to_owned(), "i0".to_owned()),
     };
     let [own, ends, integer] = match has_integers {
         true => [

@@ -1,4 +1,14 @@
-//! An open folder: its state in memory, and the way in for points.
+//! An open folder: its state in memory, and the write path.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `seal` | The background threads, which sync the log and move points from it to files |
+//! | `scan` | The points of selected series, as a table for the engine |
+//! | `tables` | `tsdb.points` and `tsdb.series` |
+
+mod scan;
+mod seal;
+mod tables;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
@@ -6,20 +16,20 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use foldhash::HashMap;
 use manylane::Session;
 
-use crate::disk::{self, Folder, Log, Record, Sealed};
+use crate::disk::{self, Log, LogRecord, SealedFile, StoreFolder};
 use crate::head::Head;
-use crate::index::Index;
-use crate::point::Row;
-use crate::seal::Frozen;
-use crate::{Batch, Error, Names, Options, Result, Series, lock, now, tables};
+use crate::index::SeriesIndex;
+use crate::point::PointRow;
+use crate::{Batch, Error, Names, Options, Result, Series, lock, now};
+use seal::FrozenHead;
 
 /// The series of one folder, which is locked while this lives. Any thread may use it, and its functions that are not
 /// `async` may block.
 #[derive(Debug)]
 pub struct Store {
     pub(crate) options: Options,
-    pub(crate) folder: Arc<Folder>,
-    pub(crate) state: Mutex<State>,
+    pub(crate) folder: Arc<StoreFolder>,
+    pub(crate) state: Mutex<StoreState>,
     /// Tells of a head that is full, a seal that has ended, and the end of the store.
     pub(crate) changed: Condvar,
     /// What the reservations of files in memory are made from.
@@ -28,15 +38,15 @@ pub struct Store {
 }
 
 #[derive(Debug)]
-pub(crate) struct State {
-    pub index: Index,
+pub(crate) struct StoreState {
+    pub index: SeriesIndex,
     pub log: Arc<Log>,
     pub head: Head,
     /// The head before that one, until it has been sealed.
-    pub frozen: Option<Arc<Frozen>>,
+    pub frozen: Option<Arc<FrozenHead>>,
     /// Why the last seal failed, if it did.
     pub failure: Option<String>,
-    pub files: Vec<Arc<Sealed>>,
+    pub files: Vec<Arc<SealedFile>>,
     pub is_closed: bool,
     points_written: u64,
 }
@@ -68,14 +78,14 @@ impl Store {
     /// # Errors
     /// If the folder is in use, has a later format, or has a damaged file.
     pub fn open(options: Options, session: &Session) -> Result<Arc<Self>> {
-        let (folder, manifest) = Folder::open(&options.folder)?;
+        let (folder, manifest) = StoreFolder::open(&options.folder)?;
         let series = manifest
             .series
             .as_ref()
             .map(|file| disk::read_series(&folder, file))
             .transpose()?;
         let (mut index, mut head) = (
-            Index::new(series.unwrap_or_default(), manifest.next_series),
+            SeriesIndex::new(series.unwrap_or_default(), manifest.next_series),
             Head::default(),
         );
         let log = disk::replay(&folder, manifest.log, |record| {
@@ -84,11 +94,11 @@ impl Store {
         folder.tidy(&manifest)?;
         folder.clear_spare()?;
         let folder = Arc::new(folder);
-        let state = State {
+        let state = StoreState {
             files: manifest
                 .points
                 .into_iter()
-                .map(|entry| Arc::new(Sealed::new(entry, &folder)))
+                .map(|entry| Arc::new(SealedFile::new(entry, &folder)))
                 .collect(),
             log: Arc::new(log),
             frozen: None,
@@ -132,8 +142,8 @@ impl Store {
     /// # Errors
     /// If the disk is full or fails.
     pub fn write(&self, batch: &Batch, is_durable: bool) -> Result<Vec<(usize, String)>> {
-        let mut state = self.with_room()?;
-        let State {
+        let mut state = self.wait_for_head_space()?;
+        let StoreState {
             index,
             head,
             log,
@@ -141,7 +151,7 @@ impl Store {
             ..
         } = &mut *state;
         let (cutoff, mut refused, mut new) = (self.cutoff(), Vec::new(), HashMap::default());
-        let mut record = Record {
+        let mut record = LogRecord {
             series: Vec::new(),
             rows: Vec::with_capacity(batch.len()),
         };
@@ -164,7 +174,7 @@ impl Store {
                 }
             };
             match series {
-                Ok(series) => record.rows.push(Row {
+                Ok(series) => record.rows.push(PointRow {
                     series,
                     time,
                     value,
@@ -190,8 +200,8 @@ impl Store {
     }
 
     /// Waits for the seal while the head is full.
-    fn with_room(&self) -> Result<MutexGuard<'_, State>> {
-        let is_full = |state: &State| state.head.written >= self.options.seal_points;
+    fn wait_for_head_space(&self) -> Result<MutexGuard<'_, StoreState>> {
+        let is_full = |state: &StoreState| state.head.written >= self.options.seal_points;
         let state = self.changed.wait_while(lock(&self.state), |state| {
             is_full(state) && state.failure.is_none() && !state.is_closed
         });
@@ -229,7 +239,7 @@ impl Store {
     /// How much it has now.
     pub fn counts(&self) -> Counts {
         let state = lock(&self.state);
-        let sum = |of: fn(&Sealed) -> u64| state.files.iter().map(|file| of(file)).sum();
+        let sum = |of: fn(&SealedFile) -> u64| state.files.iter().map(|file| of(file)).sum();
         Counts {
             series: state.index.len() as u64,
             points_written: state.points_written,
@@ -253,7 +263,7 @@ impl Store {
 }
 
 /// Returns whether each point's series is known.
-fn apply(index: &mut Index, head: &mut Head, record: Record) -> bool {
+fn apply(index: &mut SeriesIndex, head: &mut Head, record: LogRecord) -> bool {
     record
         .series
         .into_iter()

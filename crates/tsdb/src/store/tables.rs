@@ -25,10 +25,11 @@ use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
 use manylane::{Piece, Pieces};
 
+use super::Store;
 use crate::block::BATCH_ROWS;
 use crate::disk::{SERIES, series_batch};
 use crate::point::MAX_BASE;
-use crate::{MAX_TIME, Series, Store};
+use crate::{MAX_TIME, Series};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -36,30 +37,30 @@ pub(crate) fn register(store: &Arc<Store>, session: &manylane::Session) -> Resul
     let tables = MemorySchemaProvider::new();
     tables.register_table(
         "series".to_owned(),
-        Arc::new(Table {
+        Arc::new(StoreTable {
             store: Arc::downgrade(store),
             has_points: false,
         }),
     )?;
     tables.register_table(
         "points".to_owned(),
-        Arc::new(Table {
+        Arc::new(StoreTable {
             store: Arc::downgrade(store),
             has_points: true,
         }),
     )?;
     if let Some(catalog) = session.context().catalog("datafusion") {
-        catalog.register_schema("tsdb", Arc::new(Fixed(tables)))?;
+        catalog.register_schema("tsdb", Arc::new(ReadOnlySchema(tables)))?;
     }
     Ok(())
 }
 
 /// A schema whose tables cannot be dropped or added to.
 #[derive(Debug)]
-struct Fixed(MemorySchemaProvider);
+struct ReadOnlySchema(MemorySchemaProvider);
 
 #[async_trait]
-impl SchemaProvider for Fixed {
+impl SchemaProvider for ReadOnlySchema {
     fn table_names(&self) -> Vec<String> {
         self.0.table_names()
     }
@@ -74,13 +75,13 @@ impl SchemaProvider for Fixed {
 }
 
 #[derive(Debug)]
-struct Table {
+struct StoreTable {
     store: Weak<Store>,
     has_points: bool,
 }
 
 #[async_trait]
-impl TableProvider for Table {
+impl TableProvider for StoreTable {
     fn schema(&self) -> SchemaRef {
         if !self.has_points {
             return SERIES.clone();

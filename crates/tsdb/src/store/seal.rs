@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::block::{BATCH_ROWS, Block, batches};
-use crate::disk::{Log, Manifest, Sealed, write_points, write_series};
+use super::{Store, StoreState};
+use crate::block::{BATCH_ROWS, PointBlock, batches};
+use crate::disk::{Log, Manifest, SealedFile, write_points, write_series};
 use crate::head::Head;
-use crate::point::Row;
-use crate::store::State;
-use crate::{DAY, Error, Result, Series, Store, lock};
+use crate::point::PointRow;
+use crate::{DAY, Error, Result, Series, lock};
 
 /// Half of the time in which an unacknowledged point is promised to reach the disk.
 const SYNC_EVERY: Duration = Duration::from_millis(500);
@@ -26,7 +26,7 @@ const BLOCK_ROWS: usize = 1 << 20;
 
 /// A head that takes no more points, and what else a seal must store.
 #[derive(Debug)]
-pub(crate) struct Frozen {
+pub(crate) struct FrozenHead {
     pub head: Head,
     /// With those that expire, to which the next log may yet add.
     series: Vec<Series>,
@@ -38,7 +38,7 @@ pub(crate) struct Frozen {
 }
 
 /// A staged file, and its blocks if they are at hand.
-type Made = (Arc<Sealed>, Option<Vec<Arc<Block>>>);
+type StagedFile = (Arc<SealedFile>, Option<Vec<Arc<PointBlock>>>);
 
 impl Store {
     pub(crate) fn start(self: &Arc<Self>) -> Result<()> {
@@ -70,7 +70,7 @@ impl Store {
             .for_each(|thread| drop(thread.join()));
         let log = lock(&self.state).log.clone();
         log.sync()?;
-        let has_points = |state: &State| state.frozen.is_some() || state.head.written > 0;
+        let has_points = |state: &StoreState| state.frozen.is_some() || state.head.written > 0;
         while has_points(&lock(&self.state)) {
             self.seal()?;
         }
@@ -78,7 +78,7 @@ impl Store {
     }
 
     /// Returns whether the store is still open.
-    fn wait(&self, most: Duration, is_due: impl Fn(&State) -> bool) -> bool {
+    fn wait(&self, most: Duration, is_due: impl Fn(&StoreState) -> bool) -> bool {
         let waited = self
             .changed
             .wait_timeout_while(lock(&self.state), most, |state| {
@@ -91,7 +91,9 @@ impl Store {
         let mut has_failed = false;
         while self.wait(SYNC_EVERY, |_| false) {
             let log = lock(&self.state).log.clone();
-            let synced = log.sync().and_then(|()| lock(&self.state).log.vouch());
+            let synced = log
+                .sync()
+                .and_then(|()| lock(&self.state).log.confirm_sync());
             if let (Err(error), false) = (&synced, has_failed) {
                 tracing::error!(%error, "cannot sync the log");
             }
@@ -100,7 +102,7 @@ impl Store {
     }
 
     fn keep_sealing(&self) {
-        let is_full = |state: &State| state.head.written >= self.options.seal_points;
+        let is_full = |state: &StoreState| state.head.written >= self.options.seal_points;
         // One file at a time, so that a seal need not wait for all.
         let mut is_loading = true;
         while self.wait(
@@ -129,15 +131,15 @@ impl Store {
                     tracing::error!(%error, "cannot seal");
                 }
                 self.changed.notify_all();
-                self.make_room(start);
+                self.free_disk_space(start);
                 self.wait(RETRY_AFTER, |_| false);
             }
             is_loading = (is_loading || is_due) && self.load_one();
         }
     }
 
-    /// Empties the files of the days before `start`, since a full disk has no room for a manifest without them.
-    fn make_room(&self, start: i64) {
+    /// Empties the files of the days before `start`, since a full disk has no space for a manifest without them.
+    fn free_disk_space(&self, start: i64) {
         let files = lock(&self.state).files.clone();
         for file in files.iter().filter(|file| file.entry.times[1] < start) {
             if self.folder.expire(&file.entry.file.name).is_ok() {
@@ -152,7 +154,7 @@ impl Store {
         self.cutoff() / DAY * DAY
     }
 
-    fn freeze(&self) -> Result<Arc<Frozen>> {
+    fn freeze(&self) -> Result<Arc<FrozenHead>> {
         // Most of it is synced before writers have to wait.
         let log = lock(&self.state).log.clone();
         log.sync()?;
@@ -163,7 +165,7 @@ impl Store {
         log.sync()?;
         state.log = Arc::new(Log::create(&self.folder, log.number + 1)?);
         state.head.close();
-        let frozen = Arc::new(Frozen {
+        let frozen = Arc::new(FrozenHead {
             head: std::mem::take(&mut state.head),
             series: state.index.all().cloned().collect(),
             next_series: state.index.next_id,
@@ -180,22 +182,22 @@ impl Store {
         let old = lock(&self.state).files.clone();
         let mut series = frozen.series.clone();
         series.sort_unstable_by(|a, b| (a.metric(), a.id).cmp(&(b.metric(), b.id)));
-        let made = Sealing::new(self, &frozen, &series).files(&old)?;
+        let staged = SealAttempt::new(self, &frozen, &series).files(&old)?;
         let manifest = Manifest {
             log: frozen.log,
             next_series: frozen.next_series,
             series: Some(write_series(&self.folder, frozen.log, &series)?),
-            points: made.iter().map(|(file, _)| file.entry.clone()).collect(),
+            points: staged.iter().map(|(file, _)| file.entry.clone()).collect(),
         };
         self.folder.commit(&manifest)?;
-        let files: Vec<_> = made.iter().map(|(file, _)| file.clone()).collect();
+        let files: Vec<_> = staged.iter().map(|(file, _)| file.clone()).collect();
         let kept: foldhash::HashSet<_> = files.iter().map(Arc::as_ptr).collect();
         for file in old.iter().filter(|file| !kept.contains(&Arc::as_ptr(file))) {
             file.retire();
             file.hold(None);
         }
         let wanted = self.wanted_in_memory(&files);
-        for (file, blocks) in made {
+        for (file, blocks) in staged {
             if let Some(blocks) =
                 blocks.filter(|_| wanted.iter().any(|wanted| Arc::ptr_eq(wanted, &file)))
             {
@@ -216,7 +218,7 @@ impl Store {
     }
 
     /// The newest of `files` that fit. The others leave memory.
-    fn wanted_in_memory(&self, files: &[Arc<Sealed>]) -> Vec<Arc<Sealed>> {
+    fn wanted_in_memory(&self, files: &[Arc<SealedFile>]) -> Vec<Arc<SealedFile>> {
         const ROW_BYTES: usize = 21;
         let (mut files, mut total) = (files.to_vec(), 0);
         files.sort_by_key(|file| Reverse(file.entry.times[1]));
@@ -230,14 +232,14 @@ impl Store {
         files
     }
 
-    /// Returns whether the pool had room.
-    fn hold(&self, file: &Sealed, blocks: Vec<Arc<Block>>) -> bool {
+    /// Returns whether the memory pool had space.
+    fn hold(&self, file: &SealedFile, blocks: Vec<Arc<PointBlock>>) -> bool {
         let reservation = self.memory.new_empty();
-        let has_room = reservation
+        let is_reserved = reservation
             .try_grow(blocks.iter().map(|block| block.len_bytes()).sum())
             .is_ok();
-        file.hold(has_room.then_some((blocks, reservation)));
-        has_room
+        file.hold(is_reserved.then_some((blocks, reservation)));
+        is_reserved
     }
 
     /// Reads the newest file that should be in memory and is not. Returns whether it did.
@@ -257,31 +259,31 @@ impl Store {
 }
 
 /// One attempt to seal a frozen head. A file that it has staged is removed if it is dropped before the commit.
-struct Sealing<'a> {
+struct SealAttempt<'a> {
     store: &'a Store,
-    frozen: &'a Frozen,
+    frozen: &'a FrozenHead,
     by_id: HashMap<i32, &'a Series>,
     /// The place of each series in the order of a file.
     ranks: HashMap<i32, u32>,
-    made: Vec<Made>,
+    staged: Vec<StagedFile>,
 }
 
-impl<'a> Sealing<'a> {
+impl<'a> SealAttempt<'a> {
     /// `series` are in the order of a file.
-    fn new(store: &'a Store, frozen: &'a Frozen, series: &'a [Series]) -> Self {
+    fn new(store: &'a Store, frozen: &'a FrozenHead, series: &'a [Series]) -> Self {
         Self {
             store,
             frozen,
             by_id: series.iter().map(|series| (series.id, series)).collect(),
             ranks: series.iter().map(|series| series.id).zip(0..).collect(),
-            made: Vec::new(),
+            staged: Vec::new(),
         }
     }
 
     /// The files that there will be, in the place of `old`.
-    fn files(mut self, old: &[Arc<Sealed>]) -> Result<Vec<Made>> {
+    fn files(mut self, old: &[Arc<SealedFile>]) -> Result<Vec<StagedFile>> {
         let (head, start) = (&self.frozen.head, self.frozen.start);
-        let mut days: BTreeMap<i64, (Vec<Row>, Vec<&Arc<Sealed>>)> = BTreeMap::new();
+        let mut days: BTreeMap<i64, (Vec<PointRow>, Vec<&Arc<SealedFile>>)> = BTreeMap::new();
         for row in head.rows().filter(|row| row.time >= start) {
             days.entry(row.time / DAY).or_default().0.push(row);
         }
@@ -293,7 +295,7 @@ impl<'a> Sealing<'a> {
         }
         let mut late: Vec<i64> = head.late.keys().map(|&(_, time)| time).collect();
         late.sort_unstable();
-        let is_kept = |row: &Row| !head.late.contains_key(&(row.series, row.time));
+        let is_kept = |row: &PointRow| !head.late.contains_key(&(row.series, row.time));
         for (mut rows, mut files) in days.into_values() {
             files.sort_by_key(|file| file.entry.rows);
             for file in files {
@@ -312,40 +314,40 @@ impl<'a> Sealing<'a> {
                 if is_merged {
                     rows.extend(all().filter(is_kept));
                 } else if all().all(|row| is_kept(&row)) {
-                    self.made.push((file.clone(), None));
+                    self.staged.push((file.clone(), None));
                 } else {
                     self.write(all().filter(is_kept).collect())?;
                 }
             }
             self.write(rows)?;
         }
-        Ok(self.made)
+        Ok(self.staged)
     }
 
     /// Stages a file of `rows`, which are of one day.
-    fn write(&mut self, rows: Vec<Row>) -> Result<()> {
+    fn write(&mut self, rows: Vec<PointRow>) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
         let (store, blocks) = (self.store, self.blocks(&self.sorted(rows)));
-        let label = format!("{}.{}", self.frozen.log, self.made.len());
-        let file = Sealed::new(
+        let label = format!("{}.{}", self.frozen.log, self.staged.len());
+        let file = SealedFile::new(
             write_points(&store.folder, &label, &blocks, &self.by_id)?,
             &store.folder,
         );
         // A seal of late points may rewrite more than memory holds.
         let at_hand: usize = self
-            .made
+            .staged
             .iter()
-            .filter(|made| made.1.is_some())
-            .map(|made| made.0.entry.rows)
+            .filter(|staged| staged.1.is_some())
+            .map(|staged| staged.0.entry.rows)
             .sum();
-        self.made
+        self.staged
             .push((Arc::new(file), (at_hand < MERGED_ROWS).then_some(blocks)));
         Ok(())
     }
 
-    fn sorted(&self, mut rows: Vec<Row>) -> Vec<Row> {
+    fn sorted(&self, mut rows: Vec<PointRow>) -> Vec<PointRow> {
         if rows.len() < self.ranks.len() / 16 {
             rows.sort_unstable_by_key(|row| (self.ranks[&row.series], row.time));
             return rows;
@@ -368,8 +370,8 @@ impl<'a> Sealing<'a> {
     }
 
     /// A metric with many points has blocks of its own, which a query can take whole.
-    fn blocks(&self, rows: &[Row]) -> Vec<Arc<Block>> {
-        let metric = |row: &Row| self.by_id[&row.series].metric();
+    fn blocks(&self, rows: &[PointRow]) -> Vec<Arc<PointBlock>> {
+        let metric = |row: &PointRow| self.by_id[&row.series].metric();
         let (mut parts, mut start, mut end) = (Vec::new(), 0, 0);
         for run in rows.chunk_by(|a, b| a.series == b.series || metric(a) == metric(b)) {
             if run.len().max(end - start) >= 2 * BATCH_ROWS {
@@ -378,9 +380,9 @@ impl<'a> Sealing<'a> {
             end += run.len();
         }
         parts.push(&rows[start..]);
-        let block = |rows: &[Row]| {
+        let block = |rows: &[PointRow]| {
             let metrics = [&rows[0], &rows[rows.len() - 1]].map(|row| metric(row).into());
-            Arc::new(Block::new(batches(rows), Some(metrics)))
+            Arc::new(PointBlock::new(batches(rows), Some(metrics)))
         };
         parts
             .into_iter()
