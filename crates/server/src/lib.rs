@@ -1,26 +1,34 @@
-//! Serves one manylane [`Session`] to PostgreSQL clients, each as a guest of it, and its time series to OpenTSDB's.
+//! Serves one manylane [`Session`] to PostgreSQL clients, and its time series to OpenTSDB's.
 //!
-//! Sockets are served on the caller's runtime, and statements run on another. So a health check or a cancellation
-//! is heard however busy the cores are.
+//! Each PostgreSQL connection has a *connection session*, from [`manylane::Host`]: it shares the catalog, the functions
+//! and the memory pool, and has settings of its own. The engine, not the server, enforces its [`Access`], since only
+//! the plan tells which files a statement uses.
+//!
+//! Sockets are served on the caller's runtime, and statements run on another, the *compute runtime*. So a health check
+//! or a cancellation is heard however busy the cores are.
+//!
+//! pgwire has the messages, TLS and SCRAM, and datafusion-postgres the tables of `pg_catalog`. Their loop and their
+//! handlers are not used: they cannot limit a message or stop a statement whose rows are flowing, and they would parse
+//! another dialect.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `listener` | Accepts connections, and drains them at the end |
 //! | `pg`, `opentsdb` | One connection of each protocol |
-//! | `patience` | Keeps a long join from holding up other statements |
 //! | `catalog` | `pg_catalog`, and the queries that clients send to it |
 //! | `tls` | The certificate, for both |
 //! | `types` | Values on the wire |
 //! | `metrics` | The health check and the counters, over HTTP |
+//! | `upstream` | Corrections of DataFusion and datafusion-postgres |
 
 mod catalog;
 mod listener;
 mod metrics;
 mod opentsdb;
-mod patience;
 mod pg;
 mod tls;
 mod types;
+mod upstream;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

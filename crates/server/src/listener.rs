@@ -6,28 +6,29 @@ use std::time::Duration;
 
 use datafusion::common::{Result, config_datafusion_err, config_err};
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use manylane::Session;
 use manylane_tsdb::Store;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 
-use crate::metrics::{self, Metrics};
-use crate::pg::{self, Door, Shared};
+use crate::metrics::{self, ServerMetrics};
+use crate::pg::{self, Authenticator, PgState};
 use crate::{Config, catalog, opentsdb, tls};
 
 /// The sockets beyond the limit on connections, for those that log in or only cancel a statement.
 const SPARE_SOCKETS: usize = 64;
 
-/// A client whose machine has vanished is looked for after this long, so that it does not keep its seat.
+/// A client whose machine has vanished is probed after this long, so that it does not keep its permit.
 const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 /// A server whose addresses are bound. Clients wait until it [runs](Self::run).
 pub struct Server {
     config: Config,
-    door: Door,
+    authenticator: Authenticator,
     pg: Option<Port>,
     tsdb: Option<Port>,
     http: Option<TcpListener>,
@@ -80,7 +81,16 @@ impl Server {
     /// # Errors
     /// If an address is taken, or needs a password, or the files for TLS cannot be used.
     pub async fn bind(config: Config) -> Result<Self> {
-        let (door, advice) = (Door::new(&config)?, Some("--password-file"));
+        Self::boxed_bind(config).await
+    }
+
+    /// Boxed, so that its code is compiled in this crate and not in the caller's.
+    fn boxed_bind(config: Config) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::bind_ports(config))
+    }
+
+    async fn bind_ports(config: Config) -> Result<Self> {
+        let (authenticator, advice) = (Authenticator::new(&config)?, Some("--password-file"));
         let (mut pg, mut tsdb, mut http) = (None, None, None);
         if let Some(address) = config.pg {
             pg = Some(Port::new(
@@ -100,7 +110,7 @@ impl Server {
         }
         Ok(Self {
             config,
-            door,
+            authenticator,
             pg,
             tsdb,
             http,
@@ -119,15 +129,44 @@ impl Server {
         compute: Handle,
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
+        let (running, stopped) = oneshot::channel();
+        let mut serving = self.boxed_serve(session, store, compute, stopped);
+        tokio::select! {
+            biased;
+            ended = &mut serving => return ended,
+            () = stop => drop(running),
+        }
+        serving.await
+    }
+
+    /// Boxed and not generic, so that the whole server is compiled in this crate and not in the caller's.
+    fn boxed_serve(
+        self,
+        session: &Session,
+        store: Option<Arc<Store>>,
+        compute: Handle,
+        stop: oneshot::Receiver<()>,
+    ) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.serve(session, store, compute, stop))
+    }
+
+    /// Serves until the sender of `stop` is dropped.
+    async fn serve(
+        self,
+        session: &Session,
+        store: Option<Arc<Store>>,
+        compute: Handle,
+        mut stop: oneshot::Receiver<()>,
+    ) -> Result<()> {
         let Self {
             config,
-            door,
+            authenticator,
             pg,
             tsdb,
             http,
         } = self;
         let (drain, is_draining) = watch::channel(false);
-        let metrics = Arc::new(Metrics::new(session, store.clone()));
+        let metrics = Arc::new(ServerMetrics::new(session, store.clone()));
         let listeners = [
             pg.as_ref().map(|port| &port.listener),
             tsdb.as_ref().map(|port| &port.listener),
@@ -141,7 +180,7 @@ impl Server {
             (Some(_), None) => {
                 return config_err!("OpenTSDB's clients need a folder for their points");
             }
-            (Some(own), Some(store)) => Some(Arc::new(opentsdb::Shared {
+            (Some(own), Some(store)) => Some(Arc::new(opentsdb::TsdbState {
                 config: own.clone(),
                 session: session.clone(),
                 password: config.password.clone().filter(|_| !own.is_open),
@@ -149,8 +188,8 @@ impl Server {
                 is_read_only: config.access.is_read_only(),
                 query_timeout: config.statement_timeout,
                 logs_queries: config.logs_statements,
-                seats: Semaphore::new(own.max_connections),
-                bodies: opentsdb::room(own.max_body_bytes),
+                connection_permits: Semaphore::new(own.max_connections),
+                bodies: opentsdb::body_budget(own.max_body_bytes),
                 compute: compute.clone(),
                 metrics: metrics.clone(),
                 is_draining: is_draining.clone(),
@@ -160,12 +199,12 @@ impl Server {
         let web = http.map(|socket| {
             tokio::spawn(metrics::serve(socket, metrics.clone(), is_draining.clone()))
         });
-        let shared = Arc::new(Shared {
-            catalog: catalog::Catalog::new(session),
-            seats: Semaphore::new(config.max_connections),
+        let shared = Arc::new(PgState {
+            catalog: catalog::PgCatalog::new(session),
+            connection_permits: Semaphore::new(config.max_connections),
             cancels: Default::default(),
             host,
-            door,
+            authenticator,
             config,
             compute,
             metrics,
@@ -177,10 +216,10 @@ impl Server {
             http = addresses[2],
             "listening"
         );
-        let (mut connections, mut stop) = (JoinSet::new(), std::pin::pin!(stop));
+        let mut connections = JoinSet::new();
         loop {
             tokio::select! {
-                () = &mut stop => break,
+                _ = &mut stop => break,
                 Some(_) = connections.join_next() => {}
                 Some((socket, peer, permit)) = Port::accept(pg.as_ref()) => {
                     connections.spawn(pg::serve(socket, peer, shared.clone()).map(|()| drop(permit)));

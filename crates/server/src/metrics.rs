@@ -19,14 +19,14 @@ use crate::lock;
 /// The upper bounds of the histogram of statements' times, in seconds.
 const BUCKETS: [f64; 7] = [0.001, 0.01, 0.1, 1.0, 10.0, 100.0, f64::INFINITY];
 
-pub(crate) struct Metrics {
-    counts: Mutex<Counts>,
+pub(crate) struct ServerMetrics {
+    counts: Mutex<Counters>,
     pool: Arc<dyn MemoryPool>,
     store: Option<Arc<Store>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Counts {
+pub(crate) struct Counters {
     pub connections: u64,
     pub refused: u64,
     pub running: u64,
@@ -42,7 +42,7 @@ pub(crate) struct Counts {
 }
 
 /// Counts one thing for as long as it lives.
-pub(crate) struct Gauge(Arc<Metrics>, fn(&mut Counts) -> &mut u64);
+pub(crate) struct Gauge(Arc<ServerMetrics>, fn(&mut Counters) -> &mut u64);
 
 impl Drop for Gauge {
     fn drop(&mut self) {
@@ -50,7 +50,7 @@ impl Drop for Gauge {
     }
 }
 
-impl Metrics {
+impl ServerMetrics {
     pub(crate) fn new(session: &Session, store: Option<Arc<Store>>) -> Self {
         Self {
             counts: Mutex::default(),
@@ -59,11 +59,11 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Counts)) {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut Counters)) {
         change(&mut lock(&self.counts));
     }
 
-    pub(crate) fn gauge(self: &Arc<Self>, count: fn(&mut Counts) -> &mut u64) -> Gauge {
+    pub(crate) fn gauge(self: &Arc<Self>, count: fn(&mut Counters) -> &mut u64) -> Gauge {
         self.change(|counts| *count(counts) += 1);
         Gauge(self.clone(), count)
     }
@@ -110,7 +110,7 @@ impl Metrics {
             ),
             (
                 "connections_refused_total",
-                "Logins that failed, or found no room.",
+                "Logins that failed, or were over the limit on connections.",
                 &counts.refused,
             ),
             (
@@ -234,7 +234,7 @@ impl Metrics {
 
 pub(crate) async fn serve(
     socket: TcpListener,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ServerMetrics>,
     is_draining: watch::Receiver<bool>,
 ) {
     let health = move || {

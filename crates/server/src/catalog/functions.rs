@@ -20,7 +20,7 @@ pub(crate) const VERSION: &str = "16.0";
 type Compute = dyn Fn(&[Option<&str>]) -> Result<Option<String>> + Send + Sync;
 
 /// A function that takes any arguments as text, and whose text is cast to its type.
-struct OfText {
+struct TextArgumentFunction {
     name: &'static str,
     ty: DataType,
     signature: Signature,
@@ -32,7 +32,7 @@ pub(crate) fn text_function(
     ty: DataType,
     compute: impl Fn(&[Option<&str>]) -> Result<Option<String>> + Send + Sync + 'static,
 ) -> ScalarUDF {
-    ScalarUDF::new_from_impl(OfText {
+    ScalarUDF::new_from_impl(TextArgumentFunction {
         name,
         ty,
         signature: Signature::one_of(
@@ -125,7 +125,7 @@ pub(super) fn all() -> Vec<ScalarUDF> {
     all
 }
 
-impl ScalarUDFImpl for OfText {
+impl ScalarUDFImpl for TextArgumentFunction {
     fn name(&self) -> &str {
         self.name
     }
@@ -161,21 +161,21 @@ impl ScalarUDFImpl for OfText {
     }
 }
 
-impl PartialEq for OfText {
+impl PartialEq for TextArgumentFunction {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name
     }
 }
 
-impl Eq for OfText {}
+impl Eq for TextArgumentFunction {}
 
-impl std::hash::Hash for OfText {
+impl std::hash::Hash for TextArgumentFunction {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
 }
 
-impl std::fmt::Debug for OfText {
+impl std::fmt::Debug for TextArgumentFunction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.name)
     }

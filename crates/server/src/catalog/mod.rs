@@ -2,7 +2,6 @@
 //!
 //! The tables and most functions are those of `datafusion-pg-catalog`.
 
-mod attributes;
 mod functions;
 mod queries;
 
@@ -16,9 +15,10 @@ use datafusion_postgres::datafusion_pg_catalog::pg_catalog::setup_pg_catalog;
 use datafusion_postgres::datafusion_pg_catalog::sql::PostgresCompatibilityParser;
 use manylane::Session;
 
-use crate::patience::WatchJoins;
+use crate::upstream::pg_attribute_types::CorrectedCatalog;
+use crate::upstream::uncancellable_joins::CancellableJoins;
 pub(crate) use functions::{VERSION, constant, text_function};
-pub(crate) use queries::Adapted;
+pub(crate) use queries::AdaptedQuery;
 
 /// The one database, under DataFusion's name for it.
 pub(crate) const DATABASE: &str = "datafusion";
@@ -36,7 +36,7 @@ pub fn prepare(session: &Session) -> Result<()> {
     if let Some(tables) = catalog.schema(SCHEMA) {
         catalog.register_schema(
             SCHEMA,
-            Arc::new(attributes::Exact::new(tables, catalog.clone())),
+            Arc::new(CorrectedCatalog::new(tables, catalog.clone())),
         )?;
     }
     // Its wrappers would hide a series from kernels.
@@ -47,7 +47,7 @@ pub fn prepare(session: &Session) -> Result<()> {
         .for_each(|function| context.register_udf(function));
     let mut state = SessionStateBuilder::new_from_existing(context.state())
         .with_session_id(context.session_id())
-        .with_physical_optimizer_rule(Arc::new(WatchJoins))
+        .with_physical_optimizer_rule(Arc::new(CancellableJoins))
         .build();
     // Without a zone, DataFusion takes TIMESTAMPTZ for TIMESTAMP.
     set_zone(&mut state, "UTC");
@@ -66,12 +66,12 @@ pub(crate) fn set_zone(state: &mut SessionState, zone: &str) {
     }
 }
 
-pub(crate) struct Catalog {
+pub(crate) struct PgCatalog {
     tables: HashSet<String>,
     parser: PostgresCompatibilityParser,
 }
 
-impl Catalog {
+impl PgCatalog {
     pub(crate) fn new(session: &Session) -> Self {
         let schema = session
             .context()

@@ -5,8 +5,8 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, Expr, FunctionArguments, JoinOperator, Query, Select, SelectItem, Statement,
-    TableFactor, TableWithJoins, Value, visit_expressions, visit_expressions_mut, visit_relations,
+    BinaryOperator, Expr, FunctionArguments, JoinOperator, ObjectName, Query, Select, SelectItem,
+    Statement, TableFactor, TableWithJoins, Value, VisitMut, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use datafusion_postgres::datafusion_pg_catalog::sql::rules;
 
-use super::Catalog;
+use super::PgCatalog;
 
 /// The tables of what manylane's tables do not have.
 const EMPTY_TABLES: [&str; 12] = [
@@ -32,26 +32,26 @@ const EMPTY_TABLES: [&str; 12] = [
     "pg_trigger",
 ];
 
-pub(crate) struct Adapted {
+pub(crate) struct AdaptedQuery {
     pub sql: String,
     /// For when that cannot be planned: a query with its columns and no rows if it can have none, or one with NULL
     /// for its subqueries.
     pub fallback: Option<String>,
 }
 
-impl Catalog {
+impl PgCatalog {
     /// `text` is a statement that starts as a query, and has these `tokens`.
     pub(crate) fn adapt<'a>(
         &self,
         text: &str,
         mut tokens: impl Iterator<Item = &'a Token>,
-    ) -> Option<Adapted> {
+    ) -> Option<AdaptedQuery> {
         tokens.find(|token| matches!(token, Token::Word(word) if self.has_table(&word.value)))?;
-        let written = Parser::parse_sql(&PostgreSqlDialect {}, text)
+        let mut written = Parser::parse_sql(&PostgreSqlDialect {}, text)
             .ok()
             .and_then(|mut all| all.pop());
         if written
-            .as_ref()
+            .as_mut()
             .is_some_and(|written| !self.is_read_by(written))
         {
             return None;
@@ -61,32 +61,61 @@ impl Catalog {
             return None;
         };
         let empty = empty_select(query).map(without_rows);
-        let rewritten = simplified(rewritten);
-        Some(
-            match written.map(|written| simplified(with_subqueries(written))) {
-                Some(whole) if empty.is_none() && subqueries(&whole) > subqueries(&rewritten) => {
-                    Adapted {
-                        sql: whole.to_string(),
-                        fallback: Some(rewritten.to_string()),
-                    }
-                }
-                _ => Adapted {
-                    sql: rewritten.to_string(),
-                    fallback: empty,
-                },
+        let mut rewritten = simplified(rewritten);
+        let mut whole = written.map(|written| simplified(with_subqueries(written)));
+        let has_more_subqueries = whole
+            .as_mut()
+            .is_some_and(|whole| subqueries(whole) > subqueries(&mut rewritten));
+        Some(match whole {
+            Some(whole) if empty.is_none() && has_more_subqueries => AdaptedQuery {
+                sql: whole.to_string(),
+                fallback: Some(rewritten.to_string()),
             },
-        )
+            _ => AdaptedQuery {
+                sql: rewritten.to_string(),
+                fallback: empty,
+            },
+        })
     }
 
-    fn is_read_by(&self, statement: &Statement) -> bool {
-        let found = visit_relations(statement, |name| {
-            match name.0.last().and_then(|part| part.as_ident()) {
-                Some(name) if self.has_table(&name.value) => ControlFlow::Break(()),
-                _ => ControlFlow::Continue(()),
-            }
-        });
-        found.is_break()
+    fn is_read_by(&self, statement: &mut Statement) -> bool {
+        let mut found = false;
+        let mut check = |name: &ObjectName| {
+            let name = name.0.last().and_then(|part| part.as_ident());
+            found |= name.is_some_and(|name| self.has_table(&name.value));
+        };
+        walk(statement, &mut check, &mut |_| {});
+        found
     }
+}
+
+/// Visits each table's name, and each expression after its parts. All walks share one visitor type, since sqlparser's
+/// whole traversal is compiled again for each.
+fn walk(
+    statement: &mut Statement,
+    relation: &mut dyn FnMut(&ObjectName),
+    expr: &mut dyn FnMut(&mut Expr),
+) {
+    struct Callbacks<'a> {
+        relation: &'a mut dyn FnMut(&ObjectName),
+        expr: &'a mut dyn FnMut(&mut Expr),
+    }
+
+    impl VisitorMut for Callbacks<'_> {
+        type Break = ();
+
+        fn pre_visit_relation(&mut self, name: &mut ObjectName) -> ControlFlow<()> {
+            (self.relation)(name);
+            ControlFlow::Continue(())
+        }
+
+        fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+            (self.expr)(expr);
+            ControlFlow::Continue(())
+        }
+    }
+
+    let _ = statement.visit(&mut Callbacks { relation, expr });
 }
 
 /// The library's rewriting, but for the rule that removes subqueries.
@@ -106,17 +135,16 @@ fn with_subqueries(statement: Statement) -> Statement {
         .fold(statement, |statement, rule| rule.rewrite(statement))
 }
 
-fn subqueries(statement: &Statement) -> usize {
+fn subqueries(statement: &mut Statement) -> usize {
     let mut count = 0;
-    let _ = visit_expressions(statement, |expr| {
+    walk(statement, &mut |_| {}, &mut |expr| {
         count += usize::from(matches!(expr, Expr::Subquery(_)));
-        ControlFlow::<()>::Continue(())
     });
     count
 }
 
 fn simplified(mut statement: Statement) -> Statement {
-    let _ = visit_expressions_mut(&mut statement, |expr| {
+    walk(&mut statement, &mut |_| {}, &mut |expr| {
         if is_absent(expr) {
             *expr = Expr::value(Value::Null);
         } else if let Expr::Like {
@@ -132,7 +160,6 @@ fn simplified(mut statement: Statement) -> Statement {
             // DataFusion's only escape is the backslash.
             **pattern = plain;
         }
-        ControlFlow::<()>::Continue(())
     });
     statement
 }

@@ -8,28 +8,32 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Shared;
-use super::failure::{Failure, Result};
+use super::TsdbState;
+use super::failure::{ApiFailure, Result};
 
 /// The most for a body that is not of points. Its JSON becomes a tree, which may take thirty times as much.
 const MAX_QUESTION_BYTES: usize = 1 << 20;
 
-/// What counts the bytes of all bodies.
-pub(crate) fn room(max_body_bytes: usize) -> Arc<Semaphore> {
+/// The memory budget of all bodies, with a permit for each byte.
+pub(crate) fn body_budget(max_body_bytes: usize) -> Arc<Semaphore> {
     Arc::new(Semaphore::new((16 * max_body_bytes).max(1 << 28)))
 }
 
-pub(super) struct Body {
+pub(super) struct RequestBody {
     bytes: Vec<u8>,
     most: usize,
     /// How to raise that.
     advice: &'static str,
-    room: Arc<Semaphore>,
+    body_budget: Arc<Semaphore>,
     taken: Option<OwnedSemaphorePermit>,
 }
 
-impl Body {
-    pub async fn read(mut incoming: Incoming, has_points: bool, shared: &Shared) -> Result<Self> {
+impl RequestBody {
+    pub async fn read(
+        mut incoming: Incoming,
+        has_points: bool,
+        shared: &TsdbState,
+    ) -> Result<Self> {
         let (most, advice) = match shared.config.max_body_bytes {
             most if has_points || most <= MAX_QUESTION_BYTES => (most, "; see --max-body"),
             _ => (MAX_QUESTION_BYTES, ""),
@@ -38,7 +42,7 @@ impl Body {
             bytes: Vec::new(),
             most,
             advice,
-            room: shared.bodies.clone(),
+            body_budget: shared.bodies.clone(),
             taken: None,
         };
         body.check(
@@ -50,7 +54,7 @@ impl Body {
         )?;
         while let Some(frame) = incoming.frame().await {
             let frame = frame
-                .map_err(|error| Failure::bad("The body was cut short").with_details(error))?;
+                .map_err(|error| ApiFailure::bad("The body was cut short").with_details(error))?;
             frame
                 .data_ref()
                 .map_or(Ok(()), |bytes| body.extend(bytes))?;
@@ -70,7 +74,7 @@ impl Body {
         let mut decoder = MultiGzDecoder::new(&packed[..]);
         while let len @ 1.. = decoder
             .read(&mut buffer)
-            .map_err(|error| Failure::bad("The body is not gzip").with_details(error))?
+            .map_err(|error| ApiFailure::bad("The body is not gzip").with_details(error))?
         {
             self.extend(&buffer[..len])?;
         }
@@ -79,7 +83,7 @@ impl Body {
 
     fn check(&self, len: usize) -> Result<()> {
         match len > self.most {
-            true => Err(Failure::new(
+            true => Err(ApiFailure::new(
                 413,
                 format!("The body has more than {} bytes{}", self.most, self.advice),
             )),
@@ -89,9 +93,12 @@ impl Body {
 
     fn extend(&mut self, bytes: &[u8]) -> Result<()> {
         self.check(self.bytes.len() + bytes.len())?;
-        let more = self.room.clone().try_acquire_many_owned(bytes.len() as u32);
+        let more = self
+            .body_budget
+            .clone()
+            .try_acquire_many_owned(bytes.len() as u32);
         let more = more.map_err(|_| {
-            Failure::new(503, "Too many large bodies are arriving at once; try again")
+            ApiFailure::new(503, "Too many large bodies are arriving at once; try again")
         })?;
         match &mut self.taken {
             Some(taken) => taken.merge(more),

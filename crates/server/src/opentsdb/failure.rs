@@ -4,17 +4,17 @@ use manylane::Cause;
 use manylane_tsdb::Error;
 use serde_json::json;
 
-pub(super) type Result<T> = std::result::Result<T, Failure>;
+pub(super) type Result<T> = std::result::Result<T, ApiFailure>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Failure {
+pub(super) struct ApiFailure {
     /// The status of HTTP.
     pub code: u16,
     pub message: String,
     pub details: Option<String>,
 }
 
-impl Failure {
+impl ApiFailure {
     pub fn new(code: u16, message: impl Into<String>) -> Self {
         Self {
             code,
@@ -47,7 +47,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ApiFailure {
     /// A collector keeps its points and tries again only after a status from 500 on.
     fn from(error: Error) -> Self {
         let code = match &error {
@@ -61,7 +61,7 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<tokio::task::JoinError> for Failure {
+impl From<tokio::task::JoinError> for ApiFailure {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::new(500, error.to_string())
     }

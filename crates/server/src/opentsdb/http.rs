@@ -20,12 +20,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use super::body::Body;
-use super::failure::{Failure, Result};
-use super::{Shared, Socket, names, put, query};
+use super::body::RequestBody;
+use super::failure::{ApiFailure, Result};
+use super::{Socket, TsdbState, names, put, query};
 
 /// How long a connection may be idle, and a body take to arrive.
-const PATIENCE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How long the rest of a refused body is read, so that its client hears the refusal and not a reset.
 const LINGER: Duration = Duration::from_secs(2);
@@ -34,12 +34,12 @@ const LINGER: Duration = Duration::from_secs(2);
 const GZIP_BYTES: usize = 1024;
 
 /// A request that has been read.
-pub(super) struct Call {
+pub(super) struct ApiRequest {
     parameters: Vec<(String, String)>,
-    body: Body,
+    body: RequestBody,
 }
 
-impl Call {
+impl ApiRequest {
     pub fn body(&self) -> &[u8] {
         self.body.bytes()
     }
@@ -61,16 +61,16 @@ impl Call {
 }
 
 /// A status and a body of JSON.
-pub(super) type Answer = (u16, String);
+pub(super) type ApiResponse = (u16, String);
 
 /// What answers on a thread that may block.
-type Handler = fn(&Call, &Shared) -> Result<Answer>;
+type Handler = fn(&ApiRequest, &TsdbState) -> Result<ApiResponse>;
 
 pub(super) async fn serve(
     socket: impl Socket,
     peer: SocketAddr,
-    refusal: Option<Failure>,
-    shared: &Arc<Shared>,
+    refusal: Option<ApiFailure>,
+    shared: &Arc<TsdbState>,
 ) {
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         let (refusal, shared) = (refusal.clone(), shared.clone());
@@ -86,7 +86,7 @@ pub(super) async fn serve(
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(PATIENCE)
+        .header_read_timeout(IDLE_TIMEOUT)
         .keep_alive(refusal.is_none());
     let mut connection = builder.serve_connection(TokioIo::new(socket), service);
     tokio::select! {
@@ -104,7 +104,11 @@ pub(super) async fn serve(
     let _ = timeout(LINGER, linger).await;
 }
 
-async fn respond(head: &Parts, answer: Result<Answer>, peer: SocketAddr) -> Response<Full<Bytes>> {
+async fn respond(
+    head: &Parts,
+    answer: Result<ApiResponse>,
+    peer: SocketAddr,
+) -> Response<Full<Bytes>> {
     let (code, body) = answer.unwrap_or_else(|failure| {
         tracing::warn!(%peer, path = head.uri.path(), code = failure.code, error = failure.message, "failed");
         (failure.code, failure.body())
@@ -164,10 +168,10 @@ async fn answer(
     head: &Parts,
     body: Incoming,
     peer: SocketAddr,
-    shared: &Arc<Shared>,
-) -> Result<Answer> {
+    shared: &Arc<TsdbState>,
+) -> Result<ApiResponse> {
     if !shared.admits(&password(head).unwrap_or_default()) {
-        let failure = Failure::new(
+        let failure = ApiFailure::new(
             401,
             "This server needs its password, by HTTP's basic authentication",
         );
@@ -187,31 +191,35 @@ async fn answer(
         "config/filters" => Some(|_, _| names::filters()),
         "version" => Some(|_, _| names::version()),
         "query" => None,
-        _ => return Err(Failure::new(404, "Endpoint not found")),
+        _ => return Err(ApiFailure::new(404, "Endpoint not found")),
     };
     if head.method != Method::POST && (head.method != Method::GET || route == "put") {
         let details = format!(
             "The HTTP method [{}] is not permitted for this endpoint",
             head.method
         );
-        return Err(Failure::new(405, "Method not allowed").with_details(details));
+        return Err(ApiFailure::new(405, "Method not allowed").with_details(details));
     }
     // Any page may have a browser send this to loopback, and the type of the body tells nothing.
     if route == "put" && head.headers.contains_key(header::ORIGIN) {
-        return Err(Failure::new(403, "A web page may not put points"));
+        return Err(ApiFailure::new(403, "A web page may not put points"));
     }
     let is_packed = match &*text(head, header::CONTENT_ENCODING).to_ascii_lowercase() {
         "" | "identity" => false,
         "gzip" | "x-gzip" => true,
         coding => {
-            return Err(Failure::new(
+            return Err(ApiFailure::new(
                 415,
                 format!("The body's encoding is {coding}, and only gzip is read"),
             ));
         }
     };
-    let body = timeout(PATIENCE, Body::read(body, route == "put", shared)).await;
-    let mut body = body.map_err(|_| Failure::new(408, "The body did not arrive in time"))??;
+    let body = timeout(
+        IDLE_TIMEOUT,
+        RequestBody::read(body, route == "put", shared),
+    )
+    .await;
+    let mut body = body.map_err(|_| ApiFailure::new(408, "The body did not arrive in time"))??;
     let parameters = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
         .into_owned()
         .collect();
@@ -219,7 +227,7 @@ async fn answer(
         if is_packed {
             body.unpack()?;
         }
-        Ok(Call { parameters, body })
+        Ok(ApiRequest { parameters, body })
     };
     let own = shared.clone();
     match handler {

@@ -33,21 +33,21 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::TsdbConfig;
-use crate::metrics::Metrics;
-pub(crate) use body::room;
-use failure::Failure;
+use crate::metrics::ServerMetrics;
+pub(crate) use body::body_budget;
+use failure::ApiFailure;
 
 /// The release of OpenTSDB that is spoken.
 const VERSION: &str = "2.4.1";
 
-/// What a client gets for a handshake, a password, or the head of a request.
-const GREETING_TIME: Duration = Duration::from_secs(10);
+/// The time that a client has for a handshake, a password, or the head of a request.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
 
 /// What all connections share.
-pub(crate) struct Shared {
+pub(crate) struct TsdbState {
     pub config: TsdbConfig,
     pub store: Arc<Store>,
     pub session: Session,
@@ -56,16 +56,16 @@ pub(crate) struct Shared {
     pub is_read_only: bool,
     pub query_timeout: Duration,
     pub logs_queries: bool,
-    /// One for each client that may be connected.
-    pub seats: Semaphore,
-    /// One for each byte of the bodies that may be in memory.
+    /// A permit for each client that may be connected.
+    pub connection_permits: Semaphore,
+    /// A permit for each byte of the bodies that may be in memory.
     pub bodies: Arc<Semaphore>,
     pub compute: Handle,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<ServerMetrics>,
     pub is_draining: watch::Receiver<bool>,
 }
 
-impl Shared {
+impl TsdbState {
     fn admits(&self, password: &[u8]) -> bool {
         self.password
             .as_ref()
@@ -80,14 +80,14 @@ impl Shared {
             .await;
     }
 
-    fn check_write(&self) -> Result<(), Failure> {
+    fn check_write(&self) -> Result<(), ApiFailure> {
         match self.is_read_only {
-            true => Err(Failure::new(403, "The server is read-only")),
+            true => Err(ApiFailure::new(403, "The server is read-only")),
             false => Ok(()),
         }
     }
 
-    fn note_refusal(&self, peer: SocketAddr, failure: &Failure) {
+    fn note_refusal(&self, peer: SocketAddr, failure: &ApiFailure) {
         tracing::warn!(%peer, error = failure.message, "refused");
         self.metrics.change(|counts| counts.refused += 1);
     }
@@ -98,30 +98,37 @@ trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
 
 /// A client that is to be refused hears why in its own protocol.
-pub(crate) async fn serve(socket: TcpStream, peer: SocketAddr, shared: Arc<Shared>) -> Option<()> {
-    let (seat, _) = (shared.seats.try_acquire(), socket.set_nodelay(true));
+pub(crate) async fn serve(
+    socket: TcpStream,
+    peer: SocketAddr,
+    shared: Arc<TsdbState>,
+) -> Option<()> {
+    let (permit, _) = (
+        shared.connection_permits.try_acquire(),
+        socket.set_nodelay(true),
+    );
     let mut socket = BufReader::new(Box::new(socket) as Box<dyn Socket>);
     // A collector may connect long before it has anything to say.
-    let patience = if seat.is_ok() && shared.password.is_none() {
+    let first_byte_timeout = if permit.is_ok() && shared.password.is_none() {
         Duration::MAX
     } else {
-        GREETING_TIME
+        HANDSHAKE_TIMEOUT
     };
     let mut first = tokio::select! {
         biased;
-        first = timeout(patience, socket.fill_buf()) => *first.ok()?.ok()?.first()?,
+        first = timeout(first_byte_timeout, socket.fill_buf()) => *first.ok()?.ok()?.first()?,
         () = shared.draining() => return None,
     };
     let mut refusal = None;
     match &shared.tls {
         Some(tls) if first == HANDSHAKE => {
             socket = BufReader::new(Box::new(
-                timeout(GREETING_TIME, tls.accept(socket))
+                timeout(HANDSHAKE_TIMEOUT, tls.accept(socket))
                     .await
                     .ok()?
                     .ok()?,
             ));
-            first = *timeout(GREETING_TIME, socket.fill_buf())
+            first = *timeout(HANDSHAKE_TIMEOUT, socket.fill_buf())
                 .await
                 .ok()?
                 .ok()?
@@ -129,13 +136,13 @@ pub(crate) async fn serve(socket: TcpStream, peer: SocketAddr, shared: Arc<Share
         }
         None if first == HANDSHAKE => return None,
         Some(_) if shared.password.is_some() && !peer.ip().to_canonical().is_loopback() => {
-            refusal = Some(Failure::new(403, "This server needs TLS"));
+            refusal = Some(ApiFailure::new(403, "This server needs TLS"));
         }
         _ => {}
     }
-    if seat.is_err() {
+    if permit.is_err() {
         let most = shared.config.max_connections;
-        refusal = Some(Failure::new(
+        refusal = Some(ApiFailure::new(
             503,
             format!("The server has its {most} connections already; see --tsdb-max-connections"),
         ));

@@ -6,19 +6,19 @@ use std::time::Instant;
 use manylane_tsdb::{Aggregator, FILTERS, Names, Series, tags_of};
 use serde_json::{Value, json};
 
-use super::failure::{Failure, Result};
-use super::http::{Answer, Call};
+use super::failure::{ApiFailure, Result};
+use super::http::{ApiRequest, ApiResponse};
 use super::request::{Fields, braced, parse_json};
-use super::{Shared, VERSION};
+use super::{TsdbState, VERSION};
 
 const USUAL_COUNT: usize = 25;
 
-fn ok(body: Value) -> Result<Answer> {
+fn ok(body: Value) -> Result<ApiResponse> {
     Ok((200, body.to_string()))
 }
 
 /// A parameter, from the body's JSON if there is any.
-fn parameter(call: &Call, fields: Option<Fields<'_>>, name: &str) -> Result<Option<String>> {
+fn parameter(call: &ApiRequest, fields: Option<Fields<'_>>, name: &str) -> Result<Option<String>> {
     fields.map_or(
         Ok(call
             .get(name)
@@ -31,11 +31,11 @@ fn parameter(call: &Call, fields: Option<Fields<'_>>, name: &str) -> Result<Opti
 fn count(name: &str, text: Option<String>) -> Result<usize> {
     text.map_or(Ok(USUAL_COUNT), |text| {
         text.parse()
-            .map_err(|_| Failure::bad(format!("Unable to parse '{name}' as a number")))
+            .map_err(|_| ApiFailure::bad(format!("Unable to parse '{name}' as a number")))
     })
 }
 
-pub(super) fn suggest(call: &Call, shared: &Shared) -> Result<Answer> {
+pub(super) fn suggest(call: &ApiRequest, shared: &TsdbState) -> Result<ApiResponse> {
     let json = (!call.body().is_empty())
         .then(|| parse_json(call.body()))
         .transpose()?;
@@ -47,8 +47,12 @@ pub(super) fn suggest(call: &Call, shared: &Shared) -> Result<Answer> {
         Some("metrics") => Names::Metrics,
         Some("tagk") => Names::Tags,
         Some("tagv") => Names::Values,
-        Some(other) => return Err(Failure::bad(format!("Invalid 'type' parameter: {other}"))),
-        None => return Err(Failure::bad("Missing 'type' parameter")),
+        Some(other) => {
+            return Err(ApiFailure::bad(format!(
+                "Invalid 'type' parameter: {other}"
+            )));
+        }
+        None => return Err(ApiFailure::bad("Missing 'type' parameter")),
     };
     let most = Some(count("max", parameter(call, fields, "max")?)?)
         .filter(|&most| most > 0)
@@ -61,9 +65,9 @@ pub(super) fn suggest(call: &Call, shared: &Shared) -> Result<Answer> {
     ok(names.iter().map(|name| &**name).collect())
 }
 
-fn check_len(len: usize, shared: &Shared) -> Result<()> {
+fn check_len(len: usize, shared: &TsdbState) -> Result<()> {
     match len > shared.config.max_answer_series {
-        true => Err(Failure::new(
+        true => Err(ApiFailure::new(
             413,
             "The answer would be longer than --max-answer-series allows; ask for less",
         )),
@@ -71,7 +75,7 @@ fn check_len(len: usize, shared: &Shared) -> Result<()> {
     }
 }
 
-pub(super) fn lookup(call: &Call, shared: &Shared) -> Result<Answer> {
+pub(super) fn lookup(call: &ApiRequest, shared: &TsdbState) -> Result<ApiResponse> {
     let (started, json) = (
         Instant::now(),
         (!call.body().is_empty())
@@ -99,7 +103,7 @@ pub(super) fn lookup(call: &Call, shared: &Shared) -> Result<Answer> {
         None => {
             let (metric, lists) = braced(
                 call.get("m")
-                    .ok_or_else(|| Failure::bad("Missing parameter 'm'"))?,
+                    .ok_or_else(|| ApiFailure::bad("Missing parameter 'm'"))?,
             )?;
             (
                 metric.to_owned(),
@@ -113,7 +117,7 @@ pub(super) fn lookup(call: &Call, shared: &Shared) -> Result<Answer> {
     };
     let limit = count("limit", parameter(call, fields, "limit")?)?;
     let given = |name: &'_ String| !["", "*"].contains(&&**name);
-    let unknown = |error: manylane_tsdb::Error| Failure::new(404, error.to_string());
+    let unknown = |error: manylane_tsdb::Error| ApiFailure::new(404, error.to_string());
     for pair in &pairs {
         let mut names = pair
             .iter()
@@ -160,14 +164,14 @@ pub(super) fn lookup(call: &Call, shared: &Shared) -> Result<Answer> {
     }))
 }
 
-pub(super) fn aggregators() -> Result<Answer> {
+pub(super) fn aggregators() -> Result<ApiResponse> {
     ok(Aggregator::all()
         .iter()
         .map(|aggregator| aggregator.name)
         .collect())
 }
 
-pub(super) fn filters() -> Result<Answer> {
+pub(super) fn filters() -> Result<ApiResponse> {
     let entry = |[kind, example, description]: [&str; 3]| {
         (
             kind.to_owned(),
@@ -177,7 +181,7 @@ pub(super) fn filters() -> Result<Answer> {
     ok(Value::Object(FILTERS.map(entry).into_iter().collect()))
 }
 
-pub(super) fn version() -> Result<Answer> {
+pub(super) fn version() -> Result<ApiResponse> {
     let own = concat!("manylane-", env!("CARGO_PKG_VERSION"));
     ok(json!({
         "version": VERSION, "short_revision": own, "full_revision": own, "timestamp": "0", "repo_status": "MINT",

@@ -7,15 +7,15 @@ use jiter::{Jiter, JiterResult, Peek};
 use manylane_tsdb::{Batch, Value};
 use serde_json::json;
 
-use super::failure::{Failure, Result};
-use super::http::{Answer, Call};
-use super::{Shared, times};
+use super::failure::{ApiFailure, Result};
+use super::http::{ApiRequest, ApiResponse};
+use super::{TsdbState, times};
 
 /// The most errors that `?details` lists.
 const MAX_DETAILS: usize = 10_000;
 
 /// What a body has given. A range is of a point's JSON.
-struct Points {
+struct ParsedPoints {
     batch: Batch,
     accepted: Vec<Range<usize>>,
     errors: Vec<(Range<usize>, String)>,
@@ -25,9 +25,9 @@ struct Points {
     tags: Vec<[Range<usize>; 2]>,
 }
 
-pub(super) fn answer(call: &Call, shared: &Shared) -> Result<Answer> {
+pub(super) fn answer(call: &ApiRequest, shared: &TsdbState) -> Result<ApiResponse> {
     shared.check_write()?;
-    let mut points = Points {
+    let mut points = ParsedPoints {
         batch: shared.store.batch(),
         accepted: Vec::new(),
         errors: Vec::new(),
@@ -36,20 +36,20 @@ pub(super) fn answer(call: &Call, shared: &Shared) -> Result<Answer> {
         tags: Vec::new(),
     };
     if call.body().trim_ascii().is_empty() {
-        return Err(Failure::bad("Missing message content"));
+        return Err(ApiFailure::bad("Missing message content"));
     }
     let mut json = Jiter::new(call.body()).with_allow_inf_nan();
     points
         .read_all(&mut json)
-        .map_err(|error| Failure::json(error.description(&json)))?;
+        .map_err(|error| ApiFailure::json(error.description(&json)))?;
     let count = points.accepted.len() + points.failed;
     if count == 0 {
-        return Err(Failure::bad("No datapoints found in content"));
+        return Err(ApiFailure::bad("No datapoints found in content"));
     }
     for (place, why) in shared.store.write(&points.batch, true)? {
         points.refuse(points.accepted[place].clone(), why);
     }
-    let Points {
+    let ParsedPoints {
         mut errors, failed, ..
     } = points;
     errors.sort_by_key(|(place, _)| place.start);
@@ -61,7 +61,7 @@ pub(super) fn answer(call: &Call, shared: &Shared) -> Result<Answer> {
     if !call.has("details") && !call.has("summary") {
         return errors.first().map_or(Ok((204, String::new())), |(_, why)| {
             let details = format!("The first was: {why}. Add ?details to the URL for all");
-            Err(Failure::bad("One or more data points had errors").with_details(details))
+            Err(ApiFailure::bad("One or more data points had errors").with_details(details))
         });
     }
     let mut body = format!(r#"{{"success":{},"failed":{failed}"#, count - failed);
@@ -92,7 +92,7 @@ pub(super) fn answer(call: &Call, shared: &Shared) -> Result<Answer> {
     Ok((if failed > 0 { 400 } else { 200 }, body + "}"))
 }
 
-impl Points {
+impl ParsedPoints {
     fn refuse(&mut self, place: Range<usize>, why: String) {
         self.failed += 1;
         if self.errors.len() < MAX_DETAILS {

@@ -1,25 +1,25 @@
-//! `/api/query`. It runs on the runtime that computes, and stops if its client goes.
+//! `/api/query`. It runs on the compute runtime, and stops if its client goes.
 
 use std::fmt::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use manylane_tsdb::{Asking, Group, Query, Value};
+use manylane_tsdb::{Group, Query, QueryContext, Value};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use super::Shared;
-use super::failure::{Failure, Result};
-use super::http::{Answer, Call};
-use super::request::Request;
+use super::TsdbState;
+use super::failure::{ApiFailure, Result};
+use super::http::{ApiRequest, ApiResponse};
+use super::request::QueryRequest;
 
 pub(super) async fn answer(
-    read: impl FnOnce() -> Result<Call> + Send + 'static,
-    shared: &Arc<Shared>,
-) -> Result<Answer> {
+    read: impl FnOnce() -> Result<ApiRequest> + Send + 'static,
+    shared: &Arc<TsdbState>,
+) -> Result<ApiResponse> {
     let (mut task, own) = (JoinSet::new(), shared.clone());
     task.spawn_on(
-        async move { run(Request::read(&read()?)?, &own).await },
+        async move { run(QueryRequest::read(&read()?)?, &own).await },
         &shared.compute,
     );
     let most = Some(shared.query_timeout)
@@ -27,19 +27,19 @@ pub(super) async fn answer(
         .unwrap_or(Duration::MAX);
     match tokio::time::timeout(most, task.join_next()).await {
         Ok(Some(body)) => Ok((200, body??)),
-        _ => Err(Failure::new(
+        _ => Err(ApiFailure::new(
             408,
             format!("The query took more than {most:?}; see --statement-timeout"),
         )),
     }
 }
 
-async fn run(request: Request, shared: &Shared) -> Result<String> {
+async fn run(request: QueryRequest, shared: &TsdbState) -> Result<String> {
     let (started, _counted) = (
         Instant::now(),
         shared.metrics.gauge(|counts| &mut counts.running),
     );
-    let mut asking = Asking {
+    let mut context = QueryContext {
         session: shared.session.clone(),
         times: request.times,
         zone: request.zone,
@@ -53,7 +53,7 @@ async fn run(request: Request, shared: &Shared) -> Result<String> {
             let shown = request
                 .shows_queries
                 .then(|| show(query, sampling.as_deref(), index));
-            for group in shared.store.query(query, &mut asking).await? {
+            for group in shared.store.query(query, &mut context).await? {
                 body += if body.len() > 1 { "," } else { "" };
                 write_group(&mut body, &group, query, shown.as_deref(), &request);
             }
@@ -61,7 +61,7 @@ async fn run(request: Request, shared: &Shared) -> Result<String> {
         Ok(body + "]")
     };
     let body = body.await;
-    shared.metrics.add(started.elapsed(), &asking.usage);
+    shared.metrics.add(started.elapsed(), &context.usage);
     if shared.logs_queries {
         let queries = request
             .queries
@@ -69,7 +69,7 @@ async fn run(request: Request, shared: &Shared) -> Result<String> {
             .enumerate()
             .map(|(index, (query, sampling))| show(query, sampling.as_deref(), index));
         let queries = format!("[{}]", queries.collect::<Vec<_>>().join(","));
-        let devices: Vec<_> = asking.usage.rows.keys().map(ToString::to_string).collect();
+        let devices: Vec<_> = context.usage.rows.keys().map(ToString::to_string).collect();
         tracing::info!(
             queries,
             seconds = started.elapsed().as_secs_f64(),
@@ -113,7 +113,7 @@ fn write_group(
     group: &Group,
     query: &Query,
     shown: Option<&str>,
-    request: &Request,
+    request: &QueryRequest,
 ) {
     let (metric, tags, merged) = (
         json!(query.metric),

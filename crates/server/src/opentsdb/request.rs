@@ -4,14 +4,14 @@ use chrono_tz::Tz;
 use jiter::JsonValue;
 use manylane_tsdb::{Aggregator, Downsample, Fill, Filter, Interval, Query, Rate};
 
-use super::failure::{Failure, Result};
-use super::http::Call;
+use super::failure::{ApiFailure, Result};
+use super::http::ApiRequest;
 use super::times;
 
 /// The most sub-queries of a request, and the most filters of each.
 const MAX_PARTS: usize = 100;
 
-pub(super) struct Request {
+pub(super) struct QueryRequest {
     /// The start and the end, in milliseconds.
     pub times: [i64; 2],
     pub zone: Tz,
@@ -27,7 +27,7 @@ pub(super) struct Request {
 pub(super) struct Fields<'a>(&'a [(std::borrow::Cow<'a, str>, JsonValue<'a>)]);
 
 pub(super) fn parse_json(body: &[u8]) -> Result<JsonValue<'_>> {
-    JsonValue::parse(body, false).map_err(|error| Failure::json(error.description(body)))
+    JsonValue::parse(body, false).map_err(|error| ApiFailure::json(error.description(body)))
 }
 
 fn text_of(name: &str, value: &JsonValue<'_>) -> Result<String> {
@@ -37,7 +37,7 @@ fn text_of(name: &str, value: &JsonValue<'_>) -> Result<String> {
         JsonValue::BigInt(number) => Ok(number.to_string()),
         JsonValue::Float(number) => Ok(number.to_string()),
         JsonValue::Bool(flag) => Ok(flag.to_string()),
-        _ => Err(Failure::json(format!("{name} must be text or a number"))),
+        _ => Err(ApiFailure::json(format!("{name} must be text or a number"))),
     }
 }
 
@@ -45,7 +45,7 @@ impl<'a> Fields<'a> {
     pub fn of(name: &str, value: &'a JsonValue<'a>) -> Result<Self> {
         match value {
             JsonValue::Object(fields) => Ok(Self(fields)),
-            _ => Err(Failure::json(format!("{name} must be an object"))),
+            _ => Err(ApiFailure::json(format!("{name} must be an object"))),
         }
     }
 
@@ -69,7 +69,7 @@ impl<'a> Fields<'a> {
         match self.text(name)?.as_deref() {
             Some("true" | "1") => Ok(true),
             Some("false" | "0") | None => Ok(false),
-            _ => Err(Failure::json(format!("{name} must be true or false"))),
+            _ => Err(ApiFailure::json(format!("{name} must be true or false"))),
         }
     }
 
@@ -87,7 +87,7 @@ impl<'a> Fields<'a> {
                     .iter()
                     .map(|item| Self::of(&format!("each of {name}"), item)),
             ),
-            _ => Err(Failure::json(format!("{name} must be an array"))),
+            _ => Err(ApiFailure::json(format!("{name} must be an array"))),
         }
     }
 }
@@ -95,7 +95,7 @@ impl<'a> Fields<'a> {
 fn at_most<T>(name: &str, items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
     let items: Vec<T> = items.take(MAX_PARTS + 1).collect::<Result<_>>()?;
     match items.len() > MAX_PARTS {
-        true => Err(Failure::new(
+        true => Err(ApiFailure::new(
             413,
             format!("There may be at most {MAX_PARTS} {name}"),
         )),
@@ -103,8 +103,8 @@ fn at_most<T>(name: &str, items: impl Iterator<Item = Result<T>>) -> Result<Vec<
     }
 }
 
-impl Request {
-    pub fn read(call: &Call) -> Result<Self> {
+impl QueryRequest {
+    pub fn read(call: &ApiRequest) -> Result<Self> {
         let json = (!call.body().is_empty())
             .then(|| parse_json(call.body()))
             .transpose()?;
@@ -120,29 +120,29 @@ impl Request {
                 .map(str::to_owned)),
         };
         let flag = |name: &str, parameter: &str| {
-            Ok::<_, Failure>(
+            Ok::<_, ApiFailure>(
                 call.has(parameter) || fields.map_or(Ok(false), |fields| fields.flag(name))?,
             )
         };
         let zone = text("timezone", "tz")?.map_or(Ok(Tz::UTC), |name| {
             name.parse()
-                .map_err(|_| Failure::bad(format!("Invalid timezone name: {name}")))
+                .map_err(|_| ApiFailure::bad(format!("Invalid timezone name: {name}")))
         })?;
         let (now, start) = (
             manylane_tsdb::now(),
-            text("start", "start")?.ok_or_else(|| Failure::bad("Missing start time"))?,
+            text("start", "start")?.ok_or_else(|| ApiFailure::bad("Missing start time"))?,
         );
         let (start, end) = (
             times::time(&start, now, zone)?,
             text("end", "end")?.map_or(Ok(now), |end| times::time(&end, now, zone))?,
         );
         if end <= start {
-            return Err(Failure::bad(format!(
+            return Err(ApiFailure::bad(format!(
                 "End time [{end}] must be greater than the start time [{start}]"
             )));
         }
         if flag("delete", "delete")? {
-            return Err(Failure::bad("Deleting data is not enabled"));
+            return Err(ApiFailure::bad("Deleting data is not enabled"));
         }
         let is_calendar = flag("useCalendar", "use_calendar")?;
         let queries = match fields {
@@ -157,7 +157,7 @@ impl Request {
             )?,
         };
         if queries.is_empty() {
-            return Err(Failure::bad("Missing queries"));
+            return Err(ApiFailure::bad("Missing queries"));
         }
         Ok(Self {
             times: [start, end],
@@ -173,14 +173,14 @@ impl Request {
 fn aggregator(name: Option<&str>) -> Result<Aggregator> {
     let name = name
         .filter(|name| !name.is_empty())
-        .ok_or_else(|| Failure::bad("Missing the aggregation function"))?;
+        .ok_or_else(|| ApiFailure::bad("Missing the aggregation function"))?;
     Ok(Aggregator::named(name)?)
 }
 
 fn metric(name: Option<&str>) -> Result<String> {
     let name = name.filter(|name| !name.is_empty());
     name.map(str::to_owned)
-        .ok_or_else(|| Failure::bad("Missing the metric; queries by tsuid are not supported"))
+        .ok_or_else(|| ApiFailure::bad("Missing the metric; queries by tsuid are not supported"))
 }
 
 fn from_json(fields: Fields<'_>, is_calendar: bool) -> Result<(Query, Option<String>)> {
@@ -246,7 +246,7 @@ pub(super) type Braced<'a> = (&'a str, Vec<Vec<(&'a str, &'a str)>>);
 pub(super) fn braced(text: &str) -> Result<Braced<'_>> {
     let (name, rest) = text.split_at(text.find('{').unwrap_or(text.len()));
     let invalid = || {
-        Failure::bad(format!("Invalid tags: {rest}"))
+        ApiFailure::bad(format!("Invalid tags: {rest}"))
             .with_details("Write them as {name=value,name=value}")
     };
     let mut lists = Vec::new();
@@ -271,7 +271,7 @@ pub(super) fn braced(text: &str) -> Result<Braced<'_>> {
 fn from_url(text: &str, is_calendar: bool) -> Result<(Query, Option<String>)> {
     let parts: Vec<&str> = split(text, ':').collect();
     let [first, middle @ .., last] = &parts[..] else {
-        return Err(Failure::bad(format!("Not enough parts in m={text}"))
+        return Err(ApiFailure::bad(format!("Not enough parts in m={text}"))
             .with_details("Write at least aggregator:metric"));
     };
     let (name, lists) = braced(last)?;
@@ -304,7 +304,7 @@ fn from_url(text: &str, is_calendar: bool) -> Result<(Query, Option<String>)> {
                 let (Some(&kind @ ("" | "counter" | "dropcounter")), ..=3) =
                     (options.first(), options.len())
                 else {
-                    return Err(Failure::bad(format!("Invalid rate options: {part}"))
+                    return Err(ApiFailure::bad(format!("Invalid rate options: {part}"))
                         .with_details("Write rate{counter,max,reset}"));
                 };
                 query.rate = Some(rate(
@@ -341,7 +341,7 @@ fn rate(
                         .map(|float| float as i64)
                 };
                 text.parse().ok().or_else(rounded).ok_or_else(|| {
-                    Failure::bad(format!(
+                    ApiFailure::bad(format!(
                         "The {name} of a rate must be a 64-bit integer, and is {text}"
                     ))
                 })
@@ -357,7 +357,7 @@ fn rate(
 
 fn downsample(text: &str, is_calendar: bool) -> Result<Downsample> {
     let invalid = || {
-        Failure::bad(format!("Invalid downsampling specifier: {text}"))
+        ApiFailure::bad(format!("Invalid downsampling specifier: {text}"))
             .with_details("Write it as 1m-avg or 10s-sum-zero")
     };
     let mut parts = text.splitn(3, '-');
@@ -378,7 +378,7 @@ fn downsample(text: &str, is_calendar: bool) -> Result<Downsample> {
         "nan" => Fill::Nan,
         "null" => Fill::Null,
         other => {
-            return Err(Failure::bad(format!("No such fill policy: {other}"))
+            return Err(ApiFailure::bad(format!("No such fill policy: {other}"))
                 .with_details("There are none, zero, nan and null"));
         }
     };

@@ -10,7 +10,7 @@ use manylane_tsdb::{Batch, Value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Failure, GREETING_TIME, Shared, Socket, VERSION, times};
+use super::{ApiFailure, HANDSHAKE_TIMEOUT, Socket, TsdbState, VERSION, times};
 
 const MAX_LINE_BYTES: usize = 4096;
 
@@ -25,8 +25,8 @@ const QUIET: Duration = Duration::from_millis(250);
 
 const HELP: &str = "available commands: auth dropcaches exit help put stats version\n";
 
-struct Connection {
-    shared: Arc<Shared>,
+struct TelnetConnection {
+    shared: Arc<TsdbState>,
     peer: SocketAddr,
     input: Vec<u8>,
     replies: Vec<u8>,
@@ -43,11 +43,11 @@ struct Connection {
 pub(super) async fn serve(
     socket: impl Socket,
     peer: SocketAddr,
-    refusal: Option<Failure>,
-    shared: &Arc<Shared>,
+    refusal: Option<ApiFailure>,
+    shared: &Arc<TsdbState>,
 ) -> io::Result<()> {
     let (mut reader, mut writer) = tokio::io::split(socket);
-    let mut connection = Connection {
+    let mut connection = TelnetConnection {
         shared: shared.clone(),
         peer,
         input: Vec::with_capacity(2 * MAX_LINE_BYTES),
@@ -61,9 +61,9 @@ pub(super) async fn serve(
         has_ended: refusal.is_some(),
         has_warned: false,
     };
-    let deadline = Instant::now() + GREETING_TIME;
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     while !connection.has_ended {
-        let Connection {
+        let TelnetConnection {
             input,
             replies,
             errors,
@@ -104,7 +104,7 @@ pub(super) async fn serve(
     timeout(QUIET, farewell).await?
 }
 
-impl Connection {
+impl TelnetConnection {
     /// Carries out the whole lines of the input.
     fn take_lines(mut self) -> Self {
         let (mut input, mut batch, mut start) = (
@@ -166,7 +166,7 @@ impl Connection {
                     return self.reply("AUTH_SUCCESS\n");
                 }
                 let failure =
-                    Failure::new(401, "AUTH_FAIL: start with the line auth <user> <password>");
+                    ApiFailure::new(401, "AUTH_FAIL: start with the line auth <user> <password>");
                 self.shared.note_refusal(self.peer, &failure);
                 self.reply(&format!("{}\n", failure.message));
                 self.has_ended = true;

@@ -4,7 +4,7 @@ use chrono::{NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 use chrono_tz::Tz;
 use manylane_tsdb::Unit;
 
-use super::failure::{Failure, Result};
+use super::failure::{ApiFailure, Result};
 
 fn digits(text: &str) -> Option<i64> {
     text.bytes()
@@ -76,7 +76,7 @@ pub(super) fn time(text: &str, now: i64, zone: Tz) -> Result<i64> {
         None => digits(text).or_else(|| with_fraction(text)).or_else(date),
     };
     time.ok_or_else(|| {
-        Failure::bad(format!("Invalid time: {text}")).with_details(
+        ApiFailure::bad(format!("Invalid time: {text}")).with_details(
             "Give seconds or milliseconds since 1970, now, 1h-ago, or 2013/01/31-23:59:59",
         )
     })

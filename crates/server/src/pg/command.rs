@@ -6,10 +6,10 @@ use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, Tokenizer};
 use manylane::Statement;
 
-use super::failure::{Failure, NOT_SUPPORTED, Result, SYNTAX};
+use super::failure::{NOT_SUPPORTED, PgFailure, Result, SYNTAX};
 use super::settings::{READ_ONLY, ZONE, is_engines};
-use super::transaction::Step;
-use crate::catalog::{Adapted, Catalog};
+use super::transaction::TransactionStep;
+use crate::catalog::{AdaptedQuery, PgCatalog};
 
 /// The protocol counts parameters in 16 bits.
 const MAX_PARAMETERS: usize = u16::MAX as usize;
@@ -21,10 +21,10 @@ const MAX_CATALOG_TOKENS: usize = 10_000;
 const MODES: &str = "work transaction isolation level serializable repeatable read committed uncommitted only write not deferrable ,";
 
 #[derive(Clone, Debug)]
-pub(super) enum Command {
+pub(super) enum PgCommand {
     Sql(Arc<Sql>),
     /// With whether it asks for more isolation than there is.
-    Transaction(Step, bool),
+    Transaction(TransactionStep, bool),
     /// A setting of PostgreSQL's, with its value unless it is reset.
     Set(String, Option<String>),
     Show(String),
@@ -56,12 +56,13 @@ pub(super) struct Sql {
 }
 
 /// A token with the place in the script of its first byte.
-type Placed = (Token, usize);
+type LocatedToken = (Token, usize);
 
 /// The commands of `script`. Like PostgreSQL, it gives none if one has a mistake in its syntax.
-pub(super) fn parse(script: &str, catalog: &Catalog) -> Result<Vec<Command>> {
+pub(super) fn parse(script: &str, catalog: &PgCatalog) -> Result<Vec<PgCommand>> {
     let tokens = Tokenizer::new(&PostgreSqlDialect {}, script).tokenize_with_location();
-    let tokens = tokens.map_err(|error| Failure::new(SYNTAX, format!("syntax error: {error}")))?;
+    let tokens =
+        tokens.map_err(|error| PgFailure::new(SYNTAX, format!("syntax error: {error}")))?;
     let (mut rest, mut at) = (script.chars(), Location::new(1, 1));
     let tokens = tokens
         .into_iter()
@@ -78,7 +79,7 @@ pub(super) fn parse(script: &str, catalog: &Catalog) -> Result<Vec<Command>> {
             }
             (token.token, script.len() - rest.as_str().len())
         });
-    let tokens: Vec<Placed> = tokens.chain([(Token::SemiColon, script.len())]).collect();
+    let tokens: Vec<LocatedToken> = tokens.chain([(Token::SemiColon, script.len())]).collect();
     let statements = tokens
         .split_inclusive(|(token, _)| *token == Token::SemiColon)
         .filter(|tokens| tokens.len() > 1);
@@ -97,16 +98,16 @@ fn word(token: &Token) -> String {
     }
 }
 
-fn step(make: fn(Option<bool>) -> Step, modes: &[&str]) -> Command {
+fn step(make: fn(Option<bool>) -> TransactionStep, modes: &[&str]) -> PgCommand {
     let has = |word| modes.contains(&word);
-    Command::Transaction(
+    PgCommand::Transaction(
         make((has("only") || has("write")).then(|| has("only"))),
         has("serializable") || has("repeatable"),
     )
 }
 
 /// `tokens` end with a semicolon.
-fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command> {
+fn command(script: &str, tokens: &[LocatedToken], catalog: &PgCatalog) -> Result<PgCommand> {
     // No command of the server's has more.
     let words: Vec<String> = tokens[..tokens.len() - 1]
         .iter()
@@ -116,77 +117,90 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let (own, plain) = (
         |name: &str| name.to_owned(),
-        |step| Command::Transaction(step, false),
+        |step| PgCommand::Transaction(step, false),
     );
     let value = |words: &[&str]| {
         (!matches!(words, ["default"] | ["local"])).then(|| words.concat().replace(',', ", "))
     };
     let of_engine = |words: &[&str]| is_engines(&words.concat());
-    let refuse = |why: &str| Err(Failure::new(NOT_SUPPORTED, why));
+    let refuse = |why: &str| Err(PgFailure::new(NOT_SUPPORTED, why));
     Ok(match words[..] {
         ["begin", ref modes @ ..] | ["start", "transaction", ref modes @ ..]
             if modes
                 .iter()
                 .all(|word| MODES.split(' ').any(|own| own == *word)) =>
         {
-            step(Step::Begin, modes)
+            step(TransactionStep::Begin, modes)
         }
         ["begin" | "start", ..] => {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 SYNTAX,
                 "syntax error: write BEGIN, and perhaps READ ONLY",
             ));
         }
-        ["commit" | "end"] | ["commit" | "end", "work" | "transaction"] => plain(Step::Commit),
-        ["rollback" | "abort"] | ["rollback" | "abort", "work" | "transaction"] => {
-            plain(Step::Rollback)
+        ["commit" | "end"] | ["commit" | "end", "work" | "transaction"] => {
+            plain(TransactionStep::Commit)
         }
-        ["rollback", ref to @ .., name] if to.contains(&"to") => plain(Step::RollbackTo(own(name))),
-        ["savepoint", name] => plain(Step::Savepoint(own(name))),
-        ["release", name] | ["release", "savepoint", name] => plain(Step::Release(own(name))),
+        ["rollback" | "abort"] | ["rollback" | "abort", "work" | "transaction"] => {
+            plain(TransactionStep::Rollback)
+        }
+        ["rollback", ref to @ .., name] if to.contains(&"to") => {
+            plain(TransactionStep::RollbackTo(own(name)))
+        }
+        ["savepoint", name] => plain(TransactionStep::Savepoint(own(name))),
+        ["release", name] | ["release", "savepoint", name] => {
+            plain(TransactionStep::Release(own(name)))
+        }
         ["commit" | "end" | "rollback" | "abort", ..] => {
             return refuse("there are no chained or prepared transactions");
         }
-        ["set", "transaction", ref modes @ ..] => step(Step::Set, modes),
-        ["set", "session", "characteristics", ref modes @ ..] => match step(Step::Set, modes) {
-            Command::Transaction(Step::Set(Some(only)), _) => {
-                Command::Set(own(READ_ONLY), Some(only.to_string()))
+        ["set", "transaction", ref modes @ ..] => step(TransactionStep::Set, modes),
+        ["set", "session", "characteristics", ref modes @ ..] => {
+            match step(TransactionStep::Set, modes) {
+                PgCommand::Transaction(TransactionStep::Set(Some(only)), _) => {
+                    PgCommand::Set(own(READ_ONLY), Some(only.to_string()))
+                }
+                command => command,
             }
-            command => command,
-        },
+        }
         ["set", "local", ..] => {
             return refuse("there is no SET LOCAL, since there are no transactions; use SET");
         }
         ["set", "session", ref rest @ ..] | ["set", ref rest @ ..] if !of_engine(rest) => {
             match rest {
-                ["time", "zone", zone @ ..] => Command::Set(own(ZONE), value(zone)),
-                ["names", name] => Command::Set(own("client_encoding"), Some(own(name))),
+                ["time", "zone", zone @ ..] => PgCommand::Set(own(ZONE), value(zone)),
+                ["names", name] => PgCommand::Set(own("client_encoding"), Some(own(name))),
                 [name, "=" | "to", one] if *one != "default" => {
-                    Command::Set(own(name), Some(own(one)))
+                    PgCommand::Set(own(name), Some(own(one)))
                 }
-                [name, "=" | "to", rest @ ..] => Command::Set(own(name), value(rest)),
+                [name, "=" | "to", rest @ ..] => PgCommand::Set(own(name), value(rest)),
                 [_, ".", ..] => {
-                    return Err(Failure::new(
+                    return Err(PgFailure::new(
                         "42704",
                         "a setting with a dot must be manylane's or DataFusion's",
                     ));
                 }
-                _ => return Err(Failure::new(SYNTAX, "syntax error: write SET name = value")),
+                _ => {
+                    return Err(PgFailure::new(
+                        SYNTAX,
+                        "syntax error: write SET name = value",
+                    ));
+                }
             }
         }
-        ["reset", "all"] => Command::ResetAll,
-        ["reset", "time", "zone"] => Command::Set(own(ZONE), None),
-        ["reset", name] => Command::Set(own(name), None),
-        ["show", "time", "zone"] => Command::Show(own(ZONE)),
+        ["reset", "all"] => PgCommand::ResetAll,
+        ["reset", "time", "zone"] => PgCommand::Set(own(ZONE), None),
+        ["reset", name] => PgCommand::Set(own(name), None),
+        ["show", "time", "zone"] => PgCommand::Show(own(ZONE)),
         ["show", "transaction", "isolation", "level"] => {
-            Command::Show(own("transaction_isolation"))
+            PgCommand::Show(own("transaction_isolation"))
         }
         ["show", name] if !["tables", "functions", "all"].contains(&name) => {
-            Command::Show(own(name))
+            PgCommand::Show(own(name))
         }
-        ["discard", "all"] => Command::Discard,
-        ["unlisten", _] => Command::Ignored("UNLISTEN", None),
-        ["create", "index", ..] => Command::Ignored(
+        ["discard", "all"] => PgCommand::Discard,
+        ["unlisten", _] => PgCommand::Ignored("UNLISTEN", None),
+        ["create", "index", ..] => PgCommand::Ignored(
             "CREATE INDEX",
             Some("manylane scans its tables, so no index is made"),
         ),
@@ -196,9 +210,9 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
                 "there is nothing temporary, since all connections share their tables; leave out TEMP",
             );
         }
-        ["deallocate", .., "all"] => Command::Deallocate(None),
+        ["deallocate", .., "all"] => PgCommand::Deallocate(None),
         ["deallocate", .., name] => {
-            Command::Deallocate(Some((own(name), sql(script, tokens, catalog)?)))
+            PgCommand::Deallocate(Some((own(name), sql(script, tokens, catalog)?)))
         }
         ["declare", name, ref rest @ ..]
             if let Some(place) = rest.iter().position(|&word| word == "for") =>
@@ -209,7 +223,7 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
             {
                 return refuse("a cursor only goes forwards, and is not declared BINARY");
             }
-            Command::Declare(
+            PgCommand::Declare(
                 own(name),
                 options.contains(&"with"),
                 sql(script, &tokens[place + 3..], catalog)?,
@@ -220,7 +234,7 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
                 .iter()
                 .filter(|word| !["forward", "next", "from", "in"].contains(word))
                 .collect();
-            Command::Fetch(
+            PgCommand::Fetch(
                 own(name),
                 match how[..] {
                     [] => 1,
@@ -230,7 +244,7 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
                 },
             )
         }
-        ["close", name] => Command::Close((name != "all").then(|| own(name))),
+        ["close", name] => PgCommand::Close((name != "all").then(|| own(name))),
         ["copy", ..]
             if tokens
                 .windows(2)
@@ -240,7 +254,7 @@ fn command(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Command
                 "there is no COPY through the connection; use SELECT and INSERT, or a file under --allow-dir",
             );
         }
-        _ => Command::Sql(sql(script, tokens, catalog)?),
+        _ => PgCommand::Sql(sql(script, tokens, catalog)?),
     })
 }
 
@@ -252,7 +266,7 @@ fn is_to_client(pair: [&Token; 2]) -> bool {
         )
 }
 
-fn sql(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Arc<Sql>> {
+fn sql(script: &str, tokens: &[LocatedToken], catalog: &PgCatalog) -> Result<Arc<Sql>> {
     let (mut start, end) = (tokens[0].1, tokens[tokens.len() - 1].1);
     let words: Vec<String> = tokens
         .iter()
@@ -298,14 +312,14 @@ fn sql(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Arc<Sql>> {
     let one = |text: &str| {
         manylane::statements(text)
             .next()
-            .ok_or_else(|| Failure::new(SYNTAX, "syntax error: a statement is missing"))
+            .ok_or_else(|| PgFailure::new(SYNTAX, "syntax error: a statement is missing"))
     };
     let adapts = tag == "SELECT" && tokens.len() < MAX_CATALOG_TOKENS;
     let (statement, fallback) = match adapts
         .then(|| catalog.adapt(text, tokens.iter().map(|(token, _)| token)))
         .flatten()
     {
-        Some(Adapted { sql, fallback }) => {
+        Some(AdaptedQuery { sql, fallback }) => {
             (one(&sql)?, fallback.and_then(|text| one(&text).ok()?.ok()))
         }
         None => (one(&plain)?, None),
@@ -318,7 +332,7 @@ fn sql(script: &str, tokens: &[Placed], catalog: &Catalog) -> Result<Arc<Sql>> {
     });
     let parameters = numbers.max().unwrap_or(0);
     if parameters > MAX_PARAMETERS {
-        return Err(Failure::new(
+        return Err(PgFailure::new(
             "54000",
             format!("a statement can have at most {MAX_PARAMETERS} parameters"),
         ));

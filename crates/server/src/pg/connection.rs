@@ -13,13 +13,13 @@ use pgwire::messages::startup::ParameterStatus;
 use pgwire::messages::{PgWireBackendMessage as Reply, PgWireFrontendMessage as Message};
 use tokio::sync::watch;
 
-use super::Shared;
-use super::command::{Command, parse};
+use super::PgState;
+use super::command::{PgCommand, parse};
 use super::extended::{Portal, Prepared};
-use super::failure::{CANCELLED, Failure, PROTOCOL, Result};
-use super::rows::{Answer, Rows};
-use super::run::{Deadline, Run, Task};
-use super::settings::Settings;
+use super::failure::{CANCELLED, PROTOCOL, PgFailure, Result};
+use super::rows::{CommandResult, ResultSet};
+use super::run::{ComputeTask, Deadline, RunningStatement};
+use super::settings::ConnectionSettings;
 use super::transaction::Transaction;
 use super::wire::{CHUNK_BYTES, Received, Wire};
 use crate::catalog::{constant, text_function};
@@ -28,12 +28,12 @@ use crate::lock;
 /// The first bytes of the messages after which an error skips all up to a `Sync`.
 const EXTENDED: &[u8] = b"PBDECH";
 
-pub(super) struct Connection {
-    pub shared: Arc<Shared>,
+pub(super) struct PgConnection {
+    pub shared: Arc<PgState>,
     pub wire: Wire,
     pub session: Session,
     /// `current_setting` reads them too.
-    pub settings: Arc<Mutex<Settings>>,
+    pub settings: Arc<Mutex<ConnectionSettings>>,
     pub transaction: Transaction,
     pub statements: HashMap<String, Arc<Prepared>>,
     /// Cursors are among them.
@@ -46,8 +46,8 @@ pub(super) struct Connection {
     writes_before: u64,
 }
 
-impl Connection {
-    pub(super) async fn serve(wire: Wire, shared: &Arc<Shared>) {
+impl PgConnection {
+    pub(super) async fn serve(wire: Wire, shared: &Arc<PgState>) {
         let Ok(mut connection) = Self::new(wire, shared)
             .inspect_err(|failure| tracing::error!(error = failure.message, "cannot connect"))
         else {
@@ -72,8 +72,8 @@ impl Connection {
         );
     }
 
-    fn new(wire: Wire, shared: &Arc<Shared>) -> Result<Self> {
-        let settings = Settings::new(wire.framed.metadata(), &shared.config)?;
+    fn new(wire: Wire, shared: &Arc<PgState>) -> Result<Self> {
+        let settings = ConnectionSettings::new(wire.framed.metadata(), &shared.config)?;
         let mut connection = Self {
             shared: shared.clone(),
             cancel: shared.cancels.listen(wire.key()),
@@ -132,7 +132,7 @@ impl Connection {
                 if is_name { &name } else { "manylane.unknown" },
                 value.replace('\'', "''")
             );
-            self.session.sql(&sql).await.map_err(|error| Failure {
+            self.session.sql(&sql).await.map_err(|error| PgFailure {
                 is_fatal: true,
                 ..error.into()
             })?;
@@ -146,7 +146,7 @@ impl Connection {
         loop {
             let Received { kind, message } = tokio::select! {
                 biased;
-                _ = is_draining.wait_for(|&is| is), if self.is_idle => return Err(Failure::fatal("57P01", "the server is shutting down")),
+                _ = is_draining.wait_for(|&is| is), if self.is_idle => return Err(PgFailure::fatal("57P01", "the server is shutting down")),
                 received = self.wire.receive(self.shared.config.max_message_bytes) => received?,
             };
             if std::mem::take(&mut self.is_idle) {
@@ -157,7 +157,7 @@ impl Connection {
                 Ok(Message::Terminate(_)) => return Ok(()),
                 Ok(Message::Sync(_)) => Ok(()),
                 Ok(_)
-                | Err(Failure {
+                | Err(PgFailure {
                     is_fatal: false, ..
                 }) if self.is_skipping => continue,
                 Ok(message) => self.handle(message).await,
@@ -180,7 +180,7 @@ impl Connection {
         }
     }
 
-    fn fail(&mut self, mut failure: Failure) -> Result<()> {
+    fn fail(&mut self, mut failure: PgFailure) -> Result<()> {
         if failure.is_fatal {
             return Err(failure);
         }
@@ -215,7 +215,7 @@ impl Connection {
             Message::Execute(execute) => self.execute(execute).await,
             Message::Close(close) => self.close(close),
             Message::Flush(_) => Ok(()),
-            _ => Err(Failure::fatal(PROTOCOL, "a message came out of turn")),
+            _ => Err(PgFailure::fatal(PROTOCOL, "a message came out of turn")),
         }
     }
 
@@ -243,9 +243,10 @@ impl Connection {
         }
     }
 
-    pub(super) async fn parse(&mut self, script: String) -> Result<Vec<Command>> {
+    pub(super) async fn parse(&mut self, script: String) -> Result<Vec<PgCommand>> {
         let shared = self.shared.clone();
-        let mut task = Task::spawn(&self.shared, async move { parse(&script, &shared.catalog) });
+        let mut task =
+            ComputeTask::spawn(&self.shared, async move { parse(&script, &shared.catalog) });
         self.wait(self.deadline(), task.join()).await
     }
 
@@ -275,70 +276,70 @@ impl Connection {
     /// Carries `command` out, but for sending its rows.
     pub(super) async fn start(
         &mut self,
-        command: &Command,
+        command: &PgCommand,
         values: Vec<ScalarValue>,
-    ) -> Result<Answer> {
+    ) -> Result<CommandResult> {
         let tag = match command {
-            Command::Sql(sql) => return self.run(sql, values).await,
-            Command::Transaction(step, wants_isolation) => {
+            PgCommand::Sql(sql) => return self.run(sql, values).await,
+            PgCommand::Transaction(step, wants_isolation) => {
                 if *wants_isolation {
                     self.wire.notify("WARNING", "01000", "manylane has no transactions, so each statement sees all that was written before it")?;
                 }
                 self.transaction.take(step)?
             }
-            Command::Set(name, value) => self
+            PgCommand::Set(name, value) => self
                 .change_settings(|settings| settings.set(name, value.as_deref()))
                 .map(|()| "SET")?,
-            Command::ResetAll => {
-                self.change_settings(Settings::reset_all)?;
+            PgCommand::ResetAll => {
+                self.change_settings(ConnectionSettings::reset_all)?;
                 *self.session.context().state_ref().write().config_mut() =
                     self.shared.host.guest()?.context().copied_config();
                 self.furnish_session();
                 self.set_first().await.map(|()| "RESET")?
             }
-            Command::Ignored(tag, notice) => {
+            PgCommand::Ignored(tag, notice) => {
                 notice
                     .iter()
                     .try_for_each(|text| self.wire.notify("NOTICE", "00000", text))?;
                 tag
             }
-            Command::Show(name) => {
+            PgCommand::Show(name) => {
                 let batch = self.setting(name)?;
-                let mut run = Run::of_rows(batch.clone(), self.deadline());
+                let mut run = RunningStatement::of_rows(batch.clone(), self.deadline());
                 run.next().await?;
-                return Ok(Answer::Rows(Box::new(Rows::new(
+                return Ok(CommandResult::Rows(Box::new(ResultSet::new(
                     run,
                     &batch.schema(),
                     "SHOW",
                 ))));
             }
-            Command::Discard => {
-                self.change_settings(Settings::reset_all)?;
+            PgCommand::Discard => {
+                self.change_settings(ConnectionSettings::reset_all)?;
                 (self.session, self.statements, self.portals) =
                     (self.shared.host.guest()?, HashMap::new(), HashMap::new());
                 self.furnish_session();
                 self.set_first().await.map(|()| "DISCARD ALL")?
             }
-            Command::Deallocate(Some((name, sql))) if self.statements.remove(name).is_none() => {
+            PgCommand::Deallocate(Some((name, sql))) if self.statements.remove(name).is_none() => {
                 return self.run(sql, values).await;
             }
-            Command::Deallocate(Some(_)) => "DEALLOCATE",
-            Command::Deallocate(None) => {
+            PgCommand::Deallocate(Some(_)) => "DEALLOCATE",
+            PgCommand::Deallocate(None) => {
                 self.statements.retain(|name, _| name.is_empty());
                 "DEALLOCATE ALL"
             }
-            Command::Declare(name, is_held, sql) => self
+            PgCommand::Declare(name, is_held, sql) => self
                 .declare(name, *is_held, sql, values)
                 .await
                 .map(|()| "DECLARE CURSOR")?,
-            Command::Fetch(name, count) => return Ok(Answer::Fetch(name.clone(), *count)),
-            Command::Close(name) => {
+            PgCommand::Fetch(name, count) => return Ok(CommandResult::Fetch(name.clone(), *count)),
+            PgCommand::Close(name) => {
                 self.portals
                     .retain(|own, _| name.as_ref().is_some_and(|name| name != own));
                 "CLOSE CURSOR"
             }
         };
-        Ok(Answer::Done(tag.to_owned()))
+        Ok(CommandResult::Done(tag.to_owned()))
     }
 
     pub(super) fn setting(&self, name: &str) -> Result<RecordBatch> {
@@ -352,7 +353,10 @@ impl Connection {
         Ok(batch.map_err(DataFusionError::from)?)
     }
 
-    fn change_settings(&mut self, change: impl FnOnce(&mut Settings) -> Result<()>) -> Result<()> {
+    fn change_settings(
+        &mut self,
+        change: impl FnOnce(&mut ConnectionSettings) -> Result<()>,
+    ) -> Result<()> {
         let mut settings = lock(&self.settings);
         let before = settings.clone();
         change(&mut settings)?;
@@ -369,9 +373,12 @@ impl Connection {
 }
 
 /// Resolves if the client cancels, or the time runs out.
-pub(super) async fn interruption(cancel: &mut watch::Receiver<()>, deadline: Deadline) -> Failure {
+pub(super) async fn interruption(
+    cancel: &mut watch::Receiver<()>,
+    deadline: Deadline,
+) -> PgFailure {
     tokio::select! {
-        Ok(()) = cancel.changed() => Failure::new(CANCELLED, "the statement was cancelled by its client"),
+        Ok(()) = cancel.changed() => PgFailure::new(CANCELLED, "the statement was cancelled by its client"),
         failure = deadline.passed() => failure,
     }
 }

@@ -15,11 +15,11 @@ use pgwire::messages::extendedquery::{
 };
 use pgwire::messages::response::EmptyQueryResponse;
 
-use super::command::{Command, Sql};
-use super::connection::Connection;
-use super::failure::{Failure, NOT_SUPPORTED, PROTOCOL, Result, SYNTAX, TOO_LARGE};
-use super::rows::{Answer, Columns, is_binary};
-use super::run::Task;
+use super::command::{PgCommand, Sql};
+use super::connection::PgConnection;
+use super::failure::{NOT_SUPPORTED, PROTOCOL, PgFailure, Result, SYNTAX, TOO_LARGE};
+use super::rows::{ColumnDescriptions, CommandResult, is_binary};
+use super::run::ComputeTask;
 use crate::lock;
 use crate::types::{PgType, decode};
 
@@ -29,12 +29,12 @@ const MAX_PORTALS: usize = 32;
 
 pub(super) struct Prepared {
     /// Absent for an empty text.
-    command: Option<Command>,
+    command: Option<PgCommand>,
     len_bytes: usize,
     /// The type of each parameter.
     oids: Vec<u32>,
     /// The columns that the client has been told of. Each run must give those.
-    promised: OnceLock<Columns>,
+    described: OnceLock<ColumnDescriptions>,
 }
 
 pub(super) struct Portal {
@@ -43,30 +43,30 @@ pub(super) struct Portal {
     values: Vec<ScalarValue>,
     formats: Vec<i16>,
     /// Absent until it has started.
-    answer: Option<Answer>,
+    answer: Option<CommandResult>,
     /// Whether it outlasts its transaction.
     pub is_held: bool,
 }
 
-fn sql_of(command: Option<&Command>) -> Option<&Arc<Sql>> {
+fn sql_of(command: Option<&PgCommand>) -> Option<&Arc<Sql>> {
     match command? {
-        Command::Sql(sql) | Command::Declare(.., sql) => Some(sql),
+        PgCommand::Sql(sql) | PgCommand::Declare(.., sql) => Some(sql),
         _ => None,
     }
 }
 
-fn no_portal(name: &str) -> Failure {
-    Failure::new("34000", format!("there is no portal or cursor \"{name}\""))
+fn no_portal(name: &str) -> PgFailure {
+    PgFailure::new("34000", format!("there is no portal or cursor \"{name}\""))
 }
 
-impl Connection {
+impl PgConnection {
     async fn signature(&mut self, sql: &Arc<Sql>, oids: &[u32]) -> Result<Signature> {
         let known: Vec<_> = oids
             .iter()
             .map(|&oid| PgType::of_oid(oid).map(PgType::arrow))
             .collect();
         let (session, sql) = (self.session.clone(), sql.clone());
-        let mut task = Task::spawn(&self.shared, async move {
+        let mut task = ComputeTask::spawn(&self.shared, async move {
             Ok(match (
                 session.signature(&sql.statement, &known).await,
                 &sql.fallback,
@@ -92,7 +92,7 @@ impl Connection {
                 .sum::<usize>()
         };
         if self.statements.contains_key(&name) {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 "42P05",
                 format!("the prepared statement \"{name}\" exists already"),
             ));
@@ -100,7 +100,7 @@ impl Connection {
             && (self.statements.len() >= MAX_STATEMENTS
                 || held_bytes() + len_bytes > self.shared.config.max_message_bytes)
         {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 TOO_LARGE,
                 "this connection has too many prepared statements; DEALLOCATE some",
             ));
@@ -108,7 +108,7 @@ impl Connection {
         let mut commands = self.parse(message.query).await?;
         let command = commands.pop();
         if !commands.is_empty() {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 SYNTAX,
                 "a prepared statement cannot be several",
             ));
@@ -142,7 +142,7 @@ impl Connection {
                 command,
                 len_bytes,
                 oids,
-                promised: OnceLock::new(),
+                described: OnceLock::new(),
             }),
         );
         self.wire.put(Reply::ParseComplete(ParseComplete::new()))
@@ -151,7 +151,7 @@ impl Connection {
     fn statement(&self, name: &str) -> Result<Arc<Prepared>> {
         let statement = self.statements.get(name).cloned();
         statement.ok_or_else(|| {
-            Failure::new(
+            PgFailure::new(
                 "26000",
                 format!("there is no prepared statement \"{name}\""),
             )
@@ -160,12 +160,12 @@ impl Connection {
 
     fn add_portal(&mut self, name: &str, portal: Portal) -> Result<()> {
         if !name.is_empty() && self.portals.contains_key(name) {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 "42P03",
                 format!("the portal or cursor \"{name}\" exists already"),
             ));
         } else if !name.is_empty() && self.portals.len() >= MAX_PORTALS {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 TOO_LARGE,
                 format!("a connection can have at most {MAX_PORTALS} portals and cursors"),
             ));
@@ -185,7 +185,7 @@ impl Connection {
             &message.parameter_format_codes,
         );
         if given != wanted || codes.len() > 1 && codes.len() != given {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 PROTOCOL,
                 format!(
                     "{given} values and {} formats are given for {wanted} parameters",
@@ -201,7 +201,7 @@ impl Connection {
                 } else {
                     "22P02"
                 };
-                Failure::new(
+                PgFailure::new(
                     code,
                     format!(
                         "the value of ${} is no {name} that manylane can hold",
@@ -238,11 +238,14 @@ impl Connection {
             let mut answer = self
                 .start(command, std::mem::take(&mut portal.values))
                 .await?;
-            if let (Answer::Rows(rows), Some(promised)) = (&mut answer, statement.promised.get()) {
-                let types =
-                    |columns: &Columns| Vec::from_iter(columns.0.iter().map(|column| column.1));
-                if types(&rows.columns) != types(promised) {
-                    return Err(Failure::new(
+            if let (CommandResult::Rows(rows), Some(described)) =
+                (&mut answer, statement.described.get())
+            {
+                let types = |columns: &ColumnDescriptions| {
+                    Vec::from_iter(columns.0.iter().map(|column| column.1))
+                };
+                if types(&rows.columns) != types(described) {
+                    return Err(PgFailure::new(
                         NOT_SUPPORTED,
                         "cached plan must not change result type",
                     ));
@@ -258,20 +261,22 @@ impl Connection {
         let description = if message.target_type == TARGET_TYPE_BYTE_STATEMENT {
             let statement = self.statement(&name)?;
             let columns = match &statement.command {
-                Some(Command::Sql(sql)) => self
+                Some(PgCommand::Sql(sql)) => self
                     .signature(sql, &statement.oids)
                     .await?
                     .columns
-                    .map(|schema| Columns::of(&schema)),
-                Some(Command::Show(name)) => Some(Columns::of(&self.setting(name)?.schema())),
-                Some(Command::Fetch(name, _)) => Some(self.cursor_columns(name)?),
+                    .map(|schema| ColumnDescriptions::of(&schema)),
+                Some(PgCommand::Show(name)) => {
+                    Some(ColumnDescriptions::of(&self.setting(name)?.schema()))
+                }
+                Some(PgCommand::Fetch(name, _)) => Some(self.cursor_columns(name)?),
                 _ => None,
             };
             self.wire
                 .put(Reply::ParameterDescription(ParameterDescription::new(
                     statement.oids.clone(),
                 )))?;
-            columns.map(|columns| statement.promised.get_or_init(|| columns).description(&[]))
+            columns.map(|columns| statement.described.get_or_init(|| columns).description(&[]))
         } else {
             // One that fails is not put back.
             let mut portal = self.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
@@ -280,8 +285,8 @@ impl Connection {
                 .as_ref()
                 .and_then(|statement| statement.command.as_ref())
             {
-                Some(Command::Sql(sql)) => sql.statement.may_give_rows(),
-                command => matches!(command, Some(Command::Show(_) | Command::Fetch(..))),
+                Some(PgCommand::Sql(sql)) => sql.statement.may_give_rows(),
+                command => matches!(command, Some(PgCommand::Show(_) | PgCommand::Fetch(..))),
             };
             if gives_rows {
                 self.open(&mut portal).await?;
@@ -335,9 +340,9 @@ impl Connection {
         values: Vec<ScalarValue>,
     ) -> Result<()> {
         if sql.tag != "SELECT" || !sql.statement.may_give_rows() {
-            return Err(Failure::new(SYNTAX, "a cursor is for a query"));
+            return Err(PgFailure::new(SYNTAX, "a cursor is for a query"));
         } else if !is_held && !self.transaction.is_open() {
-            return Err(Failure::new(
+            return Err(PgFailure::new(
                 "25P01",
                 "a cursor needs a BEGIN, or WITH HOLD",
             ));
@@ -355,13 +360,13 @@ impl Connection {
         )
     }
 
-    pub(super) fn cursor_columns(&self, name: &str) -> Result<Columns> {
+    pub(super) fn cursor_columns(&self, name: &str) -> Result<ColumnDescriptions> {
         match self
             .portals
             .get(name)
             .and_then(|portal| portal.answer.as_ref())
         {
-            Some(Answer::Rows(rows)) => Ok(rows.columns.clone()),
+            Some(CommandResult::Rows(rows)) => Ok(rows.columns.clone()),
             _ => Err(no_portal(name)),
         }
     }
@@ -369,7 +374,7 @@ impl Connection {
     /// Gives how many rows it sent.
     pub(super) async fn fetch(&mut self, name: &str, formats: &[i16], most: u64) -> Result<u64> {
         let mut portal = self.portals.remove(name).ok_or_else(|| no_portal(name))?;
-        let Some(Answer::Rows(rows)) = &mut portal.answer else {
+        let Some(CommandResult::Rows(rows)) = &mut portal.answer else {
             return Err(no_portal(name));
         };
         let sent = self.send(rows, formats, most).await?;

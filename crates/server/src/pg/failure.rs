@@ -4,7 +4,7 @@ use datafusion::common::DataFusionError;
 use manylane::Cause;
 use pgwire::error::{ErrorInfo, PgWireError};
 
-pub(super) type Result<T> = std::result::Result<T, Failure>;
+pub(super) type Result<T> = std::result::Result<T, PgFailure>;
 
 pub(super) const NOT_SUPPORTED: &str = "0A000";
 pub(super) const PROTOCOL: &str = "08P01";
@@ -46,7 +46,7 @@ const CODES: [(Cause, &str, &str); 27] = [
 ];
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(super) struct PgFailure {
     pub code: &'static str,
     pub message: String,
     pub detail: Option<&'static str>,
@@ -54,7 +54,7 @@ pub(super) struct Failure {
     pub is_fatal: bool,
 }
 
-impl Failure {
+impl PgFailure {
     pub(super) fn new(code: &'static str, message: impl Into<String>) -> Self {
         Self {
             code,
@@ -101,7 +101,7 @@ pub(super) fn info(severity: &str, code: &str, message: &str) -> ErrorInfo {
     info
 }
 
-impl From<DataFusionError> for Failure {
+impl From<DataFusionError> for PgFailure {
     fn from(error: DataFusionError) -> Self {
         let (cause, message) = (Cause::of(&error), manylane::message(&error));
         let lower = message.to_lowercase();
@@ -115,13 +115,13 @@ impl From<DataFusionError> for Failure {
     }
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for PgFailure {
     fn from(_: std::io::Error) -> Self {
         Self::gone()
     }
 }
 
-impl From<PgWireError> for Failure {
+impl From<PgWireError> for PgFailure {
     fn from(error: PgWireError) -> Self {
         match error {
             PgWireError::IoError(_) => Self::gone(),
@@ -134,7 +134,7 @@ impl From<PgWireError> for Failure {
 }
 
 /// Only a panic ends a task that is waited for.
-impl From<tokio::task::JoinError> for Failure {
+impl From<tokio::task::JoinError> for PgFailure {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::new(
             "XX000",

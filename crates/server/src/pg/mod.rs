@@ -6,15 +6,15 @@
 //! | Module | Job |
 //! |---|---|
 //! | `wire`, `failure` | Messages and errors |
-//! | `door` | Logging in, and cancelling another connection's statement |
+//! | `authentication` | Logging in, and cancelling another connection's statement |
 //! | `connection`, `extended` | The simple protocol, and prepared statements with their portals |
 //! | `command` | Tells the engine's statements from those that the server carries out itself |
-//! | `run`, `rows` | A statement under way on the other runtime, and its result |
+//! | `run`, `rows` | A statement under way on the compute runtime, and its result |
 //! | `settings`, `transaction` | `SET` and `BEGIN` |
 
+mod authentication;
 mod command;
 mod connection;
-mod door;
 mod extended;
 mod failure;
 mod rows;
@@ -33,32 +33,32 @@ use tokio::sync::{Semaphore, watch};
 use tracing::Instrument;
 
 use crate::Config;
-use crate::catalog::Catalog;
-use crate::metrics::Metrics;
-use connection::Connection;
-use door::Cancels;
-pub(crate) use door::Door;
+use crate::catalog::PgCatalog;
+use crate::metrics::ServerMetrics;
+pub(crate) use authentication::Authenticator;
+use authentication::CancelRegistry;
+use connection::PgConnection;
 
 /// What all connections share.
-pub(crate) struct Shared {
+pub(crate) struct PgState {
     pub config: Config,
     pub host: Host,
-    pub catalog: Catalog,
-    pub door: Door,
-    /// One for each client that may be connected.
-    pub seats: Semaphore,
-    pub cancels: Cancels,
+    pub catalog: PgCatalog,
+    pub authenticator: Authenticator,
+    /// A permit for each client that may be connected.
+    pub connection_permits: Semaphore,
+    pub cancels: CancelRegistry,
     pub compute: Handle,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<ServerMetrics>,
     pub is_draining: watch::Receiver<bool>,
 }
 
-pub(crate) async fn serve(socket: TcpStream, peer: SocketAddr, shared: Arc<Shared>) {
-    let Some((wire, _seat)) = door::enter(socket, peer, &shared).await else {
+pub(crate) async fn serve(socket: TcpStream, peer: SocketAddr, shared: Arc<PgState>) {
+    let Some((wire, _permit)) = authentication::accept(socket, peer, &shared).await else {
         return;
     };
     let span =
         tracing::info_span!("connection", id = wire.key().0, %peer, user = wire.parameter("user"));
     let _counted = shared.metrics.gauge(|counts| &mut counts.connections);
-    Connection::serve(wire, &shared).instrument(span).await;
+    PgConnection::serve(wire, &shared).instrument(span).await;
 }

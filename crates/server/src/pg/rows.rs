@@ -10,12 +10,12 @@ use pgwire::messages::data::{FieldDescription, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 
 use super::command::Sql;
-use super::connection::{Connection, interruption};
-use super::failure::{CANCELLED, Failure, PROTOCOL, Result};
-use super::run::{Event, Run};
+use super::connection::{PgConnection, interruption};
+use super::failure::{CANCELLED, PROTOCOL, PgFailure, Result};
+use super::run::{RunningStatement, StatementEvent};
 use super::wire::CHUNK_BYTES;
 use crate::lock;
-use crate::types::{Encoder, PgType, modifier};
+use crate::types::{PgType, RowEncoder, modifier};
 
 /// The rows that are converted at once. Other connections wait for no more than that.
 const STEP_ROWS: usize = 1024;
@@ -26,24 +26,24 @@ const MAX_COLUMNS: usize = i16::MAX as usize;
 const IN_MEMORY: &str = "this lives in the server's memory, and is gone when the server stops; COPY ... TO writes a file";
 
 /// What a command has come to.
-pub(super) enum Answer {
+pub(super) enum CommandResult {
     /// With its tag.
     Done(String),
-    Rows(Box<Rows>),
+    Rows(Box<ResultSet>),
     /// So many rows of a cursor.
     Fetch(String, u64),
 }
 
 /// Each with its name, its type and that type's modifier.
 #[derive(Clone, Debug)]
-pub(super) struct Columns(pub Arc<[(String, PgType, i32)]>);
+pub(super) struct ColumnDescriptions(pub Arc<[(String, PgType, i32)]>);
 
 /// Whether the value at `place` is binary. There is a code for each, or one for all, or none.
 pub(super) fn is_binary(codes: &[i16], place: usize) -> bool {
     codes.get(place).or(codes.first()) == Some(&1)
 }
 
-impl Columns {
+impl ColumnDescriptions {
     pub(super) fn of(schema: &Schema) -> Self {
         let fields = schema.fields().iter();
         Self(
@@ -61,11 +61,11 @@ impl Columns {
 
     fn check(&self, formats: &[i16]) -> Result<()> {
         match self.0.len() {
-            count if count > MAX_COLUMNS => Err(Failure::new(
+            count if count > MAX_COLUMNS => Err(PgFailure::new(
                 "54011",
                 format!("a result can have at most {MAX_COLUMNS} columns"),
             )),
-            count if formats.len() > 1 && formats.len() != count => Err(Failure::new(
+            count if formats.len() > 1 && formats.len() != count => Err(PgFailure::new(
                 PROTOCOL,
                 format!("{} formats are given for {count} columns", formats.len()),
             )),
@@ -93,29 +93,34 @@ impl Columns {
 }
 
 /// A result, and how far it has been sent.
-pub(super) struct Rows {
-    run: Run,
-    pub columns: Columns,
+pub(super) struct ResultSet {
+    run: RunningStatement,
+    pub columns: ColumnDescriptions,
     verb: &'static str,
     /// What is left of the last batch.
     rest: Option<RecordBatch>,
 }
 
-impl Rows {
-    pub(super) fn new(run: Run, schema: &Schema, verb: &'static str) -> Self {
+impl ResultSet {
+    pub(super) fn new(run: RunningStatement, schema: &Schema, verb: &'static str) -> Self {
         Self {
             run,
-            columns: Columns::of(schema),
+            columns: ColumnDescriptions::of(schema),
             verb,
             rest: None,
         }
     }
 }
 
-impl Connection {
-    pub(super) async fn run(&mut self, sql: &Arc<Sql>, values: Vec<ScalarValue>) -> Result<Answer> {
+impl PgConnection {
+    pub(super) async fn run(
+        &mut self,
+        sql: &Arc<Sql>,
+        values: Vec<ScalarValue>,
+    ) -> Result<CommandResult> {
         self.session.refuse_writes(self.is_read_only());
-        let mut run = Run::start(&self.shared, &self.session, sql, values, self.deadline());
+        let mut run =
+            RunningStatement::start(&self.shared, &self.session, sql, values, self.deadline());
         let started = self.wait(run.deadline, run.next()).await;
         // It may have written just as it was cancelled.
         let is_unsure = started
@@ -123,12 +128,15 @@ impl Connection {
             .is_err_and(|failure| failure.code == CANCELLED)
             && sql.tag != "SELECT";
         self.transaction.writes += u64::from(is_unsure);
-        let Some(Event::Started {
+        let Some(StatementEvent::Started {
             columns,
             written_rows,
         }) = started?
         else {
-            return Err(Failure::new("XX000", "a statement ended before it started"));
+            return Err(PgFailure::new(
+                "XX000",
+                "a statement ended before it started",
+            ));
         };
         self.transaction.writes += u64::from(written_rows.is_some());
         let makes_table = ["CREATE TABLE", "SELECT"].contains(&&*sql.tag) && written_rows.is_some();
@@ -136,34 +144,36 @@ impl Connection {
             self.wire.notify("NOTICE", "00000", IN_MEMORY)?;
         }
         Ok(match (columns, &*sql.tag, written_rows.unwrap_or(0)) {
-            (Some(schema), ..) => Answer::Rows(Box::new(Rows::new(run, &schema, "SELECT"))),
-            (_, "INSERT", rows) => Answer::Done(format!("INSERT 0 {rows}")),
-            (_, tag @ ("UPDATE" | "DELETE" | "COPY" | "SELECT"), rows) => {
-                Answer::Done(format!("{tag} {rows}"))
+            (Some(schema), ..) => {
+                CommandResult::Rows(Box::new(ResultSet::new(run, &schema, "SELECT")))
             }
-            (_, tag, _) => Answer::Done(tag.to_owned()),
+            (_, "INSERT", rows) => CommandResult::Done(format!("INSERT 0 {rows}")),
+            (_, tag @ ("UPDATE" | "DELETE" | "COPY" | "SELECT"), rows) => {
+                CommandResult::Done(format!("{tag} {rows}"))
+            }
+            (_, tag, _) => CommandResult::Done(tag.to_owned()),
         })
     }
 
-    pub(super) fn columns(&self, answer: &Answer) -> Result<Option<Columns>> {
+    pub(super) fn columns(&self, answer: &CommandResult) -> Result<Option<ColumnDescriptions>> {
         Ok(match answer {
-            Answer::Done(_) => None,
-            Answer::Rows(rows) => Some(rows.columns.clone()),
-            Answer::Fetch(name, _) => Some(self.cursor_columns(name)?),
+            CommandResult::Done(_) => None,
+            CommandResult::Rows(rows) => Some(rows.columns.clone()),
+            CommandResult::Fetch(name, _) => Some(self.cursor_columns(name)?),
         })
     }
 
     /// Sends up to `most` rows of `answer`, and then says whether there may be more.
     pub(super) async fn finish(
         &mut self,
-        answer: &mut Answer,
+        answer: &mut CommandResult,
         formats: &[i16],
         most: u64,
     ) -> Result<()> {
         let (sent, verb) = match answer {
-            Answer::Done(tag) => return self.complete(tag.clone()),
-            Answer::Rows(rows) => (self.send(rows, formats, most).await?, rows.verb),
-            Answer::Fetch(name, count) => {
+            CommandResult::Done(tag) => return self.complete(tag.clone()),
+            CommandResult::Rows(rows) => (self.send(rows, formats, most).await?, rows.verb),
+            CommandResult::Fetch(name, count) => {
                 let sent = self.fetch(name, formats, most.min(*count)).await?;
                 *count -= sent;
                 (sent, "FETCH")
@@ -181,7 +191,7 @@ impl Connection {
     /// Gives how many it sent.
     pub(super) async fn send(
         &mut self,
-        rows: &mut Rows,
+        rows: &mut ResultSet,
         formats: &[i16],
         most: u64,
     ) -> Result<u64> {
@@ -190,7 +200,7 @@ impl Connection {
         while sent < most {
             let Some(batch) = rows.rest.take().filter(|rest| rest.num_rows() > 0) else {
                 match self.wait(deadline, rows.run.next()).await? {
-                    Some(Event::Rows(batch)) => rows.rest = Some(batch),
+                    Some(StatementEvent::Rows(batch)) => rows.rest = Some(batch),
                     _ => break,
                 }
                 continue;
@@ -206,7 +216,7 @@ impl Connection {
                 .iter()
                 .enumerate()
                 .map(|(place, column)| (column.1, is_binary(formats, place)));
-            let encoder = Encoder::new(&batch.slice(0, count), forms, zone)?;
+            let encoder = RowEncoder::new(&batch.slice(0, count), forms, zone)?;
             for row in 0..count {
                 encoder.write(row, self.wire.out())?;
                 if self.wire.out().len() >= CHUNK_BYTES {

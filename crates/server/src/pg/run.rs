@@ -1,4 +1,4 @@
-//! A statement under way on the runtime that computes. It keeps one batch ahead of its client, and ends when dropped.
+//! A statement that is running on the compute runtime. It keeps one batch ahead of its client, and ends when dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,28 +6,29 @@ use std::time::Duration;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::ScalarValue;
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use manylane::{Cause, Execution, Parameters, Session, Statement};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::Shared;
+use super::PgState;
 use super::command::Sql;
-use super::failure::{CANCELLED, Failure, Result};
-use crate::metrics::{Gauge, Metrics};
-use crate::patience::WANTED;
+use super::failure::{CANCELLED, PgFailure, Result};
+use crate::metrics::{Gauge, ServerMetrics};
+use crate::upstream::uncancellable_joins::STATEMENT_ALIVE;
 
-/// Work on the other runtime, which is cancelled if this is dropped.
-pub(super) struct Task<T>(JoinHandle<Result<T>>);
+/// Work on the compute runtime, which is cancelled if this is dropped.
+pub(super) struct ComputeTask<T>(JoinHandle<Result<T>>);
 
-impl<T: Send + 'static> Task<T> {
+impl<T: Send + 'static> ComputeTask<T> {
     pub(super) fn spawn(
-        shared: &Shared,
+        shared: &PgState,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self(shared.compute.spawn(work.in_current_span()))
+        // Boxed, so that tokio's task code is compiled once for each `T`.
+        Self(shared.compute.spawn(work.boxed().in_current_span()))
     }
 
     pub(super) async fn join(&mut self) -> Result<T> {
@@ -35,7 +36,7 @@ impl<T: Send + 'static> Task<T> {
     }
 }
 
-impl<T> Drop for Task<T> {
+impl<T> Drop for ComputeTask<T> {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -51,12 +52,12 @@ impl Deadline {
         Self(Instant::now(), time)
     }
 
-    pub(super) async fn passed(self) -> Failure {
+    pub(super) async fn passed(self) -> PgFailure {
         if self.1.is_zero() {
             std::future::pending::<()>().await;
         }
         tokio::time::sleep(self.1.saturating_sub(self.0.elapsed())).await;
-        Failure::new(
+        PgFailure::new(
             CANCELLED,
             format!(
                 "the statement was cancelled after its timeout of {:?}",
@@ -66,7 +67,7 @@ impl Deadline {
     }
 }
 
-pub(super) enum Event {
+pub(super) enum StatementEvent {
     /// The first. A statement without columns has ended.
     Started {
         columns: Option<SchemaRef>,
@@ -75,24 +76,24 @@ pub(super) enum Event {
     Rows(RecordBatch),
 }
 
-pub(super) struct Run {
-    events: mpsc::Receiver<Event>,
+pub(super) struct RunningStatement {
+    events: mpsc::Receiver<StatementEvent>,
     /// Absent once it has been joined.
-    task: Option<Task<()>>,
+    task: Option<ComputeTask<()>>,
     pub deadline: Deadline,
-    _wanted: Arc<()>,
+    _alive: Arc<()>,
 }
 
 /// Counts and logs a statement, however it ends.
-struct Account {
+struct StatementRecorder {
     execution: Option<Execution>,
     started: Instant,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ServerMetrics>,
     logged: Option<(Arc<Sql>, Span)>,
     _running: Gauge,
 }
 
-impl Drop for Account {
+impl Drop for StatementRecorder {
     fn drop(&mut self) {
         let (time, usage) = (
             self.started.elapsed(),
@@ -133,16 +134,16 @@ async fn execute(
     session.execute(bound).await
 }
 
-impl Run {
+impl RunningStatement {
     pub(super) fn start(
-        shared: &Shared,
+        shared: &PgState,
         session: &Session,
         sql: &Arc<Sql>,
         values: Vec<ScalarValue>,
         deadline: Deadline,
     ) -> Self {
         let ((sender, events), session, sql) = (mpsc::channel(1), session.clone(), sql.clone());
-        let mut account = Account {
+        let mut recorder = StatementRecorder {
             execution: None,
             started: Instant::now(),
             metrics: shared.metrics.clone(),
@@ -153,8 +154,8 @@ impl Run {
             _running: shared.metrics.gauge(|counts| &mut counts.running),
         };
         let work = async move {
-            let account = &mut account;
-            let execution = account.execution.insert(match (
+            let recorder = &mut recorder;
+            let execution = recorder.execution.insert(match (
                 execute(&session, &sql.statement, &values).await,
                 &sql.fallback,
             ) {
@@ -164,21 +165,21 @@ impl Run {
                 (execution, _) => execution,
             }?);
             let (columns, written_rows) = (execution.schema().cloned(), execution.written_rows());
-            let mut next = Some(Event::Started {
+            let mut next = Some(StatementEvent::Started {
                 columns,
                 written_rows,
             });
             while let Some(event) = next
                 && sender.send(event).await.is_ok()
             {
-                next = execution.try_next().await?.map(Event::Rows);
+                next = execution.try_next().await?.map(StatementEvent::Rows);
             }
             Ok(())
         };
         // A portal that nobody reads must let go of its memory too.
-        let wanted = Arc::new(());
-        let work = WANTED.scope(Arc::downgrade(&wanted), work);
-        let task = Task::spawn(shared, async move {
+        let alive = Arc::new(());
+        let work = STATEMENT_ALIVE.scope(Arc::downgrade(&alive), work);
+        let task = ComputeTask::spawn(shared, async move {
             tokio::select! {
                 ended = work => ended,
                 failure = deadline.passed() => Err(failure),
@@ -187,7 +188,7 @@ impl Run {
         Self {
             events,
             task: Some(task),
-            _wanted: wanted,
+            _alive: alive,
             deadline,
         }
     }
@@ -195,23 +196,23 @@ impl Run {
     /// Rows that the server has made itself.
     pub(super) fn of_rows(batch: RecordBatch, deadline: Deadline) -> Self {
         let (sender, events) = mpsc::channel(2);
-        let started = Event::Started {
+        let started = StatementEvent::Started {
             columns: Some(batch.schema()),
             written_rows: None,
         };
-        [started, Event::Rows(batch)]
+        [started, StatementEvent::Rows(batch)]
             .into_iter()
             .for_each(|event| drop(sender.try_send(event)));
         Self {
             events,
             task: None,
-            _wanted: Arc::default(),
+            _alive: Arc::default(),
             deadline,
         }
     }
 
-    /// Dropping the future loses nothing.
-    pub(super) async fn next(&mut self) -> Result<Option<Event>> {
+    /// It is cancellation safe.
+    pub(super) async fn next(&mut self) -> Result<Option<StatementEvent>> {
         if let Some(event) = self.events.recv().await {
             return Ok(Some(event));
         }

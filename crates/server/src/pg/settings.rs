@@ -6,22 +6,22 @@ use std::time::Duration;
 use datafusion::arrow::array::timezone::Tz;
 use manylane::Session;
 
-use super::failure::{BAD_VALUE, Failure, NOT_SUPPORTED, Result};
+use super::failure::{BAD_VALUE, NOT_SUPPORTED, PgFailure, Result};
 use crate::Config;
 use crate::catalog::{VERSION, set_zone};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Takes {
+enum AcceptedValues {
     /// It has an effect, or none that a client could miss.
     Anything,
     /// The value stays. These spellings of it, in lower case and without punctuation, are accepted.
     Only(&'static [&'static str]),
 }
 
-use Takes::{Anything, Only};
+use AcceptedValues::{Anything, Only};
 
 /// Each setting with its first value. A client is told of the first [`REPORTED`] whenever they change.
-const KNOWN: [(&str, &str, Takes); 25] = [
+const KNOWN: [(&str, &str, AcceptedValues); 25] = [
     ("application_name", "", Anything),
     ("client_encoding", "UTF8", Only(&["unicode", "sqlascii"])),
     ("DateStyle", "ISO, MDY", Only(&["iso", "isoymd", "isodmy"])),
@@ -56,7 +56,7 @@ const PATH: &str = "search_path";
 const TIMEOUT: &str = "statement_timeout";
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct ConnectionSettings {
     values: BTreeMap<&'static str, String>,
     /// What `RESET` goes back to.
     initial: BTreeMap<&'static str, String>,
@@ -90,14 +90,14 @@ fn duration(text: &str) -> Option<Duration> {
         .filter(|time| time.as_millis() <= i32::MAX as u128)
 }
 
-fn known(name: &str) -> Result<(&'static str, &'static str, Takes)> {
+fn known(name: &str) -> Result<(&'static str, &'static str, AcceptedValues)> {
     let entry = KNOWN
         .into_iter()
         .find(|(own, ..)| own.eq_ignore_ascii_case(name));
-    entry.ok_or_else(|| Failure::new("42704", format!("there is no setting {name}")))
+    entry.ok_or_else(|| PgFailure::new("42704", format!("there is no setting {name}")))
 }
 
-impl Settings {
+impl ConnectionSettings {
     /// With the `parameters` of a client's first message, which may have more as `options`.
     pub(super) fn new(parameters: &HashMap<String, String>, config: &Config) -> Result<Self> {
         let values = BTreeMap::from(KNOWN.map(|(name, value, _)| (name, value.to_owned())));
@@ -108,7 +108,7 @@ impl Settings {
             timeout: config.statement_timeout,
             zone: "UTC"
                 .parse()
-                .map_err(|_| Failure::fatal(BAD_VALUE, "there is no UTC"))?,
+                .map_err(|_| PgFailure::fatal(BAD_VALUE, "there is no UTC"))?,
             of_engine: Vec::new(),
         };
         settings.set(TIMEOUT, None)?;
@@ -169,7 +169,7 @@ impl Settings {
                 .to_lowercase()
         };
         let bad =
-            |what: &str| Failure::new(BAD_VALUE, format!("{name} must be {what}, not {value}"));
+            |what: &str| PgFailure::new(BAD_VALUE, format!("{name} must be {what}, not {value}"));
         match (name, takes) {
             (_, Only(others))
                 if plain(&value) == plain(first) || others.contains(&&*plain(&value)) =>
@@ -177,7 +177,7 @@ impl Settings {
                 return Ok(());
             }
             (_, Only(_)) => {
-                return Err(Failure::new(
+                return Err(PgFailure::new(
                     NOT_SUPPORTED,
                     format!("{name} is always {first}"),
                 ));
@@ -207,7 +207,7 @@ impl Settings {
                 let asked = Some(duration(&value).ok_or_else(|| bad("a time such as 30s"))?)
                     .filter(|asked| !asked.is_zero());
                 if asked.is_some_and(|asked| asked > self.longest) && !self.longest.is_zero() {
-                    return Err(Failure::new(
+                    return Err(PgFailure::new(
                         "42501",
                         format!(
                             "{name} can be at most the server's, which is {:?}",

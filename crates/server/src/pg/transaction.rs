@@ -2,13 +2,13 @@
 
 use pgwire::messages::response::TransactionStatus;
 
-use super::failure::{Failure, NOT_SUPPORTED, Result};
+use super::failure::{NOT_SUPPORTED, PgFailure, Result};
 
 /// The most savepoints at once.
 const MAX_SAVEPOINTS: usize = 1000;
 
 #[derive(Clone, Debug)]
-pub(super) enum Step {
+pub(super) enum TransactionStep {
     /// Whether it is to be read-only, if it says.
     Begin(Option<bool>),
     /// `SET TRANSACTION`.
@@ -48,14 +48,14 @@ impl Transaction {
             .iter()
             .rposition(|(own, _)| own == name)
             .filter(|&place| place > 0);
-        place.ok_or_else(|| Failure::new("3B001", format!("there is no savepoint {name}")))
+        place.ok_or_else(|| PgFailure::new("3B001", format!("there is no savepoint {name}")))
     }
 
     /// Gives the command's tag.
-    pub(super) fn take(&mut self, step: &Step) -> Result<&'static str> {
+    pub(super) fn take(&mut self, step: &TransactionStep) -> Result<&'static str> {
         let (tag, since) = match step {
-            Step::Begin(is_read_only) | Step::Set(is_read_only) => {
-                let begins = matches!(step, Step::Begin(_));
+            TransactionStep::Begin(is_read_only) | TransactionStep::Set(is_read_only) => {
+                let begins = matches!(step, TransactionStep::Begin(_));
                 self.marks
                     .extend((begins && !self.is_open()).then(|| (String::new(), self.writes)));
                 self.is_read_only = is_read_only
@@ -63,40 +63,40 @@ impl Transaction {
                     .filter(|_| self.is_open());
                 (if begins { "BEGIN" } else { "SET" }, None)
             }
-            Step::Commit | Step::Rollback => {
+            TransactionStep::Commit | TransactionStep::Rollback => {
                 self.is_read_only = None;
                 let start = self.marks.drain(..).next().map(|(_, writes)| writes);
-                if matches!(step, Step::Commit) {
+                if matches!(step, TransactionStep::Commit) {
                     ("COMMIT", None)
                 } else {
                     ("ROLLBACK", start)
                 }
             }
-            Step::Savepoint(_) if !self.is_open() => {
-                return Err(Failure::new("25P01", "SAVEPOINT needs a BEGIN"));
+            TransactionStep::Savepoint(_) if !self.is_open() => {
+                return Err(PgFailure::new("25P01", "SAVEPOINT needs a BEGIN"));
             }
-            Step::Savepoint(_) if self.marks.len() > MAX_SAVEPOINTS => {
-                return Err(Failure::new(
+            TransactionStep::Savepoint(_) if self.marks.len() > MAX_SAVEPOINTS => {
+                return Err(PgFailure::new(
                     "54000",
                     format!("there can be at most {MAX_SAVEPOINTS} savepoints"),
                 ));
             }
-            Step::Savepoint(name) => {
+            TransactionStep::Savepoint(name) => {
                 self.marks.push((name.clone(), self.writes));
                 ("SAVEPOINT", None)
             }
-            Step::Release(name) => {
+            TransactionStep::Release(name) => {
                 self.marks.truncate(self.savepoint(name)?);
                 ("RELEASE", None)
             }
-            Step::RollbackTo(name) => {
+            TransactionStep::RollbackTo(name) => {
                 let place = self.savepoint(name)?;
                 self.marks.truncate(place + 1);
                 ("ROLLBACK", Some(self.marks[place].1))
             }
         };
         match since.is_some_and(|since| since < self.writes) {
-            true => Err(Failure::new(
+            true => Err(PgFailure::new(
                 NOT_SUPPORTED,
                 "manylane cannot roll back: each statement has taken effect, and what was written stays",
             )),

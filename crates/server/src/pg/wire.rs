@@ -11,7 +11,7 @@ use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec};
 use tokio::io::AsyncReadExt;
 use tokio_util::codec::Framed;
 
-use super::failure::{Failure, PROTOCOL, Result, TOO_LARGE, info};
+use super::failure::{PROTOCOL, PgFailure, Result, TOO_LARGE, info};
 
 /// The output that is gathered before it is sent, and the input that is read ahead of a running statement.
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
@@ -52,12 +52,12 @@ impl Wire {
     async fn fill(&mut self) -> Result<()> {
         self.inbox.reserve(4096);
         match self.framed.get_mut().read_buf(&mut self.inbox).await? {
-            0 => Err(Failure::gone()),
+            0 => Err(PgFailure::gone()),
             _ => Ok(()),
         }
     }
 
-    /// The next message. Dropping the future loses nothing.
+    /// The next message. It is cancellation safe.
     pub(super) async fn receive(&mut self, max_bytes: usize) -> Result<Received> {
         let is_first = matches!(self.framed.state(), PgWireConnectionState::AwaitingStartup);
         let start = usize::from(!is_first);
@@ -68,7 +68,7 @@ impl Wire {
             if let Some(&len) = self.inbox.get(start..).and_then(<[u8]>::first_chunk) {
                 let (kind, len) = (self.inbox[0], start + u32::from_be_bytes(len) as usize);
                 if len < start + 4 || len > i32::MAX as usize {
-                    return Err(Failure::fatal(
+                    return Err(PgFailure::fatal(
                         PROTOCOL,
                         "a message has an impossible length",
                     ));
@@ -79,7 +79,7 @@ impl Wire {
                     );
                     return Ok(Received {
                         kind,
-                        message: Err(Failure::new(TOO_LARGE, why)),
+                        message: Err(PgFailure::new(TOO_LARGE, why)),
                     });
                 } else if len <= self.inbox.len() {
                     let frame = self.inbox.split_to(len);
@@ -111,7 +111,7 @@ impl Wire {
             .take(texts)
             .any(|text| str::from_utf8(text).is_err())
         {
-            return Err(Failure::new("22021", "the statement is not UTF-8"));
+            return Err(PgFailure::new("22021", "the statement is not UTF-8"));
         }
         let mut context = DecodeContext::new(self.framed.protocol_version());
         (
@@ -124,12 +124,12 @@ impl Wire {
         })) {
             Ok(Ok(Some(message))) => Ok(message),
             Ok(Err(error)) => Err(error.into()),
-            _ => Err(Failure::fatal(PROTOCOL, "a message is cut short")),
+            _ => Err(PgFailure::fatal(PROTOCOL, "a message is cut short")),
         }
     }
 
     /// Resolves if the client hangs up.
-    pub(super) async fn hangup(&mut self) -> Failure {
+    pub(super) async fn hangup(&mut self) -> PgFailure {
         while self.inbox.len() < CHUNK_BYTES {
             if let Err(failure) = self.fill().await {
                 return failure;
@@ -152,11 +152,11 @@ impl Wire {
         ))
     }
 
-    pub(super) fn report(&mut self, failure: &Failure) -> Result<()> {
+    pub(super) fn report(&mut self, failure: &PgFailure) -> Result<()> {
         self.put(PgWireBackendMessage::ErrorResponse(failure.info().into()))
     }
 
-    /// Waits until the socket has taken all output. Dropping the future loses nothing.
+    /// Waits until the socket has taken all output. It is cancellation safe.
     pub(super) async fn flush(&mut self) -> Result<()> {
         let was_large = self.out().len() > 16 * CHUNK_BYTES;
         self.framed.flush().await?;

@@ -10,7 +10,7 @@ use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano};
 use datafusion::common::ScalarValue;
 use pgwire::api::Type;
 
-use super::{EPOCH_DAYS, EPOCH_MICROS, Kind, PgType, numeric};
+use super::{EPOCH_DAYS, EPOCH_MICROS, PgType, ValueKind, numeric};
 
 /// The value of the type `oid` in `bytes`, if they hold one. A time without an offset is in `zone`.
 pub(crate) fn decode(
@@ -45,7 +45,7 @@ pub(crate) fn decode(
         }
     });
     let item_type = match ty.kind {
-        Kind::Numeric => DataType::Decimal128(38, scales.max().unwrap_or(0)),
+        ValueKind::Numeric => DataType::Decimal128(38, scales.max().unwrap_or(0)),
         kind => kind.arrow(),
     };
     let items: Vec<_> = items
@@ -57,34 +57,34 @@ pub(crate) fn decode(
     )))
 }
 
-fn timestamp(kind: Kind, micros: i64) -> ScalarValue {
+fn timestamp(kind: ValueKind, micros: i64) -> ScalarValue {
     ScalarValue::TimestampMicrosecond(
         Some(micros),
-        (kind == Kind::TimestampTz).then(|| "UTC".into()),
+        (kind == ValueKind::TimestampTz).then(|| "UTC".into()),
     )
 }
 
-fn binary(oid: u32, kind: Kind, bytes: &[u8]) -> Option<ScalarValue> {
+fn binary(oid: u32, kind: ValueKind, bytes: &[u8]) -> Option<ScalarValue> {
     let (short, word, long) = (
         bytes.try_into().ok().map(i16::from_be_bytes),
         bytes.try_into().ok().map(i32::from_be_bytes),
         bytes.try_into().ok().map(i64::from_be_bytes),
     );
     Some(match (kind, Type::from_oid(oid)) {
-        (Kind::Bool, _) => (<[u8; 1]>::try_from(bytes).ok()? != [0]).into(),
-        (Kind::Int2, _) => i64::from(short?).into(),
-        (Kind::Int4, _) => i64::from(word?).into(),
-        (Kind::Int8, _) => long?.into(),
-        (Kind::Float4, _) => f32::from_bits(word? as u32).into(),
-        (Kind::Float8, _) => f64::from_bits(long? as u64).into(),
-        (Kind::Numeric, _) => numeric::parse(&numeric::to_text(bytes)?)?,
-        (Kind::Bytes, _) => ScalarValue::Binary(Some(bytes.to_vec())),
-        (Kind::Date, _) => ScalarValue::Date32(Some(word?.checked_add(EPOCH_DAYS)?)),
-        (Kind::Time, _) => ScalarValue::Time64Microsecond(Some(long?)),
-        (Kind::Timestamp | Kind::TimestampTz, _) => {
+        (ValueKind::Bool, _) => (<[u8; 1]>::try_from(bytes).ok()? != [0]).into(),
+        (ValueKind::Int2, _) => i64::from(short?).into(),
+        (ValueKind::Int4, _) => i64::from(word?).into(),
+        (ValueKind::Int8, _) => long?.into(),
+        (ValueKind::Float4, _) => f32::from_bits(word? as u32).into(),
+        (ValueKind::Float8, _) => f64::from_bits(long? as u64).into(),
+        (ValueKind::Numeric, _) => numeric::parse(&numeric::to_text(bytes)?)?,
+        (ValueKind::Bytes, _) => ScalarValue::Binary(Some(bytes.to_vec())),
+        (ValueKind::Date, _) => ScalarValue::Date32(Some(word?.checked_add(EPOCH_DAYS)?)),
+        (ValueKind::Time, _) => ScalarValue::Time64Microsecond(Some(long?)),
+        (ValueKind::Timestamp | ValueKind::TimestampTz, _) => {
             timestamp(kind, long?.checked_add(EPOCH_MICROS)?)
         }
-        (Kind::Interval, _) => {
+        (ValueKind::Interval, _) => {
             let mut parts = &<[u8; 16]>::try_from(bytes).ok()?[..];
             let (micros, days, months) = (parts.get_i64(), parts.get_i32(), parts.get_i32());
             ScalarValue::new_interval_mdn(months, days, micros.checked_mul(1000)?)
@@ -111,14 +111,14 @@ fn binary(oid: u32, kind: Kind, bytes: &[u8]) -> Option<ScalarValue> {
     })
 }
 
-fn text(kind: Kind, whole: &str, zone: Tz) -> Option<ScalarValue> {
+fn text(kind: ValueKind, whole: &str, zone: Tz) -> Option<ScalarValue> {
     let text = whole.trim();
     Some(match kind {
-        Kind::Text | Kind::Json => whole.into(),
-        Kind::Float4 => text.parse::<f32>().ok()?.into(),
-        Kind::Float8 => text.parse::<f64>().ok()?.into(),
-        Kind::Numeric => numeric::parse(text)?,
-        Kind::Bytes => ScalarValue::Binary(Some(match whole.strip_prefix("\\x") {
+        ValueKind::Text | ValueKind::Json => whole.into(),
+        ValueKind::Float4 => text.parse::<f32>().ok()?.into(),
+        ValueKind::Float8 => text.parse::<f64>().ok()?.into(),
+        ValueKind::Numeric => numeric::parse(text)?,
+        ValueKind::Bytes => ScalarValue::Binary(Some(match whole.strip_prefix("\\x") {
             Some(hex) => (0..hex.len())
                 .step_by(2)
                 .map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok())
@@ -126,19 +126,21 @@ fn text(kind: Kind, whole: &str, zone: Tz) -> Option<ScalarValue> {
             None => (!whole.contains('\\')).then(|| whole.into())?,
         })),
         // Like PostgreSQL, these take the clock as it is written, and ignore an offset.
-        Kind::Timestamp | Kind::Date if let Ok(time) = DateTime::parse_from_rfc3339(text) => {
+        ValueKind::Timestamp | ValueKind::Date
+            if let Ok(time) = DateTime::parse_from_rfc3339(text) =>
+        {
             timestamp(
-                Kind::Timestamp,
+                ValueKind::Timestamp,
                 time.naive_local().and_utc().timestamp_micros(),
             )
             .cast_to(&kind.arrow())
             .ok()?
         }
-        Kind::TimestampTz => timestamp(
+        ValueKind::TimestampTz => timestamp(
             kind,
             string_to_datetime(&zone, text).ok()?.timestamp_micros(),
         ),
-        Kind::Interval => ScalarValue::IntervalMonthDayNano(Some(interval(text)?)),
+        ValueKind::Interval => ScalarValue::IntervalMonthDayNano(Some(interval(text)?)),
         _ => ScalarValue::from(text).cast_to(&kind.arrow()).ok()?,
     })
 }

@@ -14,16 +14,16 @@ use datafusion::arrow::datatypes::{
 };
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
 
-use super::{EPOCH_DAYS, EPOCH_MICROS, Kind, PgType, numeric};
+use super::{EPOCH_DAYS, EPOCH_MICROS, PgType, ValueKind, numeric};
 
 /// The columns of one batch, each in the one Arrow type that its kind is written from.
-pub(crate) struct Encoder {
-    columns: Vec<Column>,
+pub(crate) struct RowEncoder {
+    columns: Vec<EncodedColumn>,
     zone: Tz,
 }
 
-struct Column {
-    kind: Kind,
+struct EncodedColumn {
+    kind: ValueKind,
     is_binary: bool,
     /// For arrays, a `LargeList` whose items are the values.
     lists: Option<ArrayRef>,
@@ -41,10 +41,10 @@ fn cast(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     )?)
 }
 
-fn plain(array: &ArrayRef, kind: Kind) -> Result<ArrayRef> {
+fn plain(array: &ArrayRef, kind: ValueKind) -> Result<ArrayRef> {
     match (kind, array.data_type()) {
         (_, DataType::Dictionary(_, values)) => plain(&cast(array, values)?, kind),
-        (Kind::Json, ty) if ty.is_nested() => {
+        (ValueKind::Json, ty) if ty.is_nested() => {
             let lines = manylane::json_lines(&RecordBatch::try_from_iter([("", array.clone())])?)?;
             let lines = String::from_utf8_lossy(&lines);
             let values = lines
@@ -53,10 +53,15 @@ fn plain(array: &ArrayRef, kind: Kind) -> Result<ArrayRef> {
                 .map(|(row, line)| line.get(4..line.len() - 1).filter(|_| array.is_valid(row)));
             Ok(Arc::new(values.collect::<LargeStringArray>()))
         }
-        (Kind::Numeric | Kind::Text | Kind::Json, _) => cast(array, &DataType::LargeUtf8),
-        (Kind::Bytes, _) => cast(array, &DataType::LargeBinary),
+        (ValueKind::Numeric | ValueKind::Text | ValueKind::Json, _) => {
+            cast(array, &DataType::LargeUtf8)
+        }
+        (ValueKind::Bytes, _) => cast(array, &DataType::LargeBinary),
         // Arrow would round a time before 1970 upwards.
-        (Kind::Timestamp | Kind::TimestampTz, DataType::Timestamp(TimeUnit::Nanosecond, _)) => {
+        (
+            ValueKind::Timestamp | ValueKind::TimestampTz,
+            DataType::Timestamp(TimeUnit::Nanosecond, _),
+        ) => {
             let nanos = cast(array, &DataType::Int64)?;
             Ok(Arc::new(
                 nanos
@@ -68,7 +73,7 @@ fn plain(array: &ArrayRef, kind: Kind) -> Result<ArrayRef> {
     }
 }
 
-impl Encoder {
+impl RowEncoder {
     /// Each column comes with its type, and whether it is to be binary.
     pub(crate) fn new(
         batch: &RecordBatch,
@@ -95,7 +100,7 @@ impl Encoder {
                             [0, lists.len()].map(|row| lists.value_offsets()[row] as usize);
                         lists.values().slice(start, end - start)
                     });
-            Ok(Column {
+            Ok(EncodedColumn {
                 kind,
                 is_binary,
                 values: plain(&values, kind)?,
@@ -162,7 +167,7 @@ fn field(
     Ok(())
 }
 
-impl Column {
+impl EncodedColumn {
     fn array(&self, lists: &ArrayRef, row: usize, zone: Tz, out: &mut BytesMut) -> Result<()> {
         let offsets = lists.as_list::<i64>().value_offsets();
         let mut items =
@@ -236,25 +241,27 @@ impl Column {
         let values = &self.values;
         let integer = || values.as_primitive::<Int64Type>().value(row);
         match self.kind {
-            Kind::Bool => out.put_u8(values.as_boolean().value(row).into()),
-            Kind::Int2 => out.put_i16(integer().try_into().ok()?),
-            Kind::Int4 => out.put_i32(integer().try_into().ok()?),
-            Kind::Int8 => out.put_i64(integer()),
-            Kind::Float4 => out.put_f32(values.as_primitive::<Float32Type>().value(row)),
-            Kind::Float8 => out.put_f64(values.as_primitive::<Float64Type>().value(row)),
-            Kind::Numeric => numeric::to_binary(values.as_string::<i64>().value(row), out)?,
-            Kind::Text | Kind::Json => {
+            ValueKind::Bool => out.put_u8(values.as_boolean().value(row).into()),
+            ValueKind::Int2 => out.put_i16(integer().try_into().ok()?),
+            ValueKind::Int4 => out.put_i32(integer().try_into().ok()?),
+            ValueKind::Int8 => out.put_i64(integer()),
+            ValueKind::Float4 => out.put_f32(values.as_primitive::<Float32Type>().value(row)),
+            ValueKind::Float8 => out.put_f64(values.as_primitive::<Float64Type>().value(row)),
+            ValueKind::Numeric => numeric::to_binary(values.as_string::<i64>().value(row), out)?,
+            ValueKind::Text | ValueKind::Json => {
                 out.put_slice(values.as_string::<i64>().value(row).as_bytes())
             }
-            Kind::Bytes => out.put_slice(values.as_binary::<i64>().value(row)),
-            Kind::Date => out.put_i32(
+            ValueKind::Bytes => out.put_slice(values.as_binary::<i64>().value(row)),
+            ValueKind::Date => out.put_i32(
                 values
                     .as_primitive::<Date32Type>()
                     .value(row)
                     .checked_sub(EPOCH_DAYS)?,
             ),
-            Kind::Time => out.put_i64(values.as_primitive::<Time64MicrosecondType>().value(row)),
-            Kind::Timestamp | Kind::TimestampTz => {
+            ValueKind::Time => {
+                out.put_i64(values.as_primitive::<Time64MicrosecondType>().value(row))
+            }
+            ValueKind::Timestamp | ValueKind::TimestampTz => {
                 out.put_i64(
                     values
                         .as_primitive::<TimestampMicrosecondType>()
@@ -262,7 +269,7 @@ impl Column {
                         .checked_sub(EPOCH_MICROS)?,
                 );
             }
-            Kind::Interval => {
+            ValueKind::Interval => {
                 let interval = values.as_primitive::<IntervalMonthDayNanoType>().value(row);
                 out.put_i64(interval.nanoseconds / 1000);
                 out.put_i32(interval.days);
@@ -275,20 +282,20 @@ impl Column {
     fn text(&self, row: usize, zone: Tz, out: &mut BytesMut) -> Option<()> {
         let values = &self.values;
         match self.kind {
-            Kind::Bool => out.write_char(if values.as_boolean().value(row) {
+            ValueKind::Bool => out.write_char(if values.as_boolean().value(row) {
                 't'
             } else {
                 'f'
             }),
-            Kind::Int2 | Kind::Int4 | Kind::Int8 => {
+            ValueKind::Int2 | ValueKind::Int4 | ValueKind::Int8 => {
                 write!(out, "{}", values.as_primitive::<Int64Type>().value(row))
             }
-            Kind::Float4 => float(values.as_primitive::<Float32Type>().value(row), 1e6, out),
-            Kind::Float8 => float(values.as_primitive::<Float64Type>().value(row), 1e15, out),
-            Kind::Numeric | Kind::Text | Kind::Json => {
+            ValueKind::Float4 => float(values.as_primitive::<Float32Type>().value(row), 1e6, out),
+            ValueKind::Float8 => float(values.as_primitive::<Float64Type>().value(row), 1e15, out),
+            ValueKind::Numeric | ValueKind::Text | ValueKind::Json => {
                 out.write_str(values.as_string::<i64>().value(row))
             }
-            Kind::Bytes => {
+            ValueKind::Bytes => {
                 out.put_slice(b"\\x");
                 values
                     .as_binary::<i64>()
@@ -296,12 +303,12 @@ impl Column {
                     .iter()
                     .try_for_each(|byte| write!(out, "{byte:02x}"))
             }
-            Kind::Date => {
+            ValueKind::Date => {
                 let date =
                     NaiveDate::from_epoch_days(values.as_primitive::<Date32Type>().value(row))?;
                 day(date, out).and_then(|()| era(date, out))
             }
-            Kind::Time => clock(
+            ValueKind::Time => clock(
                 values
                     .as_primitive::<Time64MicrosecondType>()
                     .value(row)
@@ -309,11 +316,11 @@ impl Column {
                     .ok()?,
                 out,
             ),
-            Kind::Timestamp | Kind::TimestampTz => {
+            ValueKind::Timestamp | ValueKind::TimestampTz => {
                 let time = DateTime::from_timestamp_micros(
                     values.as_primitive::<TimestampMicrosecondType>().value(row),
                 )?;
-                let offset = (self.kind == Kind::TimestampTz)
+                let offset = (self.kind == ValueKind::TimestampTz)
                     .then(|| time.with_timezone(&zone).offset().fix());
                 let local = offset.map_or(Some(time.naive_utc()), |offset| {
                     time.naive_utc().checked_add_offset(offset)
@@ -325,7 +332,7 @@ impl Column {
                     out,
                 )
             }
-            Kind::Interval => interval(
+            ValueKind::Interval => interval(
                 values.as_primitive::<IntervalMonthDayNanoType>().value(row),
                 out,
             ),

@@ -8,7 +8,7 @@ use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use pgwire::api::Type;
 
 pub(crate) use decode::decode;
-pub(crate) use encode::Encoder;
+pub(crate) use encode::RowEncoder;
 
 /// PostgreSQL counts from the year 2000.
 const EPOCH_DAYS: i32 = 10_957;
@@ -16,7 +16,7 @@ const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * 86_400_000_000;
 
 /// What a value, or an item of an array, is on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ValueKind {
     Bool,
     Int2,
     Int4,
@@ -36,56 +36,61 @@ pub(crate) enum Kind {
 }
 
 /// Each kind with its type, that of its arrays, and its name in SQL.
-const KINDS: [(Kind, Type, Type, &str); 15] = [
-    (Kind::Bool, Type::BOOL, Type::BOOL_ARRAY, "boolean"),
-    (Kind::Int2, Type::INT2, Type::INT2_ARRAY, "smallint"),
-    (Kind::Int4, Type::INT4, Type::INT4_ARRAY, "integer"),
-    (Kind::Int8, Type::INT8, Type::INT8_ARRAY, "bigint"),
-    (Kind::Float4, Type::FLOAT4, Type::FLOAT4_ARRAY, "real"),
+const KINDS: [(ValueKind, Type, Type, &str); 15] = [
+    (ValueKind::Bool, Type::BOOL, Type::BOOL_ARRAY, "boolean"),
+    (ValueKind::Int2, Type::INT2, Type::INT2_ARRAY, "smallint"),
+    (ValueKind::Int4, Type::INT4, Type::INT4_ARRAY, "integer"),
+    (ValueKind::Int8, Type::INT8, Type::INT8_ARRAY, "bigint"),
+    (ValueKind::Float4, Type::FLOAT4, Type::FLOAT4_ARRAY, "real"),
     (
-        Kind::Float8,
+        ValueKind::Float8,
         Type::FLOAT8,
         Type::FLOAT8_ARRAY,
         "double precision",
     ),
-    (Kind::Numeric, Type::NUMERIC, Type::NUMERIC_ARRAY, "numeric"),
-    (Kind::Text, Type::TEXT, Type::TEXT_ARRAY, "text"),
-    (Kind::Bytes, Type::BYTEA, Type::BYTEA_ARRAY, "bytea"),
-    (Kind::Date, Type::DATE, Type::DATE_ARRAY, "date"),
     (
-        Kind::Time,
+        ValueKind::Numeric,
+        Type::NUMERIC,
+        Type::NUMERIC_ARRAY,
+        "numeric",
+    ),
+    (ValueKind::Text, Type::TEXT, Type::TEXT_ARRAY, "text"),
+    (ValueKind::Bytes, Type::BYTEA, Type::BYTEA_ARRAY, "bytea"),
+    (ValueKind::Date, Type::DATE, Type::DATE_ARRAY, "date"),
+    (
+        ValueKind::Time,
         Type::TIME,
         Type::TIME_ARRAY,
         "time without time zone",
     ),
     (
-        Kind::Timestamp,
+        ValueKind::Timestamp,
         Type::TIMESTAMP,
         Type::TIMESTAMP_ARRAY,
         "timestamp without time zone",
     ),
     (
-        Kind::TimestampTz,
+        ValueKind::TimestampTz,
         Type::TIMESTAMPTZ,
         Type::TIMESTAMPTZ_ARRAY,
         "timestamp with time zone",
     ),
     (
-        Kind::Interval,
+        ValueKind::Interval,
         Type::INTERVAL,
         Type::INTERVAL_ARRAY,
         "interval",
     ),
-    (Kind::Json, Type::JSON, Type::JSON_ARRAY, "json"),
+    (ValueKind::Json, Type::JSON, Type::JSON_ARRAY, "json"),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PgType {
-    pub kind: Kind,
+    pub kind: ValueKind,
     pub is_array: bool,
 }
 
-impl Kind {
+impl ValueKind {
     fn of(ty: &DataType) -> Self {
         use DataType as T;
         match ty {
@@ -129,7 +134,7 @@ impl Kind {
 
 impl PgType {
     pub(crate) const TEXT: Self = Self {
-        kind: Kind::Text,
+        kind: ValueKind::Text,
         is_array: false,
     };
 
@@ -139,12 +144,12 @@ impl PgType {
                 if !item.data_type().is_nested() =>
             {
                 Self {
-                    kind: Kind::of(item.data_type()),
+                    kind: ValueKind::of(item.data_type()),
                     is_array: true,
                 }
             }
             ty => Self {
-                kind: Kind::of(ty),
+                kind: ValueKind::of(ty),
                 is_array: false,
             },
         }
@@ -161,13 +166,13 @@ impl PgType {
                 is_array: one.oid() != oid,
             },
             (_, Some(Type::OID)) => Self {
-                kind: Kind::Int4,
+                kind: ValueKind::Int4,
                 is_array: false,
             },
             (_, Some(Type::UNKNOWN)) => return None,
             (_, None) if oid == 0 => return None,
             (_, ty) => Self {
-                kind: Kind::Text,
+                kind: ValueKind::Text,
                 is_array: ty.is_some_and(|ty| ty.name().starts_with('_')),
             },
         })
@@ -197,11 +202,15 @@ impl PgType {
     pub(crate) fn size(self) -> i16 {
         match self.kind {
             _ if self.is_array => -1,
-            Kind::Bool => 1,
-            Kind::Int2 => 2,
-            Kind::Int4 | Kind::Float4 | Kind::Date => 4,
-            Kind::Int8 | Kind::Float8 | Kind::Time | Kind::Timestamp | Kind::TimestampTz => 8,
-            Kind::Interval => 16,
+            ValueKind::Bool => 1,
+            ValueKind::Int2 => 2,
+            ValueKind::Int4 | ValueKind::Float4 | ValueKind::Date => 4,
+            ValueKind::Int8
+            | ValueKind::Float8
+            | ValueKind::Time
+            | ValueKind::Timestamp
+            | ValueKind::TimestampTz => 8,
+            ValueKind::Interval => 16,
             _ => -1,
         }
     }

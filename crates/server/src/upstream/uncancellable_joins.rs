@@ -1,7 +1,12 @@
 //! Lets a join be cancelled, and other statements run, while it compares pairs of rows.
 //!
-//! DataFusion's joins give up their thread only between batches, and one batch may make billions of pairs. Their
-//! condition is evaluated all the while, so the checks go there.
+//! - **Fault:** DataFusion 55's joins yield their thread only between batches, and one batch may make billions of
+//!   pairs. See <https://github.com/apache/datafusion/issues/19358>.
+//! - **Correction:** a join's condition is evaluated all the while, so it is wrapped in an expression that checks for
+//!   cancellation, and that hands the thread's other tasks to another thread every few milliseconds.
+//! - **Tests:** `test_a_query_ends_beside_endless_ones` and `test_a_join_that_pauses_for_a_cancel_loses_no_row` in
+//!   `python/tests/server/test_operation.py`.
+//! - **It can go** when those pass without [`CancellableJoins`].
 
 use std::cell::Cell;
 use std::fmt;
@@ -23,14 +28,14 @@ use datafusion::physical_plan::joins::{
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 
 /// How long a join keeps other tasks from its thread's queue.
-const TURN: Duration = Duration::from_millis(20);
+const TIME_SLICE: Duration = Duration::from_millis(20);
 
 /// Enough for another thread to wake and take the queue.
 const HANDOVER: Duration = Duration::from_micros(200);
 
 tokio::task_local! {
-    /// What lives for as long as someone waits for the statement that this task plans.
-    pub(crate) static WANTED: Weak<()>;
+    /// The cancellation token of the statement that this task plans. It dangles once the statement is dropped.
+    pub(crate) static STATEMENT_ALIVE: Weak<()>;
 }
 
 thread_local! {
@@ -38,49 +43,52 @@ thread_local! {
 }
 
 #[derive(Debug)]
-pub(crate) struct WatchJoins;
+pub(crate) struct CancellableJoins;
 
-impl PhysicalOptimizerRule for WatchJoins {
+impl PhysicalOptimizerRule for CancellableJoins {
     fn optimize(
         &self,
         plan: Arc<dyn ExecutionPlan>,
         _: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let Ok(wanted) = WANTED.try_get() else {
+        let Ok(alive) = STATEMENT_ALIVE.try_get() else {
             return Ok(plan);
         };
-        let watched = |filter: &JoinFilter| {
-            let condition = Arc::new(Watched(filter.expression().clone(), wanted.clone()));
+        let checked = |filter: &JoinFilter| {
+            let condition = Arc::new(CancellationCheck(
+                filter.expression().clone(),
+                alive.clone(),
+            ));
             Some(JoinFilter::new(
                 condition,
                 filter.column_indices().to_vec(),
                 filter.schema().clone(),
             ))
         };
-        let watch = |node: Arc<dyn ExecutionPlan>| {
+        let wrap = |node: Arc<dyn ExecutionPlan>| {
             Ok(
                 if let Some(join) = node.downcast_ref::<NestedLoopJoinExec>()
                     && let Some(filter) = join.filter()
                 {
                     Transformed::yes(Arc::new(
                         NestedLoopJoinExecBuilder::from(join)
-                            .with_filter(watched(filter))
+                            .with_filter(checked(filter))
                             .build()?,
                     ) as _)
                 } else if let Some(join) = node.downcast_ref::<HashJoinExec>()
                     && let Some(filter) = join.filter()
                 {
-                    Transformed::yes(join.builder().with_filter(watched(filter)).build_exec()?)
+                    Transformed::yes(join.builder().with_filter(checked(filter)).build_exec()?)
                 } else {
                     Transformed::no(node)
                 },
             )
         };
-        Ok(plan.transform_up(watch)?.data)
+        Ok(plan.transform_up(wrap)?.data)
     }
 
     fn name(&self) -> &str {
-        "watch_joins"
+        "cancellable_joins"
     }
 
     fn schema_check(&self) -> bool {
@@ -89,14 +97,14 @@ impl PhysicalOptimizerRule for WatchJoins {
 }
 
 #[derive(Debug)]
-struct Watched(Arc<dyn PhysicalExpr>, Weak<()>);
+struct CancellationCheck(Arc<dyn PhysicalExpr>, Weak<()>);
 
-impl PhysicalExpr for Watched {
+impl PhysicalExpr for CancellationCheck {
     fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
         if self.1.strong_count() == 0 {
             return exec_err!("the statement was cancelled");
         }
-        if LAST_HANDOVER.get().elapsed() > TURN {
+        if LAST_HANDOVER.get().elapsed() > TIME_SLICE {
             tokio::task::block_in_place(|| std::thread::sleep(HANDOVER));
             LAST_HANDOVER.set(Instant::now());
         }
@@ -123,21 +131,21 @@ impl PhysicalExpr for Watched {
     }
 }
 
-impl fmt::Display for Watched {
+impl fmt::Display for CancellationCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.0, f)
     }
 }
 
-impl PartialEq for Watched {
+impl PartialEq for CancellationCheck {
     fn eq(&self, other: &Self) -> bool {
         self.0.eq(&other.0)
     }
 }
 
-impl Eq for Watched {}
+impl Eq for CancellationCheck {}
 
-impl Hash for Watched {
+impl Hash for CancellationCheck {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.hash(state);
     }

@@ -1,4 +1,4 @@
-//! Who gets in: TLS, the password, the limit on connections, and requests to cancel.
+//! Authentication and admission: TLS, the password, the limit on connections, and requests to cancel.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -26,48 +26,48 @@ use tokio::net::TcpStream;
 use tokio::sync::{SemaphorePermit, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::Shared;
-use super::failure::{Failure, PROTOCOL, Result};
-use super::settings::Settings;
+use super::PgState;
+use super::failure::{PROTOCOL, PgFailure, Result};
+use super::settings::ConnectionSettings;
 use super::wire::Wire;
 use crate::{Config, lock};
 
-/// What a client gets to log in, and the size of its messages until then.
-const LOGIN_TIME: Duration = Duration::from_secs(10);
+/// The time that a client has to log in, and the largest size of its messages until then.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const LOGIN_BYTES: usize = 10_000;
 
-pub(crate) struct Door {
+pub(crate) struct Authenticator {
     tls: Option<TlsAcceptor>,
-    secret: Option<Arc<Secret>>,
+    secret: Option<Arc<SaltedPassword>>,
     keys: Arc<RandomPidSecretKeyGenerator>,
 }
 
 /// The salted password, which every user has.
 #[derive(Debug)]
-struct Secret(Password);
+struct SaltedPassword(Password);
 
 #[async_trait]
-impl AuthSource for Secret {
+impl AuthSource for SaltedPassword {
     async fn get_password(&self, _: &LoginInfo) -> PgWireResult<Password> {
         Ok(self.0.clone())
     }
 }
 
-/// The settings that a client is told as it gets in.
-struct Greeting(HashMap<String, String>);
+/// The settings that a client is told as it logs in.
+struct StartupParameters(HashMap<String, String>);
 
-impl ServerParameterProvider for Greeting {
+impl ServerParameterProvider for StartupParameters {
     fn server_parameters<C: ClientInfo>(&self, _: &C) -> Option<HashMap<String, String>> {
         Some(self.0.clone())
     }
 }
 
-impl Door {
+impl Authenticator {
     pub(crate) fn new(config: &Config) -> datafusion::common::Result<Self> {
         let secret = |password: &String| {
             let salt = random_nonce().into_bytes();
             let salted = gen_salted_password(password, &salt, SCRAM_ITERATIONS);
-            Arc::new(Secret(Password::new(Some(salt), salted)))
+            Arc::new(SaltedPassword(Password::new(Some(salt), salted)))
         };
         Ok(Self {
             tls: crate::tls::acceptor(config, &["postgresql"])?,
@@ -77,29 +77,32 @@ impl Door {
     }
 }
 
-/// A client that has logged in, with its seat.
-pub(super) async fn enter(
+/// A client that has logged in, with its permit.
+pub(super) async fn accept(
     socket: TcpStream,
     peer: SocketAddr,
-    shared: &Shared,
+    shared: &PgState,
 ) -> Option<(Wire, SemaphorePermit<'_>)> {
-    let deadline = Instant::now() + LOGIN_TIME;
+    let deadline = Instant::now() + LOGIN_TIMEOUT;
     let mut wire = Wire::new(
-        timeout_at(deadline, negotiate_tls(socket, shared.door.tls.clone()))
-            .await
-            .ok()?
-            .ok()??,
+        timeout_at(
+            deadline,
+            negotiate_tls(socket, shared.authenticator.tls.clone()),
+        )
+        .await
+        .ok()?
+        .ok()??,
     );
     match timeout_at(deadline, log_in(&mut wire, peer, shared))
         .await
         .ok()?
     {
-        Ok(seat) => Some((wire, seat?)),
+        Ok(permit) => Some((wire, permit?)),
         Err(failure) if failure.is_gone() => None,
         Err(failure) => {
             tracing::warn!(%peer, sqlstate = failure.code, error = failure.message, "refused");
             shared.metrics.change(|counts| counts.refused += 1);
-            wire.report(&Failure {
+            wire.report(&PgFailure {
                 is_fatal: true,
                 ..failure
             })
@@ -110,13 +113,13 @@ pub(super) async fn enter(
     }
 }
 
-/// A request to cancel gets no seat.
+/// A request to cancel takes no permit.
 async fn log_in<'a>(
     wire: &mut Wire,
     peer: SocketAddr,
-    shared: &'a Shared,
+    shared: &'a PgState,
 ) -> Result<Option<SemaphorePermit<'a>>> {
-    let (door, most) = (&shared.door, shared.config.max_connections);
+    let (authenticator, most) = (&shared.authenticator, shared.config.max_connections);
     let startup = match wire.receive(LOGIN_BYTES).await?.message? {
         Message::Startup(startup) => startup,
         Message::CancelRequest(request) => {
@@ -124,69 +127,72 @@ async fn log_in<'a>(
             return Ok(None);
         }
         _ => {
-            return Err(Failure::fatal(
+            return Err(PgFailure::fatal(
                 PROTOCOL,
                 "a connection starts with a startup message",
             ));
         }
     };
-    if door.tls.is_some() && !wire.framed.is_secure() && !peer.ip().to_canonical().is_loopback() {
-        return Err(Failure::fatal(
+    if authenticator.tls.is_some()
+        && !wire.framed.is_secure()
+        && !peer.ip().to_canonical().is_loopback()
+    {
+        return Err(PgFailure::fatal(
             "28000",
             "this server needs TLS; connect with sslmode=require",
         ));
     }
-    let seat = || {
+    let permit = || {
         let why = format!("the server has its {most} connections already; see --max-connections");
         shared
-            .seats
+            .connection_permits
             .try_acquire()
-            .map_err(|_| Failure::fatal("53300", why))
+            .map_err(|_| PgFailure::fatal("53300", why))
     };
     save_startup_parameters_to_metadata(&mut wire.framed, &startup);
-    let greeting = Greeting(
-        Settings::new(wire.framed.metadata(), &shared.config)?
+    let parameters = StartupParameters(
+        ConnectionSettings::new(wire.framed.metadata(), &shared.config)?
             .reported()
             .collect(),
     );
-    let Some(secret) = &door.secret else {
-        let seat = seat()?;
+    let Some(secret) = &authenticator.secret else {
+        let permit = permit()?;
         protocol_negotiation(&mut wire.framed, &startup).await?;
-        let (id, key) = door.keys.generate(&wire.framed);
+        let (id, key) = authenticator.keys.generate(&wire.framed);
         wire.framed.set_pid_and_secret_key(id, key);
-        finish_authentication(&mut wire.framed, &greeting).await?;
-        return Ok(Some(seat));
+        finish_authentication(&mut wire.framed, &parameters).await?;
+        return Ok(Some(permit));
     };
-    let sasl =
-        SASLAuthStartupHandler::new(Arc::new(greeting)).with_scram(ScramAuth::new(secret.clone()));
-    let sasl = sasl.with_pid_secret_key_generator(door.keys.clone());
+    let sasl = SASLAuthStartupHandler::new(Arc::new(parameters))
+        .with_scram(ScramAuth::new(secret.clone()));
+    let sasl = sasl.with_pid_secret_key_generator(authenticator.keys.clone());
     sasl.on_startup(&mut wire.framed, Message::Startup(startup))
         .await?;
-    // SCRAM has two turns. Only the second holds a seat, and without waiting for the client.
+    // SCRAM has two round trips. Only the second takes a permit, so none is held while waiting for the client.
     let mut taken = None;
     for is_last in [false, true] {
         let message @ Message::PasswordMessageFamily(_) =
             wire.receive(LOGIN_BYTES).await?.message?
         else {
-            return Err(Failure::fatal("28000", "this server needs a password"));
+            return Err(PgFailure::fatal("28000", "this server needs a password"));
         };
-        taken = is_last.then(seat).transpose()?;
+        taken = is_last.then(permit).transpose()?;
         sasl.on_startup(&mut wire.framed, message).await?;
     }
     match wire.framed.state() {
         PgWireConnectionState::ReadyForQuery => Ok(taken),
-        _ => Err(Failure::fatal(
+        _ => Err(PgFailure::fatal(
             "28000",
             "this server needs a password, by SCRAM",
         )),
     }
 }
 
-/// Each connection's way to hear that it is to cancel its statement, by the key that its client was given.
+/// Each connection's cancellation channel, by the key that its client was given.
 #[derive(Default)]
-pub(crate) struct Cancels(Mutex<HashMap<(i32, bytes::Bytes), watch::Sender<()>>>);
+pub(crate) struct CancelRegistry(Mutex<HashMap<(i32, bytes::Bytes), watch::Sender<()>>>);
 
-impl Cancels {
+impl CancelRegistry {
     pub(super) fn listen(&self, (id, key): (i32, SecretKey)) -> watch::Receiver<()> {
         let ((sender, receiver), mut all) = (watch::channel(()), lock(&self.0));
         all.retain(|_, sender| !sender.is_closed());

@@ -1,4 +1,11 @@
-//! Gives `pg_attribute` the types that columns have on the wire. The library's has `text` for many of them.
+//! Gives `pg_attribute` the types that columns have on the wire.
+//!
+//! - **Fault:** datafusion-pg-catalog 0.19 reports `text` for many types, such as `interval` and most arrays, and no
+//!   digits or scale for `numeric`.
+//! - **Correction:** the table's `atttypid` and `atttypmod` are recomputed on each scan.
+//! - **Tests:** `test_psql_lists_tables_and_columns` and `test_sqlalchemy_creates_and_reflects_tables` in
+//!   `python/tests/server/test_clients.py`.
+//! - **It can go** when the unit test here fails, and those pass without it. Keep the check that a table exists.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -18,16 +25,18 @@ use crate::types::{PgType, modifier};
 
 const ATTRIBUTES: &str = "pg_attribute";
 
+/// `pg_catalog`, with a corrected `pg_attribute`.
+///
 /// It asks only for tables that exist, since `tables` and `catalog` would look for any other among the server's files.
 #[derive(Clone)]
-pub(super) struct Exact {
+pub(crate) struct CorrectedCatalog {
     tables: Arc<dyn SchemaProvider>,
     catalog: Arc<dyn CatalogProvider>,
     state: Arc<SessionState>,
 }
 
-impl Exact {
-    pub(super) fn new(tables: Arc<dyn SchemaProvider>, catalog: Arc<dyn CatalogProvider>) -> Self {
+impl CorrectedCatalog {
+    pub(crate) fn new(tables: Arc<dyn SchemaProvider>, catalog: Arc<dyn CatalogProvider>) -> Self {
         let state = Arc::new(SessionStateBuilder::new().build());
         Self {
             tables,
@@ -109,10 +118,10 @@ impl Exact {
 
 /// It reads nothing until it is scanned, since listing the catalog asks it for its columns.
 #[derive(Debug)]
-struct Attributes(Exact, SchemaRef);
+struct AttributeTable(CorrectedCatalog, SchemaRef);
 
 #[async_trait]
-impl TableProvider for Attributes {
+impl TableProvider for AttributeTable {
     fn schema(&self) -> SchemaRef {
         self.1.clone()
     }
@@ -137,7 +146,7 @@ impl TableProvider for Attributes {
 }
 
 #[async_trait]
-impl SchemaProvider for Exact {
+impl SchemaProvider for CorrectedCatalog {
     fn table_names(&self) -> Vec<String> {
         self.tables.table_names()
     }
@@ -148,7 +157,7 @@ impl SchemaProvider for Exact {
                 .tables
                 .table(name)
                 .await?
-                .map(|table| Arc::new(Attributes(self.clone(), table.schema())) as _)),
+                .map(|table| Arc::new(AttributeTable(self.clone(), table.schema())) as _)),
             _ if self.table_exist(name) => self.tables.table(name).await,
             _ => Ok(None),
         }
@@ -159,8 +168,52 @@ impl SchemaProvider for Exact {
     }
 }
 
-impl fmt::Debug for Exact {
+impl fmt::Debug for CorrectedCatalog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(super::SCHEMA)
+        f.write_str("pg_catalog")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::datatypes::{DataType, Field, IntervalUnit, Schema};
+    use datafusion::prelude::SessionContext;
+    use datafusion_postgres::datafusion_pg_catalog::pg_catalog::context::EmptyContextProvider;
+    use datafusion_postgres::datafusion_pg_catalog::pg_catalog::setup_pg_catalog;
+    use pgwire::api::Type;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_library_still_reports_an_interval_as_text() -> Result<()> {
+        let context = SessionContext::new();
+        setup_pg_catalog(&context, "datafusion", EmptyContextProvider).map_err(|error| *error)?;
+        let field = Field::new(
+            "pause",
+            DataType::Interval(IntervalUnit::MonthDayNano),
+            true,
+        );
+        context.register_batch(
+            "t",
+            RecordBatch::new_empty(Arc::new(Schema::new(vec![field]))),
+        )?;
+        let sql = "SELECT atttypid FROM pg_catalog.pg_attribute WHERE attname = 'pause'";
+        let batches = context.sql(sql).await?.collect().await?;
+        let types: Vec<i32> = batches
+            .iter()
+            .flat_map(|batch| {
+                batch
+                    .column(0)
+                    .as_primitive::<Int32Type>()
+                    .values()
+                    .to_vec()
+            })
+            .collect();
+        assert_eq!(
+            types,
+            [Type::TEXT.oid() as i32],
+            "the fault is mended: remove this module"
+        );
+        Ok(())
     }
 }
