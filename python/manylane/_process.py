@@ -25,7 +25,7 @@ def _end() -> None:
     # A thread that is in a GPU driver's compiler would crash as the process ends.
     for connection in list(connections):
         connection.close()
-    _native.settle(_EXIT_SECONDS)
+    _native.wait_until_idle(_EXIT_SECONDS)
 
 
 def prepare() -> None:
@@ -33,6 +33,7 @@ def prepare() -> None:
     folders = (Path(root, "nvidia").absolute() for root in sys.path)
     _native.set_wheel_folders([folder for folder in folders if os.path.isdir(folder)])
     os.register_at_fork(
-        before=lambda: _native.settle(_FORK_SECONDS), after_in_child=_native.note_fork
+        before=lambda: _native.wait_until_idle(_FORK_SECONDS),
+        after_in_child=_native.note_fork,
     )
     atexit.register(_end)

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use manylane::Devices;
 use manylane::hardware::{self, Verdict};
-
-use crate::failure::Failure;
+use manylane_shell::Failure;
 
 pub fn devices() -> Result<(), Failure> {
     let mut out = io::stdout();

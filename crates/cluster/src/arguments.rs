@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use manylane::Devices;
-use manylane_cli::program::{EngineArguments, ScriptArguments, devices};
+use manylane_shell::{EngineArguments, ScriptArguments, parse_devices};
 
-use crate::link::Address;
+use crate::scheduler_client::Address;
 use crate::settings::MAX_PARTITIONS;
 
 const SCHEDULER: &str = "127.0.0.1:50050";
@@ -23,7 +23,7 @@ pub struct Arguments {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Deal the tasks of queries to executors. A cluster has one
+    /// Assign the tasks of queries to executors. A cluster has one
     Scheduler(SchedulerArguments),
     /// Run tasks on this machine's devices. Start one on each machine
     Executor(ExecutorArguments),
@@ -114,7 +114,7 @@ pub struct LocalArguments {
     pub executors: Option<usize>,
 
     /// The devices of the next executor. Those for which it is not given have --device
-    #[arg(long, value_name = "DEVICE", value_parser = devices)]
+    #[arg(long, value_name = "DEVICE", value_parser = parse_devices)]
     pub executor_device: Vec<Devices>,
 
     #[command(flatten)]

@@ -5,15 +5,15 @@ use std::num::NonZeroUsize;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use manylane_cli::program::Failure;
+use manylane_shell::Failure;
 
 use crate::arguments::LocalArguments;
-use crate::link::Address;
+use crate::scheduler_client::Address;
 
 /// It ends when its standard input does, so it cannot outlive this process.
-struct Process(Child);
+struct ChildProcess(Child);
 
-impl Process {
+impl ChildProcess {
     fn start(arguments: &[String]) -> Result<Self, Failure> {
         let child = std::env::current_exe().and_then(|program| {
             // In a group of its own, since Ctrl-C is meant for the statement.
@@ -38,7 +38,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         // This closes its standard input first.
         let _ = self.0.wait();
@@ -51,7 +51,7 @@ pub fn run(arguments: &LocalArguments) -> Result<(), Failure> {
         .executors
         .unwrap_or(if named.is_empty() { 2 } else { named.len() });
     if named.len() > count {
-        return Err(Failure::WrongCall(format!(
+        return Err(Failure::Usage(format!(
             "--executor-device is given {} times, and --executors is {count}",
             named.len()
         )));
@@ -60,7 +60,8 @@ pub fn run(arguments: &LocalArguments) -> Result<(), Failure> {
     let threads = engine
         .threads
         .map_or((cores / count).max(1), NonZeroUsize::get);
-    let mut scheduler = Process::start(&["scheduler", "--bind=127.0.0.1:0"].map(str::to_owned))?;
+    let mut scheduler =
+        ChildProcess::start(&["scheduler", "--bind=127.0.0.1:0"].map(str::to_owned))?;
     let address = scheduler.address()?;
     let start = |index: usize| {
         let device = named.get(index).unwrap_or(&engine.device);
@@ -77,9 +78,9 @@ pub fn run(arguments: &LocalArguments) -> Result<(), Failure> {
                 .map(|size| format!("--gpu-memory={size}B")),
         );
         // One at a time, since each picks free ports before it takes them.
-        let mut executor = Process::start(&options)?;
+        let mut executor = ChildProcess::start(&options)?;
         executor.address().map(|_| executor)
     };
     let _executors = (0..count).map(start).collect::<Result<Vec<_>, _>>()?;
-    crate::run_client(&address, &arguments.client)
+    crate::sql::run(&address, &arguments.client)
 }

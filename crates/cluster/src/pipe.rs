@@ -11,17 +11,17 @@ use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::common::{Result, ScalarValue};
 use futures::TryStreamExt;
 use manylane::{Parameters, Session};
-use manylane_cli::program::{self, EngineArguments, Failure};
+use manylane_shell::{self as shell, EngineArguments, Failure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::link::{Address, Link, VERSION};
 use crate::operators::{compact, to_ipc};
-use crate::report::Fault;
+use crate::report::RemoteError;
+use crate::scheduler_client::{Address, SchedulerClient, VERSION};
 
 #[derive(Deserialize)]
-struct Request {
+struct PipeRequest {
     sql: String,
     bytes: u64,
     #[serde(skip)]
@@ -31,7 +31,7 @@ struct Request {
 pub fn run(
     engine: &EngineArguments,
     scheduler: &Address,
-    attach: impl Fn(Session) -> Result<Session, Failure>,
+    attach: &dyn Fn(Session) -> Result<Session, Failure>,
 ) -> Result<(), Failure> {
     let (sender, mut requests) = mpsc::channel(1);
     std::thread::Builder::new().spawn(move || {
@@ -39,30 +39,38 @@ pub fn run(
             && sender.blocking_send(request).is_ok()
         {}
     })?;
-    program::block_on(engine, async {
-        let warn = |warning: &str| drop(send(&json!({"warning": warning}), &[]));
-        let options = engine
-            .options(engine.device.clone())
-            .with_warning_handler(warn);
-        let session = match Session::new(options) {
-            Ok(session) => attach(session)?,
-            Err(error) => return finish(Err(error)),
-        };
-        finish(Link::new(scheduler).roster().await.map(drop))?;
-        while let Some(request) = requests.recv().await {
-            tokio::select! {
-                ended = answer(&session, request) => finish(ended)?,
-                _ = requests.recv() => break,
+    shell::block_on(
+        engine,
+        Box::pin(async {
+            let warn = |warning: &str| drop(send(&json!({"warning": warning}), &[]));
+            let options = engine
+                .options(engine.device.clone())
+                .with_warning_handler(warn);
+            let session = match Session::new(options) {
+                Ok(session) => attach(session)?,
+                Err(error) => return finish(Err(error)),
+            };
+            finish(
+                SchedulerClient::new(scheduler)
+                    .cluster_info()
+                    .await
+                    .map(drop),
+            )?;
+            while let Some(request) = requests.recv().await {
+                tokio::select! {
+                    ended = answer(&session, request) => finish(ended)?,
+                    _ = requests.recv() => break,
+                }
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        }),
+    )
 }
 
-fn read(input: &mut impl BufRead) -> io::Result<Request> {
+fn read(input: &mut impl BufRead) -> io::Result<PipeRequest> {
     let mut line = String::new();
     input.read_line(&mut line)?;
-    let mut request: Request = serde_json::from_str(&line)?;
+    let mut request: PipeRequest = serde_json::from_str(&line)?;
     input
         .take(request.bytes)
         .read_to_end(&mut request.parameters)?;
@@ -87,13 +95,13 @@ fn send_rows(batch: &RecordBatch) -> Result<()> {
 fn finish(ended: Result<()>) -> Result<(), Failure> {
     let message = match ended {
         Ok(()) => json!({"done": VERSION}),
-        Err(error) => json!({"error": Fault::of(&error)}),
+        Err(error) => json!({"error": RemoteError::of(&error)}),
     };
     Ok(send(&message, &[])?)
 }
 
 /// Sends the rows of the last statement.
-async fn answer(session: &Session, request: Request) -> Result<()> {
+async fn answer(session: &Session, request: PipeRequest) -> Result<()> {
     let mut values = Vec::new();
     for row in StreamReader::try_new(&*request.parameters, None)? {
         let (names, columns, _) = row?.into_parts();

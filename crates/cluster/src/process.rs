@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
-use manylane_cli::program::Failure;
+use manylane_shell::Failure;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::link::Address;
+use crate::scheduler_client::Address;
 
 /// Ballista complains of metrics that do not fit its plans, which [reports](crate::report) never do.
 const LOG_FILTER: &str = "warn,ballista_scheduler::display=off";
@@ -28,7 +28,7 @@ pub fn host(ip: IpAddr) -> String {
 
 /// The host by which others reach what listens on `bind`.
 pub fn advertised(bind: SocketAddr, given: Option<&str>) -> Result<String, Failure> {
-    let wrong = |message: &str| Err(Failure::WrongCall(message.to_owned()));
+    let wrong = |message: &str| Err(Failure::Usage(message.to_owned()));
     match given {
         Some(given) if let Ok(ip) = given.parse() => Ok(host(ip)),
         Some(given) if !given.contains(':') && format!("{given}:1").parse::<Address>().is_ok() => {

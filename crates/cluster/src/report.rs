@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 /// What one task has done.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub struct Report {
+pub struct TaskReport {
     pub stage: usize,
     /// Its host and port.
     pub executor: String,
@@ -29,7 +29,7 @@ pub struct Report {
     pub reasons: Vec<String>,
 }
 
-impl Report {
+impl TaskReport {
     /// As a metric of the task's first partition, it is replaced if that is computed again.
     pub fn to_metrics(&self) -> MetricsSet {
         let value = MetricValue::Count {
@@ -48,15 +48,15 @@ impl Report {
 
 /// Why a statement has failed, as its user is to hear it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Fault {
-    /// The name of a [`Cause`], or [`Fault::CLUSTER`].
+pub struct RemoteError {
+    /// The name of a [`Cause`], or [`RemoteError::CLUSTER`].
     pub cause: String,
     pub message: String,
 }
 
 const MARK: &str = "<manylane:";
 
-impl Fault {
+impl RemoteError {
     const CLUSTER: &str = "Cluster";
 
     pub fn of(error: &DataFusionError) -> Self {
@@ -81,46 +81,46 @@ impl Fault {
         .into()
     }
 
-    /// `error` with its fault inside. Its root stays, since that tells Ballista whether to try again.
+    /// `error` with a [`RemoteError`] encoded in its text. Its root stays, since that tells Ballista whether to try again.
     pub fn wrap(error: DataFusionError, executor: &str) -> DataFusionError {
         if error.to_string().contains(MARK) {
             return error;
         }
-        let mut fault = Self::of(&error);
+        let mut remote = Self::of(&error);
         if Cause::of(&error) != Cause::Data {
-            fault.message = format!("on the executor {executor}: {}", fault.message);
+            remote.message = format!("on the executor {executor}: {}", remote.message);
         }
         if matches!(error.find_root(), DataFusionError::ObjectStore(cause) if matches!(**cause, object_store::Error::NotFound { .. }))
         {
-            fault.message += "; every machine must have the files under the same path";
+            remote.message += "; every machine must have the files under the same path";
         }
-        let text = BASE64_STANDARD.encode(serde_json::to_vec(&fault).unwrap_or_default());
+        let text = BASE64_STANDARD.encode(serde_json::to_vec(&remote).unwrap_or_default());
         error.context(format!("{MARK}{text}>"))
     }
 
     /// The error of a job that Ballista says has failed with `text`.
     pub fn unwrap(text: &str) -> DataFusionError {
-        let fault = || {
+        let remote = || {
             let (encoded, _) = text.split_once(MARK)?.1.split_once('>')?;
             serde_json::from_slice::<Self>(&BASE64_STANDARD.decode(encoded).ok()?).ok()
         };
-        fault().map_or_else(
+        remote().map_or_else(
             || Self::of_cluster(format!("the cluster has given up: {text}")),
             Self::into,
         )
     }
 }
 
-impl From<Fault> for DataFusionError {
-    fn from(fault: Fault) -> Self {
-        Self::External(Box::new(fault))
+impl From<RemoteError> for DataFusionError {
+    fn from(remote: RemoteError) -> Self {
+        Self::External(Box::new(remote))
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for RemoteError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for RemoteError {}

@@ -1,20 +1,16 @@
 //! The settings of a cluster's queries: the user's, Ballista's, and what a client tells executors.
 
-use std::collections::HashSet;
-
 use ballista_core::config::{self as keys, BallistaConfig};
 use datafusion::common::{Result, config_err};
-use datafusion::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::config::{ConfigEntry, ConfigExtension, ExtensionOptions};
 use datafusion::prelude::SessionConfig;
 use manylane::{Devices, Options, Session};
 
-use crate::link::Roster;
-
-/// The most rows of a client's own that a query may take to the cluster, in bytes.
-pub const MAX_CARRIED_BYTES: usize = 128 << 20;
+/// The most bytes of a client's own rows that may be inlined in a plan.
+pub const MAX_INLINED_BYTES: usize = 128 << 20;
 
 /// The largest plan, with those rows and its lists of files.
-pub const MAX_MESSAGE_BYTES: usize = 2 * MAX_CARRIED_BYTES;
+pub const MAX_MESSAGE_BYTES: usize = 2 * MAX_INLINED_BYTES;
 
 /// Each task of a stage sends a block to each partition of the next, and the scheduler keeps track of them all.
 pub const MAX_PARTITIONS: usize = 4096;
@@ -70,17 +66,17 @@ impl ExtensionOptions for ClusterSettings {
 
 /// What a client asks of each task, among the settings that Ballista hands on.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Orders {
+pub struct TaskOptions {
     pub fuses: bool,
     /// Whether to send back its plan, with what each operator did.
     pub explains: bool,
 }
 
-impl ConfigExtension for Orders {
+impl ConfigExtension for TaskOptions {
     const PREFIX: &'static str = "orders";
 }
 
-impl ExtensionOptions for Orders {
+impl ExtensionOptions for TaskOptions {
     fn as_any(&self) -> &dyn std::any::Any {
         self
     }
@@ -127,29 +123,6 @@ pub fn with_ballista(config: SessionConfig) -> SessionConfig {
         .set_str(keys::BALLISTA_SHUFFLE_COMPRESSION_CODEC, "auto")
         // A kernel's morsel on the CPU is a batch, and these would have a quarter of a session's rows.
         .set_usize(keys::BALLISTA_SHUFFLE_SORT_BASED_BATCH_SIZE, 32_768)
-}
-
-/// Settles the compression of shuffles, unless a user has. Within one machine it costs TPC-H a tenth of its time, and
-/// saves nothing.
-pub fn choose_compression(options: &mut ConfigOptions, roster: &Roster) -> Result<()> {
-    let key = keys::BALLISTA_SHUFFLE_COMPRESSION_CODEC;
-    let given = options
-        .extensions
-        .get::<BallistaConfig>()
-        .and_then(|config| config.settings().get(key));
-    if given.is_some_and(|codec| codec != "auto") {
-        return Ok(());
-    }
-    let hosts =
-        (roster.executors.iter()).filter_map(|executor| Some(executor.address.rsplit_once(':')?.0));
-    options.set(
-        key,
-        if HashSet::<&str>::from_iter(hosts).len() > 1 {
-            "lz4"
-        } else {
-            "none"
-        },
-    )
 }
 
 /// A session for its functions and its stores, which runs nothing.

@@ -40,7 +40,7 @@ pub fn was_forked_busy() -> bool {
 
 /// Waits until no thread is at work, or for so many seconds.
 #[pyfunction]
-pub fn settle(py: Python<'_>, seconds: f64) {
+pub fn wait_until_idle(py: Python<'_>, seconds: f64) {
     let deadline = Instant::now() + Duration::from_secs_f64(seconds);
     while BUSY.load(Ordering::SeqCst) > 0 && Instant::now() < deadline && !was_forked_busy() {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));

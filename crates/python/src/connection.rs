@@ -9,14 +9,14 @@ use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyDataType, PyTable};
 
 use crate::activity::detached;
-use crate::engine::{Engine, Held, lock};
 use crate::error::UsageError;
-use crate::function::Function;
+use crate::function::PythonFunction;
 use crate::query::Query;
+use crate::runtime::{ConnectionRuntime, RuntimeBound, lock};
 
 /// The session is absent once it is closed, which frees its tables.
 #[pyclass(frozen, module = "manylane._native")]
-pub struct Connection(Held<Mutex<Option<Session>>>);
+pub struct Connection(RuntimeBound<Mutex<Option<Session>>>);
 
 impl Connection {
     fn run<T, F>(&self, py: Python<'_>, work: impl FnOnce(Session) -> F) -> PyResult<T>
@@ -26,7 +26,7 @@ impl Connection {
     {
         let session = lock(self.0.get()?).clone();
         let session = session.ok_or_else(|| UsageError::new_err("the connection is closed"))?;
-        self.0.engine().run(py, work(session))
+        self.0.runtime().run(py, work(session))
     }
 }
 
@@ -40,8 +40,8 @@ impl Connection {
         memory: Option<String>,
         gpu_memory: Option<String>,
     ) -> PyResult<Self> {
-        let engine = Engine::start(threads)?;
-        let warnings = engine.warnings.clone();
+        let runtime = ConnectionRuntime::start(threads)?;
+        let warnings = runtime.warnings.clone();
         let open = async move {
             let mut options = Options::default()
                 .with_warning_handler(move |warning| lock(&warnings).push(warning.to_owned()));
@@ -59,8 +59,8 @@ impl Connection {
             }
             Session::new(options)
         };
-        let session = engine.run(py, open)?;
-        Ok(Self(Held::new(&engine, Mutex::new(Some(session)))))
+        let session = runtime.run(py, open)?;
+        Ok(Self(RuntimeBound::new(&runtime, Mutex::new(Some(session)))))
     }
 
     /// Each parameter is an array of one value.
@@ -78,7 +78,7 @@ impl Connection {
             let last = session.lead_up(&script, parameters?).await?;
             session.query(last).await
         })?;
-        Ok(Query(Held::new(self.0.engine(), query)))
+        Ok(Query(RuntimeBound::new(self.0.runtime(), query)))
     }
 
     fn register_table(&self, py: Python<'_>, name: String, table: PyTable) -> PyResult<()> {
@@ -108,7 +108,8 @@ impl Connection {
         is_volatile: bool,
     ) -> PyResult<()> {
         let arguments = arguments.into_iter().map(PyDataType::into_inner).collect();
-        let function = Function::new(name, call, arguments, returns.into_inner(), is_volatile);
+        let function =
+            PythonFunction::new(name, call, arguments, returns.into_inner(), is_volatile);
         self.run(py, |session| async move {
             session.context().register_udf(function.into());
             Ok(())
@@ -119,7 +120,7 @@ impl Connection {
         if let Ok(session) = self.0.get() {
             let session = lock(session).take();
             detached(py, || {
-                self.0.engine().close();
+                self.0.runtime().close();
                 drop(session);
             });
         }

@@ -5,7 +5,7 @@ use manylane::Cause;
 use pyo3::import_exception;
 use pyo3::prelude::*;
 
-use crate::function::Raised;
+use crate::function::PythonException;
 
 import_exception!(manylane.errors, Error);
 import_exception!(manylane.errors, DataError);
@@ -20,7 +20,7 @@ import_exception!(manylane.errors, UsageError);
 pub fn exception(py: Python<'_>, error: &DataFusionError) -> PyErr {
     let message = manylane::message(error);
     if let DataFusionError::External(root) = error.find_root()
-        && let Some(raised) = root.downcast_ref::<Raised>()
+        && let Some(raised) = root.downcast_ref::<PythonException>()
     {
         let exception = FunctionError::new_err(raised.to_string());
         exception.set_cause(py, Some(raised.exception.clone_ref(py)));

@@ -14,7 +14,7 @@ use pyo3::types::PyTuple;
 use pyo3_arrow::PyArray;
 
 #[derive(Debug)]
-pub struct Function {
+pub struct PythonFunction {
     name: String,
     /// It checks the length and the type of its result.
     call: Py<PyAny>,
@@ -24,20 +24,20 @@ pub struct Function {
 
 /// What a function raised.
 #[derive(Debug)]
-pub struct Raised {
+pub struct PythonException {
     message: String,
     pub exception: PyErr,
 }
 
-impl fmt::Display for Raised {
+impl fmt::Display for PythonException {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Raised {}
+impl std::error::Error for PythonException {}
 
-impl Function {
+impl PythonFunction {
     pub fn new(
         name: String,
         call: Py<PyAny>,
@@ -65,21 +65,21 @@ impl Function {
     }
 }
 
-impl PartialEq for Function {
+impl PartialEq for PythonFunction {
     fn eq(&self, other: &Self) -> bool {
         self.call.is(&other.call)
     }
 }
 
-impl Eq for Function {}
+impl Eq for PythonFunction {}
 
-impl Hash for Function {
+impl Hash for PythonFunction {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
 }
 
-impl ScalarUDFImpl for Function {
+impl ScalarUDFImpl for PythonFunction {
     fn name(&self) -> &str {
         &self.name
     }
@@ -101,7 +101,7 @@ impl ScalarUDFImpl for Function {
         let run = |py: Python<'_>| {
             self.call(py, arguments).map_err(|exception| {
                 let message = format!("the function {} raised {exception}", self.name);
-                DataFusionError::External(Box::new(Raised { message, exception }))
+                DataFusionError::External(Box::new(PythonException { message, exception }))
             })
         };
         // Other work moves off this thread while it waits for the GIL, or for a query that the function runs.

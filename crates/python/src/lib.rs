@@ -5,18 +5,18 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `engine`, `activity` | A connection's threads, and whether a fork can copy them safely |
+//! | `runtime`, `activity` | A connection's threads, and whether a fork can copy them safely |
 //! | `connection`, `query`, `function` | Statements, their results, and a user's functions |
 //! | `loader`, `tensor` | Batches, and DLPack |
 //! | `error` | Exceptions by kind |
 
 mod activity;
 mod connection;
-mod engine;
 mod error;
 mod function;
 mod loader;
 mod query;
+mod runtime;
 mod tensor;
 
 use std::ffi::OsString;
@@ -35,19 +35,19 @@ fn run_program(py: Python<'_>, arguments: Vec<OsString>) {
 
 #[pyfunction]
 fn set_wheel_folders(folders: Vec<PathBuf>) {
-    manylane_gpu::set_wheel_folders(folders);
+    manylane::hardware::set_wheel_folders(folders);
 }
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::activity::{note_fork, settle};
+    use super::activity::{note_fork, wait_until_idle};
     #[pymodule_export]
     use super::connection::Connection;
     #[pymodule_export]
     use super::loader::{Epoch, Loader};
     #[pymodule_export]
-    use super::query::{Query, Rows};
+    use super::query::{Query, RowIterator};
     #[pymodule_export]
     use super::tensor::Tensor;
     #[pymodule_export]

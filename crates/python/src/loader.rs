@@ -6,14 +6,14 @@ use manylane::loader::{Batch, Batching};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::engine::Held;
-use crate::query::{Feed, Query};
+use crate::query::{PrefetchStream, Query};
+use crate::runtime::RuntimeBound;
 use crate::tensor::Tensor;
 
 /// A dict with the fields of [`Batching`].
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Settings {
+struct LoaderSettings {
     rows: usize,
     drops_last: bool,
     shuffle_rows: usize,
@@ -28,12 +28,12 @@ struct Settings {
 }
 
 #[pyclass(frozen, module = "manylane._native")]
-pub struct Loader(Held<manylane::loader::Loader>);
+pub struct Loader(RuntimeBound<manylane::loader::Loader>);
 
 #[pymethods]
 impl Loader {
     #[new]
-    fn new(py: Python<'_>, query: &Query, settings: Settings) -> PyResult<Self> {
+    fn new(py: Python<'_>, query: &Query, settings: LoaderSettings) -> PyResult<Self> {
         let loader = query.run(py, |query| async move {
             let mut batching = Batching::new(settings.rows);
             batching.drops_last = settings.drops_last;
@@ -48,7 +48,7 @@ impl Loader {
             batching.device = settings.device.parse()?;
             manylane::loader::Loader::new(query, batching).await
         })?;
-        Ok(Self(Held::new(query.0.engine(), loader)))
+        Ok(Self(RuntimeBound::new(query.0.runtime(), loader)))
     }
 
     fn fingerprint(&self) -> PyResult<u64> {
@@ -57,19 +57,21 @@ impl Loader {
 
     fn count(&self, py: Python<'_>) -> PyResult<usize> {
         let loader = self.0.get()?.clone();
-        self.0.engine().run(py, async move { loader.count().await })
+        self.0
+            .runtime()
+            .run(py, async move { loader.count().await })
     }
 
     fn epoch(&self, py: Python<'_>, epoch: u64, first: usize) -> PyResult<Epoch> {
-        let (loader, engine) = (self.0.get()?.clone(), self.0.engine());
+        let (loader, runtime) = (self.0.get()?.clone(), self.0.runtime());
         let names = loader
             .names()
             .map(|name| PyString::intern(py, name).unbind())
             .collect();
-        let blocks = engine.run(py, async move { loader.epoch(epoch, first).await })?;
+        let blocks = runtime.run(py, async move { loader.epoch(epoch, first).await })?;
         Ok(Epoch {
             names,
-            blocks: Feed::new(Held::new(engine, blocks)),
+            blocks: PrefetchStream::new(RuntimeBound::new(runtime, blocks)),
         })
     }
 
@@ -98,7 +100,7 @@ impl Loader {
 #[pyclass(frozen, module = "manylane._native")]
 pub struct Epoch {
     names: Vec<Py<PyString>>,
-    blocks: Feed<Vec<Batch>>,
+    blocks: PrefetchStream<Vec<Batch>>,
 }
 
 #[pymethods]

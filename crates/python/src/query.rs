@@ -11,11 +11,11 @@ use futures::{StreamExt, TryStreamExt};
 use pyo3::prelude::*;
 use pyo3_arrow::{PyRecordBatch, PySchema, PyTable};
 
-use crate::engine::Held;
 use crate::error::UsageError;
+use crate::runtime::RuntimeBound;
 
 #[pyclass(frozen, module = "manylane._native")]
-pub struct Query(pub Held<manylane::Query>);
+pub struct Query(pub RuntimeBound<manylane::Query>);
 
 impl Query {
     pub fn run<T, F>(&self, py: Python<'_>, work: impl FnOnce(manylane::Query) -> F) -> PyResult<T>
@@ -23,7 +23,7 @@ impl Query {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.0.engine().run(py, work(self.0.get()?.clone()))
+        self.0.runtime().run(py, work(self.0.get()?.clone()))
     }
 }
 
@@ -66,12 +66,15 @@ impl Query {
         PyTable::try_new(batches, schema)
     }
 
-    fn stream(&self, py: Python<'_>) -> PyResult<(PySchema, Rows)> {
+    fn stream(&self, py: Python<'_>) -> PyResult<(PySchema, RowIterator)> {
         let (schema, rows): (SchemaRef, _) =
             self.run(py, |query| async move { query.stream().await })?;
         Ok((
             PySchema::new(schema),
-            Rows(Feed::new(Held::new(self.0.engine(), rows))),
+            RowIterator(PrefetchStream::new(RuntimeBound::new(
+                self.0.runtime(),
+                rows,
+            ))),
         ))
     }
 
@@ -100,28 +103,28 @@ impl Query {
     }
 }
 
-/// Items that a connection's threads make ahead.
-pub struct Feed<T>(Mutex<Held<BoxStream<'static, Result<T>>>>);
+/// A stream whose items a connection's threads prefetch.
+pub struct PrefetchStream<T>(Mutex<RuntimeBound<BoxStream<'static, Result<T>>>>);
 
-impl<T: Send> Feed<T> {
-    pub fn new(items: Held<BoxStream<'static, Result<T>>>) -> Self {
+impl<T: Send> PrefetchStream<T> {
+    pub fn new(items: RuntimeBound<BoxStream<'static, Result<T>>>) -> Self {
         Self(Mutex::new(items))
     }
 
     /// After Ctrl-C it can be asked again.
     pub fn next(&self, py: Python<'_>) -> PyResult<Option<T>> {
         let in_use = |_| UsageError::new_err("another thread is waiting for this iterator");
-        let mut held = self.0.try_lock().map_err(in_use)?;
-        let (engine, items) = held.get_mut()?;
-        engine.unwrap(py, engine.wait(py, items.next())?.transpose())
+        let mut bound = self.0.try_lock().map_err(in_use)?;
+        let (runtime, items) = bound.get_mut()?;
+        runtime.unwrap(py, runtime.wait(py, items.next())?.transpose())
     }
 }
 
-#[pyclass(frozen, module = "manylane._native")]
-pub struct Rows(Feed<RecordBatch>);
+#[pyclass(frozen, name = "Rows", module = "manylane._native")]
+pub struct RowIterator(PrefetchStream<RecordBatch>);
 
 #[pymethods]
-impl Rows {
+impl RowIterator {
     fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
         this
     }

@@ -189,7 +189,7 @@ SUMS = "(SELECT k, sum(id) AS id FROM a GROUP BY k) AS a"
 
 
 @pytest.mark.parametrize(
-    ("sql", "is_sieved"),
+    ("sql", "is_reduced"),
     [
         (f"SELECT b.id, a.id AS n FROM {FEW} JOIN {SUMS} ON a.k = b.k", True),
         (f"SELECT b.id, a.id AS n FROM {FEW} LEFT JOIN a ON a.k = b.k", True),
@@ -215,10 +215,10 @@ SUMS = "(SELECT k, sum(id) AS id FROM a GROUP BY k) AS a"
     ],
 )
 def test_keys_are_probed_below_a_grouping_or_a_shuffle(
-    remote, views, here, sql, is_sieved
+    remote, views, here, sql, is_reduced
 ):
     plan = remote.sql(f"{views}; EXPLAIN {sql}").to_arrow()["plan"].to_pylist()
-    assert ("= sieve@0" in str(plan)) == is_sieved
+    assert ("= semi_join_key@0" in str(plan)) == is_reduced
     check(remote, here, sql)
 
 

@@ -2,9 +2,9 @@
 //!
 //! All text passes through [`escape`], since a script's name and SQL, and a driver's words, are in it.
 
-use super::layout::{self, Column, Grid};
+use super::layout::{self, EngineColumn, Grid};
 use super::plot::{self, escape};
-use super::report::{Outcome, Report, Workload};
+use super::report::{BenchReport, RunOutcome, WorkloadReport};
 use super::words;
 
 const HEAD: &str = r#"<!DOCTYPE html>
@@ -30,7 +30,7 @@ svg { width: 100%; height: auto; font-size: 13px; }
 <h1>Is this machine's GPU worth it?</h1>
 "#;
 
-pub fn render(report: &Report) -> String {
+pub fn render(report: &BenchReport) -> String {
     let columns = layout::columns(report);
     let mut page = HEAD.to_owned();
     let classed =
@@ -61,7 +61,7 @@ pub fn render(report: &Report) -> String {
     page + "</body>\n</html>\n"
 }
 
-fn breakdown(workload: &Workload, columns: &[Column<'_>]) -> Grid {
+fn breakdown(workload: &WorkloadReport, columns: &[EngineColumn<'_>]) -> Grid {
     let header = [
         "run",
         "rows",
@@ -87,7 +87,7 @@ fn breakdown(workload: &Workload, columns: &[Column<'_>]) -> Grid {
                 ("", size.outcome(column.engine, column.mode)),
             ];
             for (suffix, outcome) in runs {
-                let Some(Outcome::Ok(run)) = outcome else {
+                let Some(RunOutcome::Ok(run)) = outcome else {
                     continue;
                 };
                 let mut row = vec![

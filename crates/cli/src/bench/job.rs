@@ -6,21 +6,20 @@ use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use manylane::workloads::Workload;
-
-use crate::failure::Failure;
+use manylane_shell::Failure;
 
 const DEFAULT_ROWS: [u64; 3] = [100_000, 1_000_000, 10_000_000];
 const PLACEHOLDER: &str = "$rows";
 
-pub struct Job {
+pub struct BenchJob {
     pub name: String,
     pub about: String,
     /// From the smallest to the largest.
-    pub cases: Vec<Case>,
+    pub cases: Vec<BenchCase>,
 }
 
 /// A job at one size.
-pub struct Case {
+pub struct BenchCase {
     /// Unknown for a script that does not take a size.
     pub rows: Option<u64>,
     pub setup: String,
@@ -44,13 +43,13 @@ pub fn sizes(asked: &[u64]) -> Vec<u64> {
     sizes
 }
 
-impl Job {
+impl BenchJob {
     pub fn built_in(workload: &Workload, asked: &[u64], folder: &Path) -> Result<Self, Failure> {
         let case = |rows| {
             let script = workload.setup(rows, folder) + &workload.query(rows, folder);
-            Ok(Case {
+            Ok(BenchCase {
                 is_ordered: workload.is_ordered,
-                ..Case::new(&script, Some(rows))?
+                ..BenchCase::new(&script, Some(rows))?
             })
         };
         Ok(Self {
@@ -65,20 +64,19 @@ impl Job {
 
     pub fn from_file(file: &Path, asked: &[u64]) -> Result<Self, Failure> {
         let name = file.display().to_string();
-        let script = std::fs::read_to_string(file).map_err(|error| {
-            Failure::WrongCall(format!("cannot read SQL from '{name}': {error}"))
-        })?;
+        let script = std::fs::read_to_string(file)
+            .map_err(|error| Failure::Usage(format!("cannot read SQL from '{name}': {error}")))?;
         let script = script.strip_prefix('\u{feff}').unwrap_or(&script);
         let case =
-            |rows: u64| Case::new(&script.replace(PLACEHOLDER, &rows.to_string()), Some(rows));
+            |rows: u64| BenchCase::new(&script.replace(PLACEHOLDER, &rows.to_string()), Some(rows));
         let cases = match (script.contains(PLACEHOLDER), asked.is_empty()) {
             (true, _) => sizes(asked)
                 .into_iter()
                 .map(case)
                 .collect::<Result<_, _>>()?,
-            (false, true) => vec![Case::new(script, None)?],
+            (false, true) => vec![BenchCase::new(script, None)?],
             (false, false) => {
-                return Err(Failure::WrongCall(format!(
+                return Err(Failure::Usage(format!(
                     "--rows needs {PLACEHOLDER} in '{name}', to stand for each size"
                 )));
             }
@@ -91,7 +89,7 @@ impl Job {
     }
 }
 
-impl Case {
+impl BenchCase {
     fn new(script: &str, rows: Option<u64>) -> Result<Self, Failure> {
         // A mistake in the last statement should not wait for the setup to run.
         manylane::statements(script).try_for_each(|statement| statement.map(drop))?;
@@ -102,13 +100,13 @@ impl Case {
         let last = tokens
             .rsplit(|token| token.token == Token::SemiColon)
             .find(|statement| !statement.is_empty())
-            .ok_or_else(|| Failure::WrongCall("the script has no statement to time".to_owned()))?;
+            .ok_or_else(|| Failure::Usage("the script has no statement to time".to_owned()))?;
         let output = match (keyword(&last[0]), &last[0].token) {
             (Keyword::SELECT | Keyword::WITH | Keyword::FROM | Keyword::VALUES, _)
             | (_, Token::LParen) => None,
             (Keyword::COPY, _) => Some(copy_target(last)?),
             (_, first) => {
-                return Err(Failure::WrongCall(format!(
+                return Err(Failure::Usage(format!(
                     "the last statement is run many times and its answer checked, so it must be a \
                      query or a COPY, and not {first}"
                 )));
@@ -152,7 +150,7 @@ fn copy_target(statement: &[TokenWithSpan]) -> Result<String, Failure> {
         {
             Ok(target.clone())
         }
-        _ => Err(Failure::WrongCall(
+        _ => Err(Failure::Usage(
             "a COPY is checked by reading it back, so it must write one file, such as 'out.parquet'"
                 .to_owned(),
         )),

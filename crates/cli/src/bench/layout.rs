@@ -1,7 +1,8 @@
 //! The sentences and grids that the table and the page share.
 
 use super::report::{
-    AUTO, CPU, Cost, DATAFUSION, Gpu, Lead, Mode, Outcome, Report, Size, Timing, Workload,
+    AUTO, BenchReport, CPU, DATAFUSION, GpuReport, Lead, RunCost, RunMode, RunOutcome, Size,
+    Timing, WorkloadReport,
 };
 use super::words;
 
@@ -9,39 +10,41 @@ use super::words;
 pub type Grid = Vec<Vec<String>>;
 
 /// One way of running, once it is warm.
-pub struct Column<'a> {
+pub struct EngineColumn<'a> {
     pub engine: &'a str,
-    pub mode: Mode,
+    pub mode: RunMode,
     pub label: String,
 }
 
-impl Column<'_> {
+impl EngineColumn<'_> {
     /// A GPU's cold run copies its input, so it stands in that column.
-    pub fn cold<'a>(&self, size: &'a Size) -> Option<&'a Outcome> {
-        size.outcome(self.engine, Mode::Cold)
-            .filter(|_| self.mode != Mode::Resident)
+    pub fn cold<'a>(&self, size: &'a Size) -> Option<&'a RunOutcome> {
+        size.outcome(self.engine, RunMode::Cold)
+            .filter(|_| self.mode != RunMode::Resident)
     }
 }
 
-pub fn columns(report: &Report) -> Vec<Column<'_>> {
-    let warm = |engine, label: &str| Column {
+pub fn columns(report: &BenchReport) -> Vec<EngineColumn<'_>> {
+    let warm = |engine, label: &str| EngineColumn {
         engine,
-        mode: Mode::Warm,
+        mode: RunMode::Warm,
         label: label.to_owned(),
     };
     let mut columns = vec![warm(DATAFUSION, "DataFusion"), warm(CPU, CPU)];
     for gpu in &report.gpus {
-        columns.extend([Mode::Copied, Mode::Resident].map(|mode| Column {
-            engine: &gpu.device,
-            mode,
-            label: format!("{} {}", gpu_label(gpu), mode.name()),
-        }));
+        columns.extend(
+            [RunMode::Copied, RunMode::Resident].map(|mode| EngineColumn {
+                engine: &gpu.device,
+                mode,
+                label: format!("{} {}", gpu_label(gpu), mode.name()),
+            }),
+        );
     }
     columns.push(warm(AUTO, AUTO));
     columns
 }
 
-fn gpu_label(gpu: &Gpu) -> String {
+fn gpu_label(gpu: &GpuReport) -> String {
     match gpu.is_software {
         true => format!("{} (software)", gpu.device),
         false => gpu.device.clone(),
@@ -49,7 +52,7 @@ fn gpu_label(gpu: &Gpu) -> String {
 }
 
 /// What was measured on, and how.
-pub fn preamble(report: &Report) -> Vec<String> {
+pub fn preamble(report: &BenchReport) -> Vec<String> {
     let mut lines = vec![format!("cpu: {}; threads: {}", report.cpu, report.threads)];
     for gpu in &report.gpus {
         let (label, opened) = (gpu_label(gpu), words::number(gpu.open_ms));
@@ -76,16 +79,16 @@ pub fn size_label(size: &Size) -> String {
 }
 
 /// The times at each size, then the costs at the largest. A row with nothing to show is left out.
-pub fn times(workload: &Workload, columns: &[Column<'_>]) -> Grid {
+pub fn times(workload: &WorkloadReport, columns: &[EngineColumn<'_>]) -> Grid {
     let mut grid = Grid::new();
-    let mut row = |label: String, cell: &dyn Fn(&Column<'_>) -> Option<String>| {
+    let mut row = |label: String, cell: &dyn Fn(&EngineColumn<'_>) -> Option<String>| {
         let cells: Vec<Option<String>> = columns.iter().map(cell).collect();
         if cells.iter().any(Option::is_some) {
             let cells = cells.into_iter().map(Option::unwrap_or_default);
             grid.push(std::iter::once(label).chain(cells).collect());
         }
     };
-    let time = |outcome: &Outcome| match outcome.timing() {
+    let time = |outcome: &RunOutcome| match outcome.timing() {
         Ok(timing) => words::number(timing.ms),
         Err((word, _)) => word.to_owned(),
     };
@@ -102,8 +105,8 @@ pub fn times(workload: &Workload, columns: &[Column<'_>]) -> Grid {
             size.outcome(column.engine, column.mode).map(time)
         });
     }
-    type Part = fn(&Cost) -> Option<f64>;
-    let costs: [(&str, Part); 3] = [
+    type TimeComponent = fn(&RunCost) -> Option<f64>;
+    let costs: [(&str, TimeComponent); 3] = [
         ("price", |cost| cost.price),
         ("watt-hours", |cost| cost.watt_hours),
         ("energy's price", |cost| cost.energy_price),
@@ -118,7 +121,11 @@ pub fn times(workload: &Workload, columns: &[Column<'_>]) -> Grid {
 }
 
 /// Where each GPU overtakes, why a cell has no time, and what `auto` chose.
-pub fn remarks(report: &Report, workload: &Workload, columns: &[Column<'_>]) -> Vec<String> {
+pub fn remarks(
+    report: &BenchReport,
+    workload: &WorkloadReport,
+    columns: &[EngineColumn<'_>],
+) -> Vec<String> {
     let mut remarks = Vec::new();
     for column in columns {
         let label = &column.label;
@@ -155,7 +162,7 @@ pub fn remarks(report: &Report, workload: &Workload, columns: &[Column<'_>]) -> 
         }
     }
     let choice = |size: &Size| {
-        let devices = devices(size.timing(AUTO, Mode::Warm)?)?;
+        let devices = devices(size.timing(AUTO, RunMode::Warm)?)?;
         Some(format!("{devices} at {}", size_label(size)))
     };
     let choices: Vec<String> = workload.sizes.iter().filter_map(choice).collect();
@@ -172,7 +179,7 @@ pub fn devices(timing: &Timing) -> Option<String> {
 }
 
 /// How the answers were checked.
-pub fn method(report: &Report) -> String {
+pub fn method(report: &BenchReport) -> String {
     let sizes = report.workloads.iter().flat_map(|workload| &workload.sizes);
     let mut tolerances: Vec<f64> = sizes.map(|size| size.tolerance).collect();
     tolerances.sort_by(f64::total_cmp);

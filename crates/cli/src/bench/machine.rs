@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use manylane::{DeviceName, Devices, Options, Session, hardware};
+use manylane_shell::{EngineArguments, Failure};
 
-use super::report::{Gpu, Mode, Profile, Report};
+use super::report::{BenchReport, GpuReport, ProfileReport, RunMode};
 use super::{milliseconds, progress};
-use crate::arguments::EngineArguments;
-use crate::failure::Failure;
 
 /// Opens the GPUs that `devices` names, or else every real one, and describes them in `report`.
-pub fn open_gpus(devices: &Devices, report: &mut Report) -> Result<Vec<DeviceName>, Failure> {
+pub fn open_gpus(devices: &Devices, report: &mut BenchReport) -> Result<Vec<DeviceName>, Failure> {
     let started = Instant::now();
     let findings = hardware::survey();
     report.survey_ms = milliseconds(started.elapsed());
@@ -36,7 +35,7 @@ pub fn open_gpus(devices: &Devices, report: &mut Report) -> Result<Vec<DeviceNam
                 continue;
             }
         }
-        let gpu = Gpu {
+        let gpu = GpuReport {
             device: name.to_string(),
             model: finding(name).map_or(String::new(), |gpu| gpu.model.clone()),
             is_software: finding(name).is_some_and(|gpu| gpu.is_software),
@@ -63,7 +62,7 @@ pub fn open_gpus(devices: &Devices, report: &mut Report) -> Result<Vec<DeviceNam
 }
 
 /// Adds to `report` what each of its GPUs, which are `names`, can do at best.
-pub fn profile_gpus(names: &[DeviceName], gpu_memory: Option<usize>, report: &mut Report) {
+pub fn profile_gpus(names: &[DeviceName], gpu_memory: Option<usize>, report: &mut BenchReport) {
     for (&name, gpu) in names.iter().zip(&mut report.gpus) {
         progress(format_args!("measuring the limits of {name}"));
         match hardware::measure(name, gpu_memory) {
@@ -89,17 +88,17 @@ pub fn options(arguments: &EngineArguments, free: Option<u64>) -> Options {
 }
 
 /// The statements that make a session run on `devices` in `mode`.
-pub fn settings(devices: &Devices, mode: Mode) -> String {
+pub fn settings(devices: &Devices, mode: RunMode) -> String {
     let keeping = match mode {
-        Mode::Copied => "never",
-        Mode::Resident => "always",
-        Mode::Cold | Mode::Warm => "reused",
+        RunMode::Copied => "never",
+        RunMode::Resident => "always",
+        RunMode::Cold | RunMode::Warm => "reused",
     };
     format!("SET manylane.device = '{devices}'; SET manylane.keep_on_gpu = '{keeping}'")
 }
 
-fn describe(profile: hardware::Profile) -> Profile {
-    Profile {
+fn describe(profile: hardware::Profile) -> ProfileReport {
+    ProfileReport {
         upload_bytes_per_s: profile.upload,
         download_bytes_per_s: profile.download,
         memory_bytes_per_s: profile.memory,

@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `arguments`, `room` | The options, and what is refused before anything runs |
+//! | `arguments`, `preflight` | The options, and what is refused before anything runs |
 //! | `job` | The statements to time |
 //! | `machine` | The devices, and the engine's settings |
 //! | `run`, `check` | Timing, and comparing answers |
@@ -16,8 +16,8 @@ mod job;
 mod layout;
 mod machine;
 mod plot;
+mod preflight;
 mod report;
-mod room;
 mod run;
 mod summary;
 mod table;
@@ -30,52 +30,51 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use manylane::{DeviceName, Devices, workloads};
+use manylane_shell::{EngineArguments, Failure, Format};
 use tempfile::TempDir;
 
-use crate::arguments::{EngineArguments, Format};
-use crate::failure::Failure;
+use crate::memory::free_memory;
 pub use arguments::BenchArguments;
 use arguments::ReportFormat;
-use job::Job;
-use report::{Report, Workload};
-pub use room::free_memory;
-use run::Runner;
-use summary::Rates;
+use job::BenchJob;
+use report::{BenchReport, WorkloadReport};
+use run::BenchRunner;
+use summary::Prices;
 
 pub async fn run(
     bench: &BenchArguments,
     arguments: &EngineArguments,
     format: Format,
 ) -> Result<(), Failure> {
-    let wrong_call = |why: &str| Err(Failure::WrongCall(why.to_owned()));
+    let usage_error = |why: &str| Err(Failure::Usage(why.to_owned()));
     let format = match (bench.format, format) {
         (Some(format), _) => format,
         (None, Format::Table) => ReportFormat::Table,
         (None, Format::Json) => ReportFormat::Json,
-        (None, _) => return wrong_call("bench prints --format table or json"),
+        (None, _) => return usage_error("bench prints --format table or json"),
     };
     if arguments.device == Devices::Off {
-        return wrong_call(
+        return usage_error(
             "bench always runs plain DataFusion; give --device the GPUs to compare, or cpu",
         );
     }
-    room::check_outputs(bench)?;
+    preflight::check_outputs(bench)?;
     let folder = TempDir::with_prefix("manylane-bench-")
         .map_err(|error| Failure::Failed(format!("cannot make a temporary folder: {error}")))?;
-    let free = room::free_memory();
+    let free = free_memory();
     let jobs = jobs(bench, arguments.memory, free, folder.path())?;
 
     let threads = arguments
         .threads
         .or(std::thread::available_parallelism().ok());
-    let mut report = Report {
+    let mut report = BenchReport {
         version: env!("CARGO_PKG_VERSION"),
         threads: threads.map_or(1, usize::from),
         runs: bench.runs,
-        ..Report::default()
+        ..BenchReport::default()
     };
     let gpus = machine::open_gpus(&arguments.device, &mut report)?;
-    let rates = Rates {
+    let rates = Prices {
         hourly: by_device("--price", &bench.price, &gpus)?,
         watts: by_device("--watts", &bench.watts, &gpus)?,
         kwh_price: bench.kwh_price,
@@ -86,7 +85,7 @@ pub async fn run(
     }
     report.notes.iter().for_each(progress);
     machine::profile_gpus(&gpus, arguments.gpu_memory, &mut report);
-    let runner = Runner {
+    let runner = BenchRunner {
         options: machine::options(arguments, free),
         gpus,
         runs: bench.runs,
@@ -103,9 +102,9 @@ fn jobs(
     limit: Option<usize>,
     free: Option<u64>,
     folder: &Path,
-) -> Result<Vec<Job>, Failure> {
+) -> Result<Vec<BenchJob>, Failure> {
     if let Some(file) = &bench.file {
-        return Ok(vec![Job::from_file(file, &bench.rows)?]);
+        return Ok(vec![BenchJob::from_file(file, &bench.rows)?]);
     }
     let is_chosen = |name| bench.only.is_empty() || bench.only.iter().any(|only| only == name);
     let mut jobs = Vec::new();
@@ -114,9 +113,9 @@ fn jobs(
         .filter(|workload| is_chosen(workload.name))
     {
         for rows in job::sizes(&bench.rows) {
-            room::check_size(workload, rows, limit, free)?;
+            preflight::check_size(workload, rows, limit, free)?;
         }
-        jobs.push(Job::built_in(workload, &bench.rows, folder)?);
+        jobs.push(BenchJob::built_in(workload, &bench.rows, folder)?);
     }
     Ok(jobs)
 }
@@ -135,19 +134,21 @@ fn by_device(
         } else {
             continue;
         };
-        return Err(Failure::WrongCall(format!(
-            "{option} names {device}{fault}"
-        )));
+        return Err(Failure::Usage(format!("{option} names {device}{fault}")));
     }
     Ok(by_device)
 }
 
 /// Once there are times to lose, a case that cannot run ends only its own job.
-async fn measure(runner: &Runner, job: &Job, report: &mut Report) -> Result<(), Failure> {
-    let mut workload = Workload {
+async fn measure(
+    runner: &BenchRunner,
+    job: &BenchJob,
+    report: &mut BenchReport,
+) -> Result<(), Failure> {
+    let mut workload = WorkloadReport {
         name: job.name.clone(),
         about: job.about.clone(),
-        ..Workload::default()
+        ..WorkloadReport::default()
     };
     for case in &job.cases {
         let is_first = workload.sizes.is_empty();
@@ -171,7 +172,11 @@ async fn measure(runner: &Runner, job: &Job, report: &mut Report) -> Result<(), 
 }
 
 /// Tries every output before it reports the failure of any.
-fn publish(report: &Report, bench: &BenchArguments, format: ReportFormat) -> Result<(), Failure> {
+fn publish(
+    report: &BenchReport,
+    bench: &BenchArguments,
+    format: ReportFormat,
+) -> Result<(), Failure> {
     let json = serde_json::to_string_pretty(report).map_err(io::Error::from)? + "\n";
     let files = [(&bench.json, &json), (&bench.html, &html::render(report))];
     let written = files.map(|(path, text)| match path {

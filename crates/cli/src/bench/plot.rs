@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::layout::Column;
-use super::report::{AUTO, CPU, DATAFUSION, Mode, Outcome, Size, Workload};
+use super::layout::EngineColumn;
+use super::report::{AUTO, CPU, DATAFUSION, RunMode, RunOutcome, Size, WorkloadReport};
 use super::words;
 
 const LEFT: f64 = 70.0;
@@ -16,7 +16,7 @@ const LEGEND_LINE: f64 = 22.0;
 const GPU_COLOURS: [&str; 4] = ["#d55e00", "#009e73", "#cc79a7", "#e69f00"];
 
 /// A number of rows, and milliseconds.
-type Point = (f64, f64);
+type PlotPoint = (f64, f64);
 
 /// Whole powers of ten, spread between two positions.
 struct Axis {
@@ -48,8 +48,8 @@ impl Axis {
 }
 
 /// Nothing, if no time has a size.
-pub fn render(workload: &Workload, columns: &[Column<'_>]) -> String {
-    let points = |outcome: &dyn Fn(&Size) -> Option<&Outcome>| -> Vec<Point> {
+pub fn render(workload: &WorkloadReport, columns: &[EngineColumn<'_>]) -> String {
+    let points = |outcome: &dyn Fn(&Size) -> Option<&RunOutcome>| -> Vec<PlotPoint> {
         let point = |size: &Size| Some((size.rows? as f64, outcome(size)?.timing().ok()?.ms));
         workload
             .sizes
@@ -73,7 +73,7 @@ pub fn render(workload: &Workload, columns: &[Column<'_>]) -> String {
     let mut svg = axes(&x, &y);
     let (mut legend, mut gpus) = (TOP + 10.0, 0);
     for (column, warm, cold) in &series {
-        gpus += usize::from(column.mode == Mode::Copied);
+        gpus += usize::from(column.mode == RunMode::Copied);
         if warm.is_empty() {
             continue;
         }
@@ -81,7 +81,7 @@ pub fn render(workload: &Workload, columns: &[Column<'_>]) -> String {
             (DATAFUSION, _) => ("#8a919c", "none"),
             (CPU, _) => ("#0072b2", "none"),
             (AUTO, _) => ("#1c2430", "2 4"),
-            (_, Mode::Resident) => (GPU_COLOURS[(gpus - 1) % GPU_COLOURS.len()], "8 4"),
+            (_, RunMode::Resident) => (GPU_COLOURS[(gpus - 1) % GPU_COLOURS.len()], "8 4"),
             _ => (GPU_COLOURS[(gpus - 1) % GPU_COLOURS.len()], "none"),
         };
         let line = |points: &str| {

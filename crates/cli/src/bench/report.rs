@@ -7,34 +7,34 @@ pub const CPU: &str = "cpu";
 pub const AUTO: &str = "auto";
 
 #[derive(Debug, Default, Serialize)]
-pub struct Report {
+pub struct BenchReport {
     pub version: &'static str,
     pub cpu: String,
     pub threads: usize,
     pub runs: u32,
     /// Loading the drivers and listing their devices.
     pub survey_ms: f64,
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<GpuReport>,
     /// What a reader must know before the figures.
     pub notes: Vec<String>,
-    pub workloads: Vec<Workload>,
+    pub workloads: Vec<WorkloadReport>,
     /// Wrong answers and failures. Any makes the exit status 1.
     pub faults: Vec<String>,
     pub verdict: String,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Gpu {
+pub struct GpuReport {
     pub device: String,
     pub model: String,
     pub is_software: bool,
     pub open_ms: f64,
-    pub profile: Option<Profile>,
+    pub profile: Option<ProfileReport>,
 }
 
 /// What a GPU can do at best.
 #[derive(Debug, Default, Serialize)]
-pub struct Profile {
+pub struct ProfileReport {
     pub upload_bytes_per_s: f64,
     pub download_bytes_per_s: f64,
     pub memory_bytes_per_s: f64,
@@ -45,7 +45,7 @@ pub struct Profile {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Workload {
+pub struct WorkloadReport {
     pub name: String,
     pub about: String,
     /// The timed statement, at the largest size.
@@ -68,14 +68,14 @@ pub struct Size {
 pub struct Measurement {
     /// [`DATAFUSION`], [`CPU`], a GPU's name, or [`AUTO`].
     pub engine: String,
-    pub mode: Mode,
+    pub mode: RunMode,
     #[serde(flatten)]
-    pub outcome: Outcome,
+    pub outcome: RunOutcome,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Mode {
+pub enum RunMode {
     /// The engine's first run of the workload in this process.
     Cold,
     Warm,
@@ -87,7 +87,7 @@ pub enum Mode {
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-pub enum Outcome {
+pub enum RunOutcome {
     Ok(Timing),
     Wrong { reason: String },
     Failed { reason: String },
@@ -114,11 +114,11 @@ pub struct Timing {
     pub share_of_upload: Option<f64>,
     /// For a resident run, the same of the card's memory speed.
     pub share_of_memory: Option<f64>,
-    pub per_billion_rows: Cost,
+    pub per_billion_rows: RunCost,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Cost {
+pub struct RunCost {
     /// By `--price`.
     pub price: Option<f64>,
     /// By `--watts`.
@@ -130,7 +130,7 @@ pub struct Cost {
 #[derive(Debug, Serialize)]
 pub struct Crossover {
     pub device: String,
-    pub mode: Mode,
+    pub mode: RunMode,
     #[serde(flatten)]
     pub lead: Lead,
 }
@@ -151,7 +151,7 @@ pub enum Lead {
 }
 
 impl Size {
-    pub fn outcome(&self, engine: &str, mode: Mode) -> Option<&Outcome> {
+    pub fn outcome(&self, engine: &str, mode: RunMode) -> Option<&RunOutcome> {
         let is_it = |result: &&Measurement| result.engine == engine && result.mode == mode;
         self.results
             .iter()
@@ -159,12 +159,12 @@ impl Size {
             .map(|result| &result.outcome)
     }
 
-    pub fn timing(&self, engine: &str, mode: Mode) -> Option<&Timing> {
+    pub fn timing(&self, engine: &str, mode: RunMode) -> Option<&Timing> {
         self.outcome(engine, mode)?.timing().ok()
     }
 }
 
-impl Mode {
+impl RunMode {
     pub fn name(self) -> &'static str {
         match self {
             Self::Cold => "cold",
@@ -175,7 +175,7 @@ impl Mode {
     }
 }
 
-impl Outcome {
+impl RunOutcome {
     /// The timing, or else a word to stand in its place and the reason.
     pub fn timing(&self) -> Result<&Timing, (&'static str, &str)> {
         match self {

@@ -9,32 +9,32 @@ use datafusion::common::{DataFusionError, Result};
 use futures::TryStreamExt;
 use manylane::{DeviceName, Devices, Execution, Options, Session, Usage};
 use manylane_kernel::DeviceError;
+use manylane_shell::Failure;
 
 use super::check::{Digest, TOLERANCE_F32, TOLERANCE_F64};
-use super::job::Case;
-use super::report::{AUTO, CPU, DATAFUSION, Measurement, Mode, Outcome, Size, Timing};
+use super::job::BenchCase;
+use super::report::{AUTO, CPU, DATAFUSION, Measurement, RunMode, RunOutcome, Size, Timing};
 use super::{machine, milliseconds, progress, words};
-use crate::failure::Failure;
 
 /// The most of an answer that a timed run keeps for checking. Keeping more would time the allocator.
 const HELD_BYTES: usize = 4 << 20;
 
-pub struct Runner {
+pub struct BenchRunner {
     pub options: Options,
     pub gpus: Vec<DeviceName>,
     pub runs: u32,
 }
 
 /// A case whose input has been made.
-struct Trial<'a> {
-    case: &'a Case,
+struct PreparedCase<'a> {
+    case: &'a BenchCase,
     session: Session,
     runs: u32,
     /// Plain DataFusion's answer, and the tolerance that its plan calls for.
     expected: Option<(Digest, f64)>,
 }
 
-struct Run {
+struct TimedRun {
     ms: f64,
     usage: Usage,
     rows: u64,
@@ -44,19 +44,24 @@ struct Run {
 }
 
 /// Why an engine gets no time.
-struct Stop(Box<Outcome>);
+struct NoTiming(Box<RunOutcome>);
 
-impl Runner {
+impl BenchRunner {
     /// Fails only if the setup or plain DataFusion does. `is_first` says that no engine has met the
     /// job yet, and so that their first runs are cold.
-    pub async fn measure(&self, job: &str, case: &Case, is_first: bool) -> Result<Size, Failure> {
+    pub async fn measure(
+        &self,
+        job: &str,
+        case: &BenchCase,
+        is_first: bool,
+    ) -> Result<Size, Failure> {
         let title = match case.rows {
             Some(rows) => format!("{job}, {} rows", words::rows(rows)),
             None => job.to_owned(),
         };
         progress(format_args!("{title}: setting up"));
         // A session for each case frees the last one's tables.
-        let mut trial = Trial {
+        let mut trial = PreparedCase {
             case,
             session: Session::new(self.options.clone())?,
             runs: self.runs,
@@ -70,25 +75,25 @@ impl Runner {
         for (engine, devices, mode) in self.engines() {
             progress(format_args!("{title}: {engine}, {}", mode.name()));
             let (cold, best) = match trial.series(&devices, mode).await {
-                Ok((first, best)) => (Outcome::Ok(first), Outcome::Ok(best)),
-                Err(Stop(outcome)) => ((*outcome).clone(), *outcome),
+                Ok((first, best)) => (RunOutcome::Ok(first), RunOutcome::Ok(best)),
+                Err(NoTiming(outcome)) => ((*outcome).clone(), *outcome),
             };
             match &best {
-                Outcome::Wrong { .. } if engine == DATAFUSION => {
+                RunOutcome::Wrong { .. } if engine == DATAFUSION => {
                     return Err(Failure::Failed(
                         "plain DataFusion's answer changes from run to run, so none can be checked; \
                          look for random(), now() or a LIMIT without ORDER BY"
                             .to_owned(),
                     ));
                 }
-                Outcome::Failed { reason } if engine == DATAFUSION => {
+                RunOutcome::Failed { reason } if engine == DATAFUSION => {
                     return Err(Failure::Failed(reason.clone()));
                 }
                 _ => {}
             }
-            let is_cold = is_first && engine != AUTO && mode != Mode::Resident;
+            let is_cold = is_first && engine != AUTO && mode != RunMode::Resident;
             let outcomes = is_cold
-                .then_some((Mode::Cold, cold))
+                .then_some((RunMode::Cold, cold))
                 .into_iter()
                 .chain([(mode, best)]);
             size.results
@@ -99,7 +104,7 @@ impl Runner {
                 }));
         }
         let counted = size
-            .timing(CPU, Mode::Warm)
+            .timing(CPU, RunMode::Warm)
             .map(|cpu| cpu.kernel_rows.values().sum());
         size.rows = case.rows.or(counted.filter(|&rows| rows > 0));
         size.tolerance = trial
@@ -110,24 +115,28 @@ impl Runner {
 
     /// Plain DataFusion is first, as it gives the expected answer. `auto` is last, so that it takes
     /// no other engine's cold run.
-    fn engines(&self) -> Vec<(String, Devices, Mode)> {
+    fn engines(&self) -> Vec<(String, Devices, RunMode)> {
         let alone =
             |device: DeviceName, mode| (device.to_string(), Devices::Named(vec![device]), mode);
         let mut engines = vec![
-            (DATAFUSION.to_owned(), Devices::Off, Mode::Warm),
-            alone(DeviceName::CPU, Mode::Warm),
+            (DATAFUSION.to_owned(), Devices::Off, RunMode::Warm),
+            alone(DeviceName::CPU, RunMode::Warm),
         ];
         for &gpu in &self.gpus {
-            engines.extend([Mode::Copied, Mode::Resident].map(|mode| alone(gpu, mode)));
+            engines.extend([RunMode::Copied, RunMode::Resident].map(|mode| alone(gpu, mode)));
         }
-        engines.push((AUTO.to_owned(), Devices::Auto, Mode::Warm));
+        engines.push((AUTO.to_owned(), Devices::Auto, RunMode::Warm));
         engines
     }
 }
 
-impl Trial<'_> {
+impl PreparedCase<'_> {
     /// The first run, and the best of those after it.
-    async fn series(&mut self, devices: &Devices, mode: Mode) -> Result<(Timing, Timing), Stop> {
+    async fn series(
+        &mut self,
+        devices: &Devices,
+        mode: RunMode,
+    ) -> Result<(Timing, Timing), NoTiming> {
         self.session.sql(&machine::settings(devices, mode)).await?;
         let mut first = self.run().await?;
         if first.answer.is_none() {
@@ -142,9 +151,9 @@ impl Trial<'_> {
         for _ in 0..self.runs {
             let run = self.run().await?;
             self.check(&run, devices, mode)?;
-            if mode == Mode::Resident && run.usage.bytes_resident == 0 {
+            if mode == RunMode::Resident && run.usage.bytes_resident == 0 {
                 let reason = "no input stayed on the GPU, as only a pipeline's can, from a table in memory that fits there";
-                return Err(Outcome::NotApplicable {
+                return Err(RunOutcome::NotApplicable {
                     reason: reason.to_owned(),
                 }
                 .into());
@@ -157,7 +166,7 @@ impl Trial<'_> {
         Ok((first.timing(), Timing { runs_ms, ..best }))
     }
 
-    async fn run(&self) -> Result<Run> {
+    async fn run(&self) -> Result<TimedRun> {
         let (mut held, mut bytes, mut rows) = (Vec::new(), 0, 0);
         let started = Instant::now();
         let mut execution = self.session.sql(&self.case.query).await?;
@@ -179,7 +188,7 @@ impl Trial<'_> {
             let answer = answer.insert(Digest::new(self.case.is_ordered));
             held.iter().try_for_each(|batch| answer.add(batch))?;
         }
-        Ok(Run {
+        Ok(TimedRun {
             ms,
             usage: execution.usage(),
             rows,
@@ -188,7 +197,7 @@ impl Trial<'_> {
         })
     }
 
-    fn check(&self, run: &Run, devices: &Devices, mode: Mode) -> Result<(), Stop> {
+    fn check(&self, run: &TimedRun, devices: &Devices, mode: RunMode) -> Result<(), NoTiming> {
         let difference = self.expected.as_ref().and_then(|(expected, tolerance)| {
             let in_full = |answer: &Digest| answer.difference(expected, *tolerance);
             (expected.difference_in_count(run.rows))
@@ -196,21 +205,21 @@ impl Trial<'_> {
         });
         if let Some(difference) = difference {
             let reason = format!("the answer is wrong: {difference}");
-            return Err(Outcome::Wrong { reason }.into());
+            return Err(RunOutcome::Wrong { reason }.into());
         }
         // A query that is not fused succeeds under a GPU's name too, on DataFusion.
         let used = run.usage.rows.iter().filter(|(_, rows)| **rows > 0);
         let used = Devices::Named(used.map(|(&device, _)| device).collect());
-        if mode != Mode::Warm && used != *devices {
+        if mode != RunMode::Warm && used != *devices {
             let reason =
                 format!("its rows did not run on {devices}; EXPLAIN says what is not fused");
-            return Err(Outcome::NotApplicable { reason }.into());
+            return Err(RunOutcome::NotApplicable { reason }.into());
         }
         Ok(())
     }
 }
 
-impl Run {
+impl TimedRun {
     fn timing(&self) -> Timing {
         let usage = &self.usage;
         Timing {
@@ -264,19 +273,19 @@ fn tolerance(execution: &Execution) -> Result<f64> {
     })
 }
 
-impl From<Outcome> for Stop {
-    fn from(outcome: Outcome) -> Self {
+impl From<RunOutcome> for NoTiming {
+    fn from(outcome: RunOutcome) -> Self {
         Self(Box::new(outcome))
     }
 }
 
-impl From<DataFusionError> for Stop {
+impl From<DataFusionError> for NoTiming {
     fn from(error: DataFusionError) -> Self {
         let reason = manylane::message(&error);
         let mut causes = std::iter::successors(Some(&error as &dyn Error), |&cause| cause.source());
         match causes.find_map(|cause| cause.downcast_ref()) {
-            Some(DeviceError::Declined(_)) => Outcome::Declined { reason }.into(),
-            _ => Outcome::Failed { reason }.into(),
+            Some(DeviceError::Declined(_)) => RunOutcome::Declined { reason }.into(),
+            _ => RunOutcome::Failed { reason }.into(),
         }
     }
 }

@@ -3,27 +3,28 @@
 use std::collections::BTreeMap;
 
 use super::report::{
-    AUTO, CPU, Cost, Crossover, DATAFUSION, Gpu, Lead, Measurement, Mode, Outcome, Report, Timing,
-    Workload,
+    AUTO, BenchReport, CPU, Crossover, DATAFUSION, GpuReport, Lead, Measurement, RunCost, RunMode,
+    RunOutcome, Timing, WorkloadReport,
 };
 use super::words;
 
 /// What the whole machine costs and draws while it runs on each device.
 #[derive(Debug, Default)]
-pub struct Rates {
+pub struct Prices {
     pub hourly: BTreeMap<String, f64>,
     pub watts: BTreeMap<String, f64>,
     pub kwh_price: Option<f64>,
 }
 
 /// Fills in all of `report` that follows from its times.
-pub fn conclude(report: &mut Report, rates: &Rates) {
+pub fn conclude(report: &mut BenchReport, rates: &Prices) {
     for workload in &mut report.workloads {
         for size in &mut workload.sizes {
             for result in &mut size.results {
                 derive(result, size.rows, &report.gpus, rates);
-                if let Outcome::Wrong { reason } | Outcome::Failed { reason } = &result.outcome
-                    && result.mode != Mode::Cold
+                if let RunOutcome::Wrong { reason } | RunOutcome::Failed { reason } =
+                    &result.outcome
+                    && result.mode != RunMode::Cold
                 {
                     let at = size
                         .rows
@@ -39,7 +40,7 @@ pub fn conclude(report: &mut Report, rates: &Rates) {
             }
         }
         for gpu in &report.gpus {
-            for mode in [Mode::Copied, Mode::Resident] {
+            for mode in [RunMode::Copied, RunMode::Resident] {
                 let races = races(workload, (&gpu.device, mode), CPU);
                 let times: Vec<_> = races
                     .map(|(rows, gpu, cpu)| (rows, gpu.ms, cpu.ms))
@@ -55,8 +56,8 @@ pub fn conclude(report: &mut Report, rates: &Rates) {
     report.verdict = verdict(report);
 }
 
-fn derive(result: &mut Measurement, rows: Option<u64>, gpus: &[Gpu], rates: &Rates) {
-    let Outcome::Ok(timing) = &mut result.outcome else {
+fn derive(result: &mut Measurement, rows: Option<u64>, gpus: &[GpuReport], rates: &Prices) {
+    let RunOutcome::Ok(timing) = &mut result.outcome else {
         return;
     };
     let devices = match result.engine.as_str() {
@@ -75,12 +76,12 @@ fn derive(result: &mut Measurement, rows: Option<u64>, gpus: &[Gpu], rates: &Rat
             (result.mode == mode && bytes > 0).then(|| bytes as f64 * 1e3 / timing.ms / peak)
         };
         timing.share_of_upload = share(
-            Mode::Copied,
+            RunMode::Copied,
             timing.bytes_uploaded,
             profile.upload_bytes_per_s,
         );
         timing.share_of_memory = share(
-            Mode::Resident,
+            RunMode::Resident,
             timing.bytes_resident,
             profile.memory_bytes_per_s,
         );
@@ -89,7 +90,7 @@ fn derive(result: &mut Measurement, rows: Option<u64>, gpus: &[Gpu], rates: &Rat
 
 /// The cost of a billion rows at this speed. Each rate is the whole machine's, so of several
 /// `devices` the dearest counts.
-pub fn cost(ms: f64, rows: u64, devices: &[&str], rates: &Rates) -> Cost {
+pub fn cost(ms: f64, rows: u64, devices: &[&str], rates: &Prices) -> RunCost {
     let hours = ms * 1e9 / rows as f64 / 3.6e6;
     let total = |rates: &BTreeMap<String, f64>| {
         let dearest =
@@ -97,7 +98,7 @@ pub fn cost(ms: f64, rows: u64, devices: &[&str], rates: &Rates) -> Cost {
         dearest.map(|rate| rate * hours)
     };
     let watt_hours = total(&rates.watts);
-    Cost {
+    RunCost {
         price: total(&rates.hourly),
         watt_hours,
         energy_price: (watt_hours.zip(rates.kwh_price)).map(|(energy, price)| energy / 1e3 * price),
@@ -117,33 +118,33 @@ pub fn lead(times: &[(u64, f64, f64)]) -> Lead {
 
 /// The sizes at which both an engine and its warm `rival` have a time.
 fn races<'a>(
-    workload: &'a Workload,
-    (engine, mode): (&'a str, Mode),
+    workload: &'a WorkloadReport,
+    (engine, mode): (&'a str, RunMode),
     rival: &'a str,
 ) -> impl Iterator<Item = (u64, &'a Timing, &'a Timing)> {
     workload.sizes.iter().filter_map(move |size| {
         Some((
             size.rows?,
             size.timing(engine, mode)?,
-            size.timing(rival, Mode::Warm)?,
+            size.timing(rival, RunMode::Warm)?,
         ))
     })
 }
 
 /// Each workload's race at its largest size.
 fn finals<'a>(
-    report: &'a Report,
-    engine: (&'a str, Mode),
+    report: &'a BenchReport,
+    engine: (&'a str, RunMode),
     rival: &'a str,
 ) -> Vec<(&'a str, &'a Timing, &'a Timing)> {
-    let last = |workload: &'a Workload| {
+    let last = |workload: &'a WorkloadReport| {
         let (_, ours, theirs) = races(workload, engine, rival).last()?;
         Some((workload.name.as_str(), ours, theirs))
     };
     report.workloads.iter().filter_map(last).collect()
 }
 
-fn verdict(report: &Report) -> String {
+fn verdict(report: &BenchReport) -> String {
     let mut sentences = Vec::new();
     if !report.faults.is_empty() {
         sentences.push("Some runs failed or gave wrong answers, and are left out.".to_owned());
@@ -153,7 +154,7 @@ fn verdict(report: &Report) -> String {
     if report.gpus.iter().all(|gpu| gpu.is_software) {
         sentences.push("No real GPU was measured.".to_owned());
     }
-    let finals = finals(report, (CPU, Mode::Warm), DATAFUSION);
+    let finals = finals(report, (CPU, RunMode::Warm), DATAFUSION);
     if !finals.is_empty() {
         let logs = finals
             .iter()
@@ -171,10 +172,10 @@ fn verdict(report: &Report) -> String {
     sentences.join(" ")
 }
 
-fn judge(report: &Report, device: &str) -> String {
+fn judge(report: &BenchReport, device: &str) -> String {
     let modes = [
-        (Mode::Copied, "with its input copied"),
-        (Mode::Resident, "with it resident"),
+        (RunMode::Copied, "with its input copied"),
+        (RunMode::Resident, "with it resident"),
     ];
     let clauses = modes.into_iter().filter_map(|(mode, how)| {
         let finals = finals(report, (device, mode), CPU);
@@ -183,7 +184,7 @@ fn judge(report: &Report, device: &str) -> String {
             .map(|(name, gpu, cpu)| (cpu.ms / gpu.ms, name));
         let wins = speeds.clone().filter(|(speed, _)| *speed > 1.0).count();
         let (best, name) = speeds.max_by(|a, b| a.0.total_cmp(&b.0))?;
-        let cheaper = |what: &str, part: fn(&Cost) -> Option<f64>| {
+        let cheaper = |what: &str, part: fn(&RunCost) -> Option<f64>| {
             let is_less = |(_, gpu, cpu): &(&str, &Timing, &Timing)| {
                 Some(usize::from(
                     part(&gpu.per_billion_rows)? < part(&cpu.per_billion_rows)?,

@@ -1,9 +1,9 @@
 //! The report as text for a terminal.
 
 use super::layout::{self, Grid};
-use super::report::Report;
+use super::report::BenchReport;
 
-pub fn render(report: &Report) -> String {
+pub fn render(report: &BenchReport) -> String {
     let columns = layout::columns(report);
     let mut lines = layout::preamble(report);
     lines.extend(report.notes.iter().cloned());

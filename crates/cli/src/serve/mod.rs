@@ -11,12 +11,11 @@ use clap::Args;
 use futures::TryStreamExt;
 use manylane::{Access, Session};
 use manylane_server::{Config, Server};
+use manylane_shell::{self as shell, EngineArguments, Failure, parse_size};
 use manylane_tsdb::Store;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::{EngineArguments, size};
-use crate::failure::Failure;
-use crate::{bench, interrupt, script};
+use crate::memory::free_memory;
 use series::SeriesArguments;
 
 const PASSWORD: &str = "MANYLANE_PASSWORD";
@@ -65,7 +64,7 @@ pub struct ServeArguments {
     max_connections: u32,
 
     /// The size of the largest statement, and of its parameters
-    #[arg(long, value_name = "SIZE", default_value = "16MB", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "16MB", value_parser = parse_size)]
     max_statement: usize,
 
     /// The longest that a statement may take, up to its last row. 0 is no limit
@@ -73,7 +72,7 @@ pub struct ServeArguments {
     statement_timeout: Duration,
 
     /// The most memory for one connection's joins, groups and sorts [default: half of --memory, which is by default 4/5 of what is free]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     query_memory: Option<usize>,
 
     /// The longest that statements get to end after SIGTERM or Ctrl-C
@@ -119,7 +118,7 @@ impl ServeArguments {
         let password = match &self.password_file {
             Some(path) => {
                 let text = std::fs::read_to_string(path).map_err(|error| {
-                    Failure::WrongCall(format!("cannot read '{}': {error}", path.display()))
+                    Failure::Usage(format!("cannot read '{}': {error}", path.display()))
                 })?;
                 Some(
                     text.trim_start_matches('\u{feff}')
@@ -132,7 +131,7 @@ impl ServeArguments {
             None => std::env::var(PASSWORD).ok(),
         };
         match password.as_deref() {
-            Some("") => Err(Failure::WrongCall("the password is empty".to_owned())),
+            Some("") => Err(Failure::Usage("the password is empty".to_owned())),
             _ => Ok(password),
         }
     }
@@ -149,7 +148,7 @@ impl ServeArguments {
                 .iter()
                 .try_fold(access, |access, url| access.with_url(url))
         });
-        let mut access = access.map_err(wrong_call)?;
+        let mut access = access.map_err(usage_error)?;
         if self.read_only {
             access = access.read_only();
         }
@@ -179,8 +178,8 @@ impl ServeArguments {
     }
 }
 
-fn wrong_call(error: datafusion::common::DataFusionError) -> Failure {
-    Failure::WrongCall(manylane::message(&error))
+fn usage_error(error: datafusion::common::DataFusionError) -> Failure {
+    Failure::Usage(manylane::message(&error))
 }
 
 fn failed(error: manylane_tsdb::Error) -> Failure {
@@ -188,12 +187,10 @@ fn failed(error: manylane_tsdb::Error) -> Failure {
 }
 
 pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Failure> {
-    let memory = arguments
-        .memory
-        .or(bench::free_memory().map(|free| free as usize));
+    let memory = arguments.memory.or(free_memory().map(|free| free as usize));
     let (config, init) = (
         serve.config(memory)?,
-        serve.file.as_deref().map(script::read_file).transpose()?,
+        serve.file.as_deref().map(shell::read_file).transpose()?,
     );
     let logs = tracing_subscriber::fmt()
         .json()
@@ -212,8 +209,8 @@ pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Fa
         options = options.with_memory(memory);
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let compute = crate::program::runtime(arguments.threads)?;
-    let sockets = crate::program::runtime(NonZeroUsize::new(threads.div_ceil(4)))?;
+    let compute = shell::runtime(arguments.threads)?;
+    let sockets = shell::runtime(NonZeroUsize::new(threads.div_ceil(4)))?;
     let mut store = None;
     let ended = sockets.block_on(async {
         let (mut terminated, mut interrupted) = (
@@ -227,7 +224,7 @@ pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Fa
             }
         };
         let (server, session) = (
-            Server::bind(config).await.map_err(wrong_call)?,
+            Server::bind(config).await.map_err(usage_error)?,
             Session::new(options)?,
         );
         manylane_server::prepare(&session)?;
@@ -249,7 +246,7 @@ pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Fa
             .await?)
     });
     sockets.shutdown_background();
-    compute.shutdown_timeout(interrupt::GRACE);
+    compute.shutdown_timeout(shell::SHUTDOWN_GRACE);
     let closed = store.map_or(Ok(()), |store| store.close().map_err(failed));
     ended.and(closed)
 }

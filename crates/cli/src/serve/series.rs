@@ -7,10 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use manylane_server::TsdbConfig;
+use manylane_shell::parse_size;
 use manylane_tsdb::Options;
 
 use super::address;
-use crate::arguments::size;
 
 /// Where the system does not tell how much memory is free.
 const USUAL_MEMORY_BYTES: usize = 1 << 30;
@@ -38,7 +38,7 @@ pub struct SeriesArguments {
     retention: Option<Duration>,
 
     /// The most memory for the newest files. Older ones are read for each query [default: a quarter of --memory]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     tsdb_memory: Option<usize>,
 
     /// Seal the recent points into files once there are so many, or after an hour
@@ -75,7 +75,7 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
 }
 
 fn body_size(text: &str) -> Result<usize, String> {
-    Some(size(text)?)
+    Some(parse_size(text)?)
         .filter(|&size| size <= MAX_BODY_BYTES)
         .ok_or_else(|| "give at most 1GB".to_owned())
 }

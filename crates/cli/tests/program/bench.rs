@@ -19,9 +19,10 @@ use serde_json::{Value, json};
 use crate::{Ended, Place, devices, finish};
 use check::{Digest, TOLERANCE_F32, TOLERANCE_F64};
 use report::{
-    Cost, Gpu, Lead, Measurement, Mode, Outcome, Profile, Report, Size, Timing, Workload,
+    BenchReport, GpuReport, Lead, Measurement, ProfileReport, RunCost, RunMode, RunOutcome, Size,
+    Timing, WorkloadReport,
 };
-use summary::Rates;
+use summary::Prices;
 
 /// Runs `bench` on `devices`, with `options` between spaces.
 fn bench(place: &Place, devices: &str, options: &str) -> Ended {
@@ -518,9 +519,9 @@ fn a_gpu_overtakes_only_where_it_stays_ahead() {
     assert_eq!(summary::lead(&[]), Lead::NotMeasured);
 }
 
-fn rates() -> Rates {
+fn rates() -> Prices {
     let rates = |cpu, gpu| [("cpu".to_owned(), cpu), ("cuda:0".to_owned(), gpu)].into();
-    Rates {
+    Prices {
         hourly: rates(1.0, 4.0),
         watts: rates(100.0, 500.0),
         kwh_price: Some(0.5),
@@ -531,23 +532,23 @@ fn rates() -> Rates {
 fn cost_is_of_a_billion_rows_at_the_dearest_device_used() {
     // A million rows in 1.8 s are a billion in half an hour.
     let cost = |devices| summary::cost(1800.0, 1_000_000, devices, &rates());
-    let of = |price, watt_hours, energy_price| Cost {
+    let of = |price, watt_hours, energy_price| RunCost {
         price: Some(price),
         watt_hours: Some(watt_hours),
         energy_price: Some(energy_price),
     };
     assert_eq!(cost(&["cpu"]), of(0.5, 50.0, 0.025));
     assert_eq!(cost(&["cpu", "cuda:0"]), of(2.0, 250.0, 0.125));
-    assert_eq!(cost(&["cpu", "opencl:0"]), Cost::default());
+    assert_eq!(cost(&["cpu", "opencl:0"]), RunCost::default());
 }
 
 #[test]
 fn the_verdict_and_the_shares_follow_from_the_times() {
     let ways = [
-        (report::DATAFUSION, Mode::Warm),
-        (report::CPU, Mode::Warm),
-        ("cuda:0", Mode::Copied),
-        ("cuda:0", Mode::Resident),
+        (report::DATAFUSION, RunMode::Warm),
+        (report::CPU, RunMode::Warm),
+        ("cuda:0", RunMode::Copied),
+        ("cuda:0", RunMode::Resident),
     ];
     let workload = |name: &str, times: [f64; 4]| {
         let results = ways
@@ -556,7 +557,7 @@ fn the_verdict_and_the_shares_follow_from_the_times() {
             .map(|(&(engine, mode), ms)| Measurement {
                 engine: engine.to_owned(),
                 mode,
-                outcome: Outcome::Ok(Timing {
+                outcome: RunOutcome::Ok(Timing {
                     ms,
                     bytes_uploaded: 1000,
                     bytes_resident: 1000,
@@ -568,28 +569,28 @@ fn the_verdict_and_the_shares_follow_from_the_times() {
             results: results.collect(),
             ..Size::default()
         };
-        Workload {
+        WorkloadReport {
             name: name.to_owned(),
             sizes: vec![size],
-            ..Workload::default()
+            ..WorkloadReport::default()
         }
     };
-    let profile = Profile {
+    let profile = ProfileReport {
         upload_bytes_per_s: 1e5,
         memory_bytes_per_s: 1e6,
-        ..Profile::default()
+        ..ProfileReport::default()
     };
-    let mut report = Report {
-        gpus: vec![Gpu {
+    let mut report = BenchReport {
+        gpus: vec![GpuReport {
             device: "cuda:0".to_owned(),
             profile: Some(profile),
-            ..Gpu::default()
+            ..GpuReport::default()
         }],
         workloads: vec![
             workload("light", [20.0, 10.0, 20.0, 4.0]),
             workload("heavy", [720.0, 90.0, 30.0, 10.0]),
         ],
-        ..Report::default()
+        ..BenchReport::default()
     };
     summary::conclude(&mut report, &rates());
     assert_eq!(
@@ -609,7 +610,7 @@ fn the_verdict_and_the_shares_follow_from_the_times() {
         leads,
         [Lead::Never { rows: 1000 }, Lead::Overtakes { rows: 1000 }]
     );
-    let shares = [Mode::Copied, Mode::Resident].map(|mode| {
+    let shares = [RunMode::Copied, RunMode::Resident].map(|mode| {
         let timing = light.sizes[0].timing("cuda:0", mode).unwrap();
         (timing.share_of_upload, timing.share_of_memory)
     });

@@ -31,7 +31,7 @@ fn a_failed_copy_changes_nothing() {
 
 /// A limit on the size of files fails a write as a full disk does, and needs no privilege.
 #[test]
-fn a_write_that_finds_no_room_leaves_the_old_output() {
+fn a_write_that_runs_out_of_space_leaves_the_old_output() {
     for (target, options) in [
         ("t.parquet", ""),
         ("t.csv", ""),

@@ -27,16 +27,17 @@ use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use manylane::cluster::{self as engine, Parts, REMOTE_DEVICE};
 use uuid::Uuid;
 
-use super::Remote;
-use super::job::Job;
-use super::journal::Journal;
+use super::ClusterConnections;
+use super::job::CompletedJob;
+use super::reports::StatementReports;
+use crate::codec;
+use crate::common::Plan;
 use crate::operators::PartsExec;
-use crate::settings::{MAX_MESSAGE_BYTES, Orders};
-use crate::{Plan, codec};
+use crate::settings::{MAX_MESSAGE_BYTES, TaskOptions};
 
 /// Ballista computes nothing again once a job has succeeded. A result up to this size is therefore fetched whole
 /// before any of it is handed on, so that the job can be run again if an executor dies meanwhile.
-const HELD_BYTES: u64 = 256 << 20;
+const MAX_BUFFERED_BYTES: u64 = 256 << 20;
 
 /// The runs of a job that is lost each time, or whose result is.
 const ATTEMPTS: usize = 3;
@@ -50,8 +51,8 @@ type Batches = BoxStream<'static, Result<RecordBatch>>;
 pub struct ClusterExec {
     query: Arc<ExecuteQueryParams>,
     config: SessionConfig,
-    remote: Remote,
-    journal: Arc<Journal>,
+    remote: ClusterConnections,
+    statement_reports: Arc<StatementReports>,
     /// Present if the plan writes them. It then gives the number of rows.
     parts: Option<Arc<Parts>>,
     properties: Arc<PlanProperties>,
@@ -61,13 +62,13 @@ impl ClusterExec {
     pub(super) fn new(
         plan: &Plan,
         config: &SessionConfig,
-        remote: Remote,
-        journal: Arc<Journal>,
+        remote: ClusterConnections,
+        statement_reports: Arc<StatementReports>,
         parts: Option<Arc<Parts>>,
     ) -> Result<Self> {
-        let orders = Orders {
+        let task_options = TaskOptions {
             fuses: engine::fuses(config.options()),
-            explains: journal.explains,
+            explains: statement_reports.explains,
         };
         let bytes = codec::encode(plan)?;
         if bytes.len() > MAX_MESSAGE_BYTES {
@@ -80,7 +81,7 @@ impl ClusterExec {
             query: Some(Query::PhysicalPlan(bytes)),
             settings: config
                 .clone()
-                .with_option_extension(orders)
+                .with_option_extension(task_options)
                 .to_key_value_pairs(),
             // An executor keeps a little for each session, and all share its one runtime anyway.
             session_id: "manylane".to_owned(),
@@ -103,7 +104,7 @@ impl ClusterExec {
             query: Arc::new(query),
             config: config.clone(),
             remote,
-            journal,
+            statement_reports,
             parts,
             properties: Arc::new(properties),
         })
@@ -126,17 +127,18 @@ impl ClusterExec {
 
     /// The inner error is one that another attempt may not meet.
     async fn attempt(&self) -> Result<Result<Batches>> {
-        let job = match Job::run(&self.remote, ExecuteQueryParams::clone(&self.query)).await? {
-            Ok(job) => job,
-            Err(loss) => return Ok(Err(loss)),
-        };
+        let job =
+            match CompletedJob::run(&self.remote, ExecuteQueryParams::clone(&self.query)).await? {
+                Ok(job) => job,
+                Err(loss) => return Ok(Err(loss)),
+            };
         let reports = job.reports().await?;
         let partitions = job.fetch(&GrpcClientConfig::from(&self.config.ballista_config()));
-        let rows = if job.len_bytes() > HELD_BYTES {
+        let rows = if job.len_bytes() > MAX_BUFFERED_BYTES {
             let release = stream::once(async move { drop(job) }).filter_map(|()| async { None });
             stream::iter(partitions).flatten().chain(release).boxed()
         } else {
-            match hold(partitions).await {
+            match fetch_all(partitions).await {
                 Ok(batches) => stream::iter(batches).map(Ok).boxed(),
                 Err(loss) => return Ok(Err(loss)),
             }
@@ -150,7 +152,7 @@ impl ClusterExec {
         for (executor, warning) in BTreeSet::from_iter(warnings) {
             self.warn(&format!("on the executor {executor}: {warning}"));
         }
-        self.journal.add(reports);
+        self.statement_reports.add(reports);
         Ok(Ok(rows))
     }
 
@@ -187,7 +189,7 @@ impl ClusterExec {
     }
 }
 
-async fn hold(partitions: Vec<Batches>) -> Result<Vec<RecordBatch>> {
+async fn fetch_all(partitions: Vec<Batches>) -> Result<Vec<RecordBatch>> {
     let start = |rows: Batches| SpawnedTask::spawn(rows.try_collect::<Vec<_>>()).join_unwind();
     let mut fetches = stream::iter(partitions)
         .map(start)
@@ -208,7 +210,11 @@ impl fmt::Debug for ClusterExec {
 
 impl DisplayAs for ClusterExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ClusterExec: scheduler={}", self.remote.link.address)
+        write!(
+            f,
+            "ClusterExec: scheduler={}",
+            self.remote.scheduler.address
+        )
     }
 }
 
@@ -243,7 +249,7 @@ impl ExecutionPlan for ClusterExec {
 
     fn metrics(&self) -> Option<MetricsSet> {
         let metrics = ExecutionPlanMetricsSet::new();
-        for (executor, devices) in self.journal.shares() {
+        for (executor, devices) in self.statement_reports.rows_by_executor() {
             for (device, rows) in devices {
                 let metric = MetricBuilder::new(&metrics)
                     .with_new_label(REMOTE_DEVICE, format!("{device} at {executor}"));

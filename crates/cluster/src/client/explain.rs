@@ -14,11 +14,13 @@ use datafusion::logical_expr::{Analyze, Explain};
 use datafusion::physical_plan::{ExecutionPlanProperties, displayable, execute_stream};
 use futures::TryStreamExt;
 
-use super::journal::{Journal, Shares, shares};
-use crate::report::Report;
-use crate::{Plan, operators};
+use super::reports::{RowsByExecutor, StatementReports, rows_by_executor};
+use crate::common::Plan;
+use crate::operators;
+use crate::report::TaskReport;
+use crate::upstream::reoptimised_stages::wrap_stages;
 
-type Rows = Vec<(String, String)>;
+type ExplainRows = Vec<(String, String)>;
 
 fn check(format: &ExplainFormat) -> Result<()> {
     match format {
@@ -39,7 +41,7 @@ pub fn stages(explain: &Explain, plan: &Plan, state: &SessionState) -> Result<Pl
     );
     let stages = DefaultDistributedPlanner::new().plan_query_stages(
         &"".into(),
-        operators::seal(plan)?,
+        wrap_stages(plan)?,
         state.config_options(),
     );
     for stage in stages.map_err(BallistaError::into_datafusion)? {
@@ -72,12 +74,12 @@ pub async fn analysis(
     analyze: &Analyze,
     plan: Plan,
     state: &SessionState,
-    journal: &Journal,
+    statement_reports: &StatementReports,
 ) -> Result<Plan> {
     check(&analyze.format)?;
     let mut output = execute_stream(plan, state.task_ctx())?;
     while output.try_next().await?.is_some() {}
-    let (jobs, mut rows, mut reasons) = (journal.jobs(), Rows::new(), Vec::new());
+    let (jobs, mut rows, mut reasons) = (statement_reports.jobs(), ExplainRows::new(), Vec::new());
     for (place, job) in jobs.iter().enumerate() {
         for tasks in job.chunk_by(|a, b| a.stage == b.stage) {
             let title = match jobs.len() {
@@ -90,19 +92,22 @@ pub async fn analysis(
         }
     }
     rows.extend((!reasons.is_empty()).then(|| ("fusion".to_owned(), reasons.join("\n"))));
-    rows.push(("executors".to_owned(), lines(&journal.shares())));
+    rows.push((
+        "executors".to_owned(),
+        lines(&statement_reports.rows_by_executor()),
+    ));
     table(rows, &analyze.schema)
 }
 
 /// One stage, with the plan of its first task, or of `all`.
-fn describe(tasks: &[Report], all: bool) -> String {
-    let sum = |count: fn(&Report) -> u64| tasks.iter().map(count).sum::<u64>();
+fn describe(tasks: &[TaskReport], all: bool) -> String {
+    let sum = |count: fn(&TaskReport) -> u64| tasks.iter().map(count).sum::<u64>();
     let mut text = format!(
         "tasks={}, shuffle_rows={}, shuffle_bytes={}\n{}",
         tasks.len(),
         sum(|task| task.written_rows),
         sum(|task| task.written_bytes),
-        lines(&shares(tasks))
+        lines(&rows_by_executor(tasks))
     );
     for task in tasks.iter().take(if all { usize::MAX } else { 1 }) {
         text += &format!("\na task on {}:\n{}", task.executor, task.plan.trim_end());
@@ -110,8 +115,8 @@ fn describe(tasks: &[Report], all: bool) -> String {
     text
 }
 
-fn lines(shares: &Shares) -> String {
-    let lines = shares.iter().map(|(executor, devices)| {
+fn lines(rows_by_executor: &RowsByExecutor) -> String {
+    let lines = rows_by_executor.iter().map(|(executor, devices)| {
         let rows = devices
             .iter()
             .map(|(device, rows)| format!("rows_{}={rows}", device.replace(':', "")));
@@ -123,7 +128,7 @@ fn lines(shares: &Shares) -> String {
     Vec::from_iter(lines).join("\n")
 }
 
-fn table(rows: Rows, columns: &DFSchema) -> Result<Plan> {
+fn table(rows: ExplainRows, columns: &DFSchema) -> Result<Plan> {
     let (titles, texts): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
     let arrays = [titles, texts].map(|column| Arc::new(StringArray::from(column)) as ArrayRef);
     let batch = RecordBatch::try_new(columns.inner().clone(), arrays.into())?;

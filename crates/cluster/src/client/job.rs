@@ -15,17 +15,15 @@ use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
-use super::Remote;
-use crate::connections::Connections;
-use crate::link::root;
-use crate::report::{Fault, Report};
+use super::ClusterConnections;
+use crate::report::{RemoteError, TaskReport};
+use crate::scheduler_client::root;
+use crate::upstream::private_connection_pool::ConnectionPool;
+use crate::upstream::{doubled_attempts, stuck_jobs, unretried_fetches};
 
-/// How Ballista prints a fetch that fails after its headers and before its schema, which it alone does not repeat.
-const BROKEN_TRANSFER: &str = "Ipc error: code: ";
-
-/// One that has succeeded.
-pub struct Job {
-    remote: Remote,
+/// A job that has succeeded.
+pub struct CompletedJob {
+    remote: ClusterConnections,
     id: String,
     /// Its output, in the order of its partitions.
     blocks: Vec<PartitionLocation>,
@@ -33,28 +31,31 @@ pub struct Job {
     _lease: Mutex<tonic::Streaming<GetJobStatusResult>>,
 }
 
-impl Job {
+impl CompletedJob {
     /// Runs `query` to its end. Dropping the future cancels it. The inner error is the loss
     /// of an executor that the job has not got over, which another run may not meet.
-    pub async fn run(remote: &Remote, query: ExecuteQueryParams) -> Result<Result<Self>> {
+    pub async fn run(
+        remote: &ClusterConnections,
+        query: ExecuteQueryParams,
+    ) -> Result<Result<Self>> {
         let lost = |why: &dyn std::fmt::Display| {
-            Fault::of_cluster(format!(
+            RemoteError::of_cluster(format!(
                 "the scheduler at {} was lost, and the query with it: {why}",
-                remote.link.address
+                remote.scheduler.address
             ))
         };
         let mut request = tonic::Request::new(query);
         insert_version_header(request.metadata_mut());
-        let answer = remote.link.client().execute_query_push(request).await;
+        let answer = remote.scheduler.grpc().execute_query_push(request).await;
         let refused = |status: tonic::Status| match status.code() {
             tonic::Code::Unavailable | tonic::Code::Unknown => lost(&root(&status)),
-            _ => Fault::of_cluster(format!(
+            _ => RemoteError::of_cluster(format!(
                 "the scheduler refuses the query: {}",
                 status.message()
             )),
         };
-        let mut news = answer.map_err(refused)?.into_inner();
-        while let Some(update) = news
+        let mut updates = answer.map_err(refused)?.into_inner();
+        while let Some(update) = updates
             .message()
             .await
             .map_err(|status| lost(&root(&status)))?
@@ -65,13 +66,7 @@ impl Job {
             match update.status {
                 Some(Status::Successful(success)) => {
                     let mut blocks = success.partition_location;
-                    // Ballista lists the earlier outputs of a partition that it has computed again, too.
-                    let partition = |block: &PartitionLocation| {
-                        block.partition_id.as_ref().map(|id| id.partition_id)
-                    };
-                    blocks.reverse();
-                    blocks.sort_by_key(partition);
-                    blocks.dedup_by_key(|block| partition(block));
+                    doubled_attempts::keep_last(&mut blocks);
                     blocks.retain(|block| {
                         block
                             .partition_stats
@@ -82,26 +77,28 @@ impl Job {
                         remote: remote.clone(),
                         id: update.job_id,
                         blocks,
-                        _lease: Mutex::new(news),
+                        _lease: Mutex::new(updates),
                     }));
                 }
-                Some(Status::Failed(failure)) if failure.error == "Cancelled" => {
+                Some(Status::Failed(failure)) if stuck_jobs::was_cancelled(&failure.error) => {
                     let why = "the job has not got over the loss of an executor";
-                    return Ok(Err(Fault::of_cluster(why)));
+                    return Ok(Err(RemoteError::of_cluster(why)));
                 }
-                Some(Status::Failed(failure)) if failure.error.contains(BROKEN_TRANSFER) => {
+                Some(Status::Failed(failure))
+                    if unretried_fetches::is_broken_transfer(&failure.error) =>
+                {
                     let why = "a transfer of rows between two executors broke off";
-                    return Ok(Err(Fault::of_cluster(why)));
+                    return Ok(Err(RemoteError::of_cluster(why)));
                 }
-                Some(Status::Failed(failure)) => return Err(Fault::unwrap(&failure.error)),
+                Some(Status::Failed(failure)) => return Err(RemoteError::unwrap(&failure.error)),
                 _ => {}
             }
         }
         Err(lost(&"it has hung up"))
     }
 
-    pub async fn reports(&self) -> Result<Vec<Report>> {
-        self.remote.link.reports(&self.id).await
+    pub async fn reports(&self) -> Result<Vec<TaskReport>> {
+        self.remote.scheduler.reports(&self.id).await
     }
 
     /// The size of its output, as the executors keep it.
@@ -124,7 +121,7 @@ impl Job {
                     .rsplit_once("message: \"")
                     .and_then(|(_, rest)| rest.split('"').next());
                 let (host, port, why) = (&executor.host, executor.port, last.unwrap_or(&text));
-                Fault::of_cluster(format!(
+                RemoteError::of_cluster(format!(
                     "cannot fetch the result from the executor {host}:{port}: {why}"
                 ))
             };
@@ -141,7 +138,7 @@ impl Job {
 
 async fn fetch(
     block: PartitionLocation,
-    connections: Arc<Connections>,
+    connections: Arc<ConnectionPool>,
     config: GrpcClientConfig,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let layout = block.layout();

@@ -6,16 +6,16 @@
 //! | Module | Job |
 //! |---|---|
 //! | `sources` | Which parts of a query are for the cluster, and the rows of the others |
-//! | `shape`, `sieve` | The physical plan that is sent |
+//! | `physical_plan`, `semi_join` | The physical plan that is sent |
 //! | `exec`, `job` | Sends it, and fetches its rows |
-//! | `journal`, `explain` | What the executors did |
+//! | `reports`, `explain` | What the executors did |
 
 mod exec;
 mod explain;
 mod job;
-mod journal;
-mod shape;
-mod sieve;
+mod physical_plan;
+mod reports;
+mod semi_join;
 mod sources;
 
 use std::sync::Arc;
@@ -29,22 +29,22 @@ use datafusion::logical_expr::{LogicalPlan, WriteOp};
 use manylane::Session;
 use manylane::cluster::{self as engine, Here, Parts};
 
-use crate::Plan;
-use crate::connections::Connections;
-use crate::link::{Address, Link};
+use crate::common::Plan;
 use crate::operators::PartsExec;
+use crate::scheduler_client::{Address, SchedulerClient};
 use crate::settings::{self, ClusterSettings};
+use crate::upstream::private_connection_pool::ConnectionPool;
 use exec::ClusterExec;
-use journal::Journal;
+use reports::StatementReports;
 
 /// `session`, with its queries on files going to the cluster of `scheduler`.
 pub fn attach(session: Session, scheduler: &Address, partitions: Option<usize>) -> Result<Session> {
     let shared = session.context().state_ref();
     let mut state = shared.write();
-    let planner = Planner {
-        here: state.query_planner().clone(),
-        remote: Remote {
-            link: Link::new(scheduler),
+    let planner = ClusterPlanner {
+        local: state.query_planner().clone(),
+        remote: ClusterConnections {
+            scheduler: SchedulerClient::new(scheduler),
             connections: Arc::default(),
         },
     };
@@ -58,18 +58,18 @@ pub fn attach(session: Session, scheduler: &Address, partitions: Option<usize>) 
     Ok(engine::settled(session))
 }
 
-/// The ways to a cluster's processes.
+/// The connections to a cluster's processes.
 #[derive(Clone, Debug)]
-struct Remote {
-    link: Link,
-    connections: Arc<Connections>,
+struct ClusterConnections {
+    scheduler: SchedulerClient,
+    connections: Arc<ConnectionPool>,
 }
 
 #[derive(Debug)]
-struct Planner {
+struct ClusterPlanner {
     /// The session's own.
-    here: Arc<dyn QueryPlanner + Send + Sync>,
-    remote: Remote,
+    local: Arc<dyn QueryPlanner + Send + Sync>,
+    remote: ClusterConnections,
 }
 
 /// The query that `statement` is, or whose rows it stores.
@@ -87,7 +87,7 @@ fn query_of(statement: &LogicalPlan) -> Option<&LogicalPlan> {
 }
 
 #[async_trait]
-impl QueryPlanner for Planner {
+impl QueryPlanner for ClusterPlanner {
     async fn create_physical_plan(
         &self,
         statement: &LogicalPlan,
@@ -97,40 +97,49 @@ impl QueryPlanner for Planner {
         let query =
             query_of(statement).filter(|query| !stays && sources::shared_bytes(query).is_some());
         let Some(query) = query else {
-            return self.here.create_physical_plan(statement, session).await;
+            return self.local.create_physical_plan(statement, session).await;
         };
         let state = session.as_any().downcast_ref::<SessionState>();
         let mut state = state
             .ok_or_else(|| internal_datafusion_err!("a session has a state"))?
             .clone();
-        // A subquery comes through here again, and adds to its statement's journal.
-        let known = state.config().get_extension::<Journal>();
-        let journal = known.unwrap_or_else(|| {
-            Arc::new(Journal::new(matches!(statement, LogicalPlan::Analyze(_))))
+        // A subquery comes through here again, and adds to its statement's reports.
+        let known = state.config().get_extension::<StatementReports>();
+        let statement_reports = known.unwrap_or_else(|| {
+            Arc::new(StatementReports::new(matches!(
+                statement,
+                LogicalPlan::Analyze(_)
+            )))
         });
-        state.config_mut().set_extension(journal.clone());
+        state.config_mut().set_extension(statement_reports.clone());
         match statement {
             LogicalPlan::Explain(explain) => {
-                let (plan, state) = shape::plan(query, &state, &self.remote.link).await?;
+                let (plan, state) =
+                    physical_plan::plan(query, &state, &self.remote.scheduler).await?;
                 explain::stages(explain, &plan, &state)
             }
             LogicalPlan::Analyze(analyze) => {
-                let plan = self.plan(&analyze.input, query, &state, &journal).await?;
-                explain::analysis(analyze, plan, &state, &journal).await
+                let plan = self
+                    .plan(&analyze.input, query, &state, &statement_reports)
+                    .await?;
+                explain::analysis(analyze, plan, &state, &statement_reports).await
             }
-            _ => self.plan(statement, query, &state, &journal).await,
+            _ => {
+                self.plan(statement, query, &state, &statement_reports)
+                    .await
+            }
         }
     }
 }
 
-impl Planner {
+impl ClusterPlanner {
     /// The plan of `statement`, whose `query` reads something that is for the cluster.
     async fn plan(
         &self,
         statement: &LogicalPlan,
         query: &LogicalPlan,
         state: &SessionState,
-        journal: &Arc<Journal>,
+        statement_reports: &Arc<StatementReports>,
     ) -> Result<Plan> {
         let with_query = |query| match statement {
             LogicalPlan::Copy(_) | LogicalPlan::Dml(_) => {
@@ -138,21 +147,21 @@ impl Planner {
             }
             _ => Ok(query),
         };
-        let query = sources::answer_subqueries(query.clone(), state).await?;
+        let query = sources::evaluate_subqueries(query.clone(), state).await?;
         if sources::shared_bytes(&query).is_none() {
             return self
-                .here
+                .local
                 .create_physical_plan(&with_query(query)?, state)
                 .await;
         }
-        let query = sources::carry_own_rows(query, state).await?;
-        let (plan, sent) = shape::plan(&query, state, &self.remote.link).await?;
+        let query = sources::inline_local_rows(query, state).await?;
+        let (plan, sent) = physical_plan::plan(&query, state, &self.remote.scheduler).await?;
         let exec = |plan, parts| {
             ClusterExec::new(
                 &plan,
                 sent.config(),
                 self.remote.clone(),
-                journal.clone(),
+                statement_reports.clone(),
                 parts,
             )
         };
@@ -163,7 +172,7 @@ impl Planner {
             }
             (LogicalPlan::Copy(_) | LogicalPlan::Dml(_), _) => {
                 let rows = sources::scan_of(Arc::new(exec(plan, None)?), query.schema())?;
-                self.here
+                self.local
                     .create_physical_plan(&with_query(rows)?, state)
                     .await
             }

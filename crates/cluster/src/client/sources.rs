@@ -1,4 +1,4 @@
-//! Parts a query into what executors can read for themselves, and what the client must work out for them.
+//! Splits a query into what executors can read for themselves, and what the client must work out for them.
 
 use std::sync::Arc;
 
@@ -21,9 +21,9 @@ use datafusion::physical_plan::memory::LazyMemoryExec;
 use futures::TryStreamExt;
 use manylane::cluster::{self as engine, Series};
 
-use crate::Plan;
+use crate::common::Plan;
 use crate::operators::{compact, to_ipc};
-use crate::settings::MAX_CARRIED_BYTES;
+use crate::settings::MAX_INLINED_BYTES;
 
 /// A shorter series is done sooner than a job is under way.
 const LEAST_SERIES_ROWS: u64 = 1_000_000;
@@ -57,7 +57,7 @@ fn bytes_of(table: &dyn TableProvider) -> Option<u64> {
     engine::shared_bytes(table).or_else(|| is_shared().then_some(0))
 }
 
-/// Wherever its planner sends it.
+/// Starts `plan`, in this process or on the cluster as its planner decides.
 async fn start(plan: &LogicalPlan, state: &SessionState) -> Result<SendableRecordBatchStream> {
     execute_stream(engine::physical_plan(state, plan).await?, state.task_ctx())
 }
@@ -66,7 +66,7 @@ async fn start(plan: &LogicalPlan, state: &SessionState) -> Result<SendableRecor
 ///
 /// DataFusion hands such a value on in memory. Ballista would make it a join, which takes two rows without an error
 /// and prunes no file.
-pub async fn answer_subqueries(query: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+pub async fn evaluate_subqueries(query: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let mut subqueries: Vec<Subquery> = Vec::new();
     query.apply(|node| {
         node.apply_expressions(|expr| {
@@ -118,7 +118,7 @@ async fn value_of(subquery: &LogicalPlan, state: &SessionState) -> Result<Scalar
 }
 
 /// `query` with the rows of each part that reads nothing for the cluster, such as a table in memory.
-pub async fn carry_own_rows(query: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+pub async fn inline_local_rows(query: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let mut parts = Vec::new();
     query.apply(|node| match (shared_bytes(node), node) {
         (None, _) => {
@@ -131,19 +131,19 @@ pub async fn carry_own_rows(query: LogicalPlan, state: &SessionState) -> Result<
         ),
         _ => Ok(TreeNodeRecursion::Continue),
     })?;
-    let (mut room, mut scans) = (MAX_CARRIED_BYTES, Vec::new());
+    let (mut bytes_left, mut scans) = (MAX_INLINED_BYTES, Vec::new());
     for part in parts {
         let (mut rows, mut batches) = (start(&part, state).await?, Vec::new());
         while let Some(batch) = rows.try_next().await? {
             let batch = compact(&batch)?;
-            let Some(left) = room.checked_sub(to_ipc(&batch)?.len()) else {
+            let Some(left) = bytes_left.checked_sub(to_ipc(&batch)?.len()) else {
                 return plan_err!(
                     "tables in memory are this client's, and a query can take at most {} MB of their rows to the \
                      cluster; COPY them to shared files, and read those",
-                    MAX_CARRIED_BYTES >> 20
+                    MAX_INLINED_BYTES >> 20
                 );
             };
-            room = left;
+            bytes_left = left;
             batches.push(batch);
         }
         scans.push(scan_of(
@@ -170,17 +170,19 @@ pub fn scan_of(plan: Plan, columns: &DFSchemaRef) -> Result<LogicalPlan> {
     let mut leaf = LogicalPlanBuilder::scan("rows", nothing, None)?.build()?;
     if let LogicalPlan::TableScan(scan) = &mut leaf {
         // Their names need not differ, as those of a table must.
-        (scan.source, scan.projected_schema) =
-            (provider_as_source(Arc::new(Planned(plan))), columns.clone());
+        (scan.source, scan.projected_schema) = (
+            provider_as_source(Arc::new(PlanProvider(plan))),
+            columns.clone(),
+        );
     }
     Ok(leaf)
 }
 
 #[derive(Debug)]
-struct Planned(Plan);
+struct PlanProvider(Plan);
 
 #[async_trait]
-impl TableProvider for Planned {
+impl TableProvider for PlanProvider {
     fn schema(&self) -> SchemaRef {
         self.0.schema()
     }

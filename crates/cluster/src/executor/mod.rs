@@ -1,9 +1,7 @@
 //! Ballista's executor, which runs its tasks in manylane's engine.
 
-mod attempts;
 mod folder;
 mod task;
-mod zoned;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -15,19 +13,21 @@ use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_
 use ballista_executor::metrics::ExecutorMetricCollectionPolicy;
 use futures::FutureExt;
 use manylane::Session;
-use manylane_cli::program::{self, Failure};
+use manylane_shell::{self as shell, Failure};
 
 use crate::arguments::ExecutorArguments;
 use crate::codec::{self, Codec};
-use crate::link::Link;
 use crate::process;
-use crate::settings::{self, MAX_MESSAGE_BYTES, Orders};
+use crate::scheduler_client::SchedulerClient;
+use crate::settings::{self, MAX_MESSAGE_BYTES, TaskOptions};
+use crate::upstream::lost_time_zone;
 use folder::WorkFolder;
-use task::Engine;
+use task::StageEngine;
 
 const HEARTBEAT_SECONDS: u64 = 2;
 
-/// After which it ends. Ballista's own services do once five heartbeats have failed.
+/// How long the scheduler may be silent before the executor ends. Ballista's own services do once five
+/// heartbeats have failed.
 const SCHEDULER_SILENCE: Duration = Duration::from_secs(5 * HEARTBEAT_SECONDS);
 
 /// How long it waits for a scheduler that has not started yet.
@@ -42,7 +42,7 @@ const STALE_SECONDS: u64 = 2 * 24 * 3600;
 pub fn run(arguments: &ExecutorArguments) -> Result<(), Failure> {
     process::start_log(arguments.attached);
     let host = process::advertised(arguments.bind, arguments.advertise.as_deref())?;
-    let session = program::session(&arguments.engine)?;
+    let session = shell::session(&arguments.engine)?;
     let parent = arguments
         .work_dir
         .clone()
@@ -56,7 +56,7 @@ pub fn run(arguments: &ExecutorArguments) -> Result<(), Failure> {
     let ports = free_ports(arguments.bind)
         .map_err(|error| process::cannot_listen(arguments.bind, &error))?;
     let config = configure(arguments, &session, host, ports, &folder)?;
-    let runtime = program::runtime(None)?;
+    let runtime = shell::runtime(None)?;
     let ended = runtime.block_on(async {
         let signalled = process::signalled()?.shared();
         let serving = serve(arguments, config);
@@ -96,9 +96,9 @@ fn configure(
     functions
         .scalar_functions
         .values_mut()
-        .for_each(zoned::follow_zone);
-    let config =
-        settings::with_ballista(state.config().clone()).with_option_extension(Orders::default());
+        .for_each(lost_time_zone::follow_zone);
+    let config = settings::with_ballista(state.config().clone())
+        .with_option_extension(TaskOptions::default());
     let runtime = state.runtime_env().clone();
     Ok(ExecutorProcessConfig {
         bind_host: process::host(arguments.bind.ip()),
@@ -120,9 +120,9 @@ fn configure(
         override_config_producer: Some(Arc::new(move || config.clone())),
         override_function_registry: Some(Arc::new(functions)),
         override_physical_codec: Some(Arc::new(Codec::default())),
-        override_execution_engine: Some(Arc::new(Engine::new(
+        override_execution_engine: Some(Arc::new(StageEngine::new(
             format!("{host}:{port}"),
-            Link::new(&arguments.scheduler),
+            SchedulerClient::new(&arguments.scheduler),
             state,
         ))),
         external_host: Some(host),
@@ -135,17 +135,17 @@ async fn serve(
     arguments: &ExecutorArguments,
     config: ExecutorProcessConfig,
 ) -> Result<(), Failure> {
-    let (link, started) = (Link::new(&arguments.scheduler), Instant::now());
-    if let Err(error) = link.roster().await {
+    let (scheduler, started) = (SchedulerClient::new(&arguments.scheduler), Instant::now());
+    if let Err(error) = scheduler.cluster_info().await {
         log::warn!(
             "{}; trying for {} seconds",
             manylane::message(&error),
             SCHEDULER_WAIT.as_secs()
         );
-        while link.roster().await.is_err() && started.elapsed() < SCHEDULER_WAIT {
+        while scheduler.cluster_info().await.is_err() && started.elapsed() < SCHEDULER_WAIT {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
-        link.roster().await?;
+        scheduler.cluster_info().await?;
     }
     let address = format!(
         "{}:{}",
@@ -154,12 +154,12 @@ async fn serve(
     );
     let bind = SocketAddr::new(arguments.bind.ip(), config.port);
     let is_listed = async || {
-        let roster = link.roster().await;
-        roster.is_ok_and(|roster| {
-            roster
+        let cluster_info = scheduler.cluster_info().await;
+        cluster_info.is_ok_and(|cluster_info| {
+            cluster_info
                 .executors
                 .iter()
-                .any(|member| member.address == address)
+                .any(|executor| executor.address == address)
         })
     };
     // Without a scheduler, Ballista would wait for tasks whose rows nobody can ask for.
@@ -185,11 +185,11 @@ async fn serve(
     Err(Failure::Failed(match ended {
         Ok(()) => format!(
             "the scheduler at {} has gone, or has given this executor up",
-            link.address
+            scheduler.address
         ),
         Err(error) => format!(
             "cannot join the scheduler at {}, which must be able to reach {address}; see --bind and --advertise: {error}",
-            link.address
+            scheduler.address
         ),
     }))
 }

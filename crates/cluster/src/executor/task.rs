@@ -20,37 +20,37 @@ use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning};
 use datafusion::prelude::SessionConfig;
 use manylane::cluster as engine;
 
-use super::attempts::{self, Current};
-use crate::connections::Connections;
-use crate::link::Link;
-use crate::operators::{self, OutletExec};
-use crate::report::{Fault, Report};
-use crate::settings::Orders;
-use crate::{Plan, lock};
+use crate::common::{Plan, lock};
+use crate::operators::{self, TaskOutputExec};
+use crate::report::{RemoteError, TaskReport};
+use crate::scheduler_client::SchedulerClient;
+use crate::settings::TaskOptions;
+use crate::upstream::doubled_attempts::{self, ValidFiles};
+use crate::upstream::private_connection_pool::ConnectionPool;
 
 /// A task keeps no more warnings than these.
 const MAX_WARNINGS: usize = 20;
 
 #[derive(Clone)]
-pub struct Engine {
+pub struct StageEngine {
     address: String,
-    link: Link,
+    scheduler: SchedulerClient,
     state: Arc<SessionState>,
-    connections: Arc<Connections>,
+    connections: Arc<ConnectionPool>,
 }
 
-impl Engine {
-    pub fn new(address: String, link: Link, state: SessionState) -> Self {
+impl StageEngine {
+    pub fn new(address: String, scheduler: SchedulerClient, state: SessionState) -> Self {
         Self {
             address,
-            link,
+            scheduler,
             state: Arc::new(state),
             connections: Arc::default(),
         }
     }
 }
 
-impl ExecutionEngine for Engine {
+impl ExecutionEngine for StageEngine {
     fn create_query_stage_exec(
         &self,
         job: JobId,
@@ -61,7 +61,7 @@ impl ExecutionEngine for Engine {
         work_dir: &str,
         _: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
-        Ok(Arc::new(Task {
+        Ok(Arc::new(StageTask {
             engine: self.clone(),
             job,
             stage,
@@ -74,8 +74,8 @@ impl ExecutionEngine for Engine {
     }
 }
 
-struct Task {
-    engine: Engine,
+struct StageTask {
+    engine: StageEngine,
     job: JobId,
     stage: usize,
     id: usize,
@@ -84,19 +84,19 @@ struct Task {
     /// A writer of a shuffle, above the stage as the client planned it.
     plan: Plan,
     work_dir: String,
-    report: Mutex<Report>,
+    report: Mutex<TaskReport>,
 }
 
-impl Task {
+impl StageTask {
     async fn run(&self, context: &TaskContext) -> Result<Vec<ShuffleWritePartition>> {
         let (mut state, mut config) = (
             SessionState::clone(&self.engine.state),
             context.session_config().clone(),
         );
         let options = config.options_mut();
-        let orders = options
+        let task_options = options
             .extensions
-            .get::<Orders>()
+            .get::<TaskOptions>()
             .copied()
             .unwrap_or_default();
         let input = self.plan.children()[0].clone();
@@ -105,7 +105,7 @@ impl Task {
         options.set("datafusion.execution.minimum_parallel_output_files", "1")?;
         let warnings = Arc::new(Mutex::new(Vec::new()));
         let kept = warnings.clone();
-        engine::fit_to_task(options, orders.fuses, move |warning| {
+        engine::fit_to_task(options, task_options.fuses, move |warning| {
             log::warn!("{warning}");
             let mut kept = lock(&kept);
             kept.push(warning.to_owned());
@@ -113,11 +113,11 @@ impl Task {
         });
         *state.config_mut() = config;
         let plan = operators::make_runnable(self.connect(input).await?, &state)?;
-        let (id, wanted) = (attempts::file_id(self.id, context)?, Arc::new(()));
-        let writer = DefaultQueryStageExec::new(self.writer(plan.clone(), id, &wanted)?);
+        let (id, alive) = (doubled_attempts::file_id(self.id, context)?, Arc::new(()));
+        let writer = DefaultQueryStageExec::new(self.writer(plan.clone(), id, &alive)?);
         let written = writer.execute_query_stage(id, state.task_ctx()).await?;
         let rows = engine::usage(&plan).rows;
-        let mut report = Report {
+        let mut report = TaskReport {
             stage: self.stage,
             executor: self.engine.address.clone(),
             rows: rows
@@ -127,9 +127,9 @@ impl Task {
             written_rows: written.iter().map(|part| part.num_rows).sum(),
             written_bytes: written.iter().map(|part| part.num_bytes).sum(),
             warnings: std::mem::take(&mut lock(&warnings)),
-            ..Report::default()
+            ..TaskReport::default()
         };
-        if orders.explains {
+        if task_options.explains {
             let shown = DisplayableExecutionPlan::with_metrics(&*plan)
                 .set_metric_types(vec![MetricType::Summary]);
             report.plan = shown.indent(false).to_string();
@@ -141,7 +141,7 @@ impl Task {
 
     /// `plan`, able to read the rows of earlier stages.
     async fn connect(&self, plan: Plan) -> Result<Plan> {
-        let current = Current::of(&plan, &self.job, &self.engine.link).await?;
+        let current = ValidFiles::of(&plan, &self.job, &self.engine.scheduler).await?;
         let connect = |node: Plan| match node.downcast_ref::<ShuffleReaderExec>() {
             Some(reader) => {
                 let mut reader = reader.with_work_dir(self.work_dir.clone());
@@ -149,7 +149,7 @@ impl Task {
                 let reader = reader.with_client_pool(self.engine.connections.clone());
                 Ok(Transformed::yes(Arc::new(reader) as Plan))
             }
-            // It would deal out only this task's rows, and each task would give some of every key.
+            // It would repartition only this task's rows, and each task would give some of every key.
             None if node.is::<RepartitionExec>()
                 && matches!(node.output_partitioning(), Partitioning::Hash(..)) =>
             {
@@ -160,12 +160,12 @@ impl Task {
         Ok(plan.transform_up(connect)?.data)
     }
 
-    fn writer(&self, input: Plan, id: usize, wanted: &Arc<()>) -> Result<ShuffleWriterVariant> {
-        let input = Arc::new(OutletExec {
+    fn writer(&self, input: Plan, id: usize, alive: &Arc<()>) -> Result<ShuffleWriterVariant> {
+        let input = Arc::new(TaskOutputExec {
             input,
             executor: self.engine.address.clone(),
             compacts: !self.plan.is::<SortShuffleWriterExec>(),
-            task: Arc::downgrade(wanted),
+            task: Arc::downgrade(alive),
         });
         let (job, folder, outputs) = (
             self.job.clone(),
@@ -198,13 +198,13 @@ impl Task {
 }
 
 #[async_trait]
-impl QueryStageExecutor for Task {
+impl QueryStageExecutor for StageTask {
     async fn execute_query_stage(
         &self,
         _: usize,
         context: Arc<TaskContext>,
     ) -> Result<Vec<ShuffleWritePartition>> {
-        (self.run(&context).await).map_err(|error| Fault::wrap(error, &self.engine.address))
+        (self.run(&context).await).map_err(|error| RemoteError::wrap(error, &self.engine.address))
     }
 
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
@@ -212,7 +212,7 @@ impl QueryStageExecutor for Task {
     }
 }
 
-impl fmt::Display for Task {
+impl fmt::Display for StageTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -222,7 +222,7 @@ impl fmt::Display for Task {
     }
 }
 
-impl fmt::Debug for Task {
+impl fmt::Debug for StageTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }

@@ -1,10 +1,9 @@
 //! The operators that a cluster's plans have beyond DataFusion's and Ballista's.
 
-mod outlet;
+mod distributed;
 mod parts;
-mod sealed;
 mod series;
-mod settled;
+mod task_output;
 
 use std::sync::Arc;
 
@@ -14,26 +13,26 @@ use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
 use manylane::cluster as engine;
 
-use crate::Plan;
-pub use outlet::{OutletExec, compact, to_ipc};
+use crate::common::Plan;
+use crate::upstream::reoptimised_stages::OpaqueStageExec;
+pub use distributed::{DistributedExec, estimated_rows, is_shuffled};
 pub use parts::PartsExec;
-pub use sealed::{SealedExec, seal, without_inputs};
-pub use series::SharesExec;
-pub use settled::{SettledExec, estimated_rows, is_shuffled, window_functions};
+pub use series::PartitionedSeriesExec;
+pub use task_output::{TaskOutputExec, compact, to_ipc};
 
 /// A stage as a task runs it, with what `state` fuses.
 pub fn make_runnable(stage: Plan, state: &SessionState) -> Result<Plan> {
-    let unseal = |node: Plan| match node.downcast_ref::<SealedExec>() {
-        Some(sealed) => sealed.open().map(Transformed::yes),
+    let expand_stage = |node: Plan| match node.downcast_ref::<OpaqueStageExec>() {
+        Some(opaque) => opaque.expand().map(Transformed::yes),
         None => Ok(Transformed::no(node)),
     };
-    let stage = stage.transform_up(unseal)?.data;
-    let open = |node: Plan| {
+    let stage = stage.transform_up(expand_stage)?.data;
+    let expand = |node: Plan| {
         Ok(Transformed::yes(
-            if let Some(settled) = node.downcast_ref::<SettledExec>() {
-                settled.open()?
-            } else if let Some(shares) = node.downcast_ref::<SharesExec>() {
-                shares.open()?
+            if let Some(distributed) = node.downcast_ref::<DistributedExec>() {
+                distributed.expand()?
+            } else if let Some(series) = node.downcast_ref::<PartitionedSeriesExec>() {
+                series.expand()?
             } else if let Some(parts) = node.downcast_ref::<PartsExec>() {
                 Arc::new(parts.within(state))
             } else {
@@ -41,7 +40,7 @@ pub fn make_runnable(stage: Plan, state: &SessionState) -> Result<Plan> {
             },
         ))
     };
-    engine::fuse_stage(stage.transform_up(open)?.data, state.config_options())
+    engine::fuse_stage(stage.transform_up(expand)?.data, state.config_options())
 }
 
 /// The `not fused:` lines of a runnable stage.

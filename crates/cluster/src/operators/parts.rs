@@ -19,7 +19,7 @@ use manylane::cluster::PartWriter;
 use uuid::Uuid;
 
 use super::only_child;
-use crate::Plan;
+use crate::common::Plan;
 
 /// Writes each partition of its input as an attempt, and gives the attempt's name and its number of rows. Ballista
 /// keeps the output of one run of each partition, so that is also how the attempts are chosen.

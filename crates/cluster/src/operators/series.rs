@@ -1,4 +1,4 @@
-//! An integer series that tasks share.
+//! An integer series that is partitioned among tasks.
 
 use std::fmt;
 use std::ops::Range;
@@ -20,18 +20,18 @@ use datafusion::physical_plan::{
 use manylane::cluster::Series;
 
 use super::only_child;
-use crate::Plan;
+use crate::common::Plan;
 
 /// Ballista can give a task its own partitions only of files and of rows in memory. So each partition's range is
 /// written down as rows in memory, its two bounds, and a task generates the ranges that it is left with.
 #[derive(Debug)]
-pub struct SharesExec {
+pub struct PartitionedSeriesExec {
     pub series: Series,
     bounds: Plan,
     properties: Arc<PlanProperties>,
 }
 
-impl SharesExec {
+impl PartitionedSeriesExec {
     /// In at most so many `partitions`.
     pub fn split(series: Series, schema: SchemaRef, partitions: usize) -> Result<Self> {
         let columns = Arc::new(Schema::new(vec![Field::new(
@@ -39,19 +39,19 @@ impl SharesExec {
             DataType::UInt64,
             false,
         )]));
-        let share = |rows: Range<u64>| {
+        let part = |rows: Range<u64>| {
             let bounds = Arc::new(UInt64Array::from(vec![rows.start, rows.end]));
             Ok(vec![RecordBatch::try_new(columns.clone(), vec![bounds])?])
         };
-        let shares = series
+        let parts = series
             .split(partitions)
             .into_iter()
-            .map(share)
+            .map(part)
             .collect::<Result<Vec<_>>>()?;
         Ok(Self::new(
             series,
             schema,
-            MemorySourceConfig::try_new_exec(&shares, columns, None)?,
+            MemorySourceConfig::try_new_exec(&parts, columns, None)?,
         ))
     }
 
@@ -65,10 +65,10 @@ impl SharesExec {
     }
 
     /// The generator of its ranges.
-    pub(super) fn open(&self) -> Result<Plan> {
+    pub(super) fn expand(&self) -> Result<Plan> {
         let source = self.bounds.downcast_ref().map(DataSourceExec::data_source);
-        let shares = source.and_then(|source| source.downcast_ref::<MemorySourceConfig>());
-        let range = |share: &Vec<RecordBatch>| match **share
+        let parts = source.and_then(|source| source.downcast_ref::<MemorySourceConfig>());
+        let range = |part: &Vec<RecordBatch>| match **part
             .first()?
             .column(0)
             .as_primitive::<UInt64Type>()
@@ -77,22 +77,22 @@ impl SharesExec {
             [start, end] => Some(start..end),
             _ => None,
         };
-        let ranges = shares.and_then(|shares| shares.partitions().iter().map(range).collect());
+        let ranges = parts.and_then(|parts| parts.partitions().iter().map(range).collect());
         let ranges =
             ranges.ok_or_else(|| internal_datafusion_err!("a series has lost its ranges"))?;
         Ok(self.series.plan(ranges, &self.properties))
     }
 }
 
-impl DisplayAs for SharesExec {
+impl DisplayAs for PartitionedSeriesExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharesExec: rows={}", self.series.rows)
+        write!(f, "PartitionedSeriesExec: rows={}", self.series.rows)
     }
 }
 
-impl ExecutionPlan for SharesExec {
+impl ExecutionPlan for PartitionedSeriesExec {
     fn name(&self) -> &str {
-        "SharesExec"
+        "PartitionedSeriesExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -127,7 +127,7 @@ impl ExecutionPlan for SharesExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        self.open()?.execute(partition, context)
+        self.expand()?.execute(partition, context)
     }
 
     fn statistics_from_inputs(

@@ -1,8 +1,6 @@
 //! Ballista's scheduler, with leases on its jobs, its own count of free threads, and a few routes more.
 
-mod lease;
 mod routes;
-mod slots;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,20 +10,18 @@ use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
 use ballista_scheduler::scheduler_process::create_scheduler;
-use ballista_scheduler::scheduler_server::SchedulerServer;
 use datafusion::prelude::SessionConfig;
-use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
-use manylane_cli::program::{self, Failure};
+use manylane_shell::{self as shell, Failure};
 use tokio::net::TcpListener;
 
 use crate::arguments::SchedulerArguments;
 use crate::codec::{self, Codec};
+use crate::common::Scheduler;
 use crate::process;
-use crate::settings::{self, MAX_MESSAGE_BYTES, Orders};
+use crate::settings::{self, MAX_MESSAGE_BYTES, TaskOptions};
+use crate::upstream::{leaked_slots, uncancellable_jobs};
 
-type Scheduler = SchedulerServer<LogicalPlanNode, PhysicalPlanNode>;
-
-/// How long a result is kept, if its [`lease`] has not ended before.
+/// How long a result is kept, if its [lease](uncancellable_jobs) has not ended before.
 const RESULT_SECONDS: u64 = 24 * 3600;
 
 /// How long a job's plan and reports are kept.
@@ -33,7 +29,7 @@ const JOB_SECONDS: u64 = 60;
 
 pub fn run(arguments: &SchedulerArguments) -> Result<(), Failure> {
     process::start_log(arguments.attached);
-    let runtime = program::runtime(None)?;
+    let runtime = shell::runtime(None)?;
     let ended = runtime.block_on(serve(arguments));
     runtime.shutdown_background();
     ended
@@ -59,7 +55,7 @@ async fn serve(arguments: &SchedulerArguments) -> Result<(), Failure> {
         finished_job_state_clean_up_interval_seconds: JOB_SECONDS,
         grpc_client_max_message_size: message_bytes,
         override_physical_codec: Some(Arc::new(Codec::default())),
-        job_id_generator: Some(Arc::new(lease::LeasedIds)),
+        job_id_generator: Some(Arc::new(uncancellable_jobs::LeasedIds)),
         ..SchedulerConfig::default()
     };
     let (address, cluster) = (
@@ -77,7 +73,7 @@ async fn serve(arguments: &SchedulerArguments) -> Result<(), Failure> {
         .merge(tonic::service::Routes::new(service).into_axum_router())
         .layer(axum::middleware::from_fn_with_state(
             scheduler,
-            lease::grant,
+            uncancellable_jobs::grant,
         ));
     // Otherwise a small answer may wait 40 ms for the acknowledgement of the one before.
     let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
@@ -100,11 +96,12 @@ fn cluster(address: String) -> Result<BallistaCluster, Failure> {
         *state.config_mut() = config;
         Ok(state)
     };
-    let config =
-        || settings::with_ballista(SessionConfig::new()).with_option_extension(Orders::default());
+    let config = || {
+        settings::with_ballista(SessionConfig::new()).with_option_extension(TaskOptions::default())
+    };
     let plain = BallistaCluster::new_memory(address, Arc::new(session), Arc::new(config));
     Ok(BallistaCluster::new(
-        Arc::new(slots::Slots::over(plain.cluster_state())),
+        Arc::new(leaked_slots::RecountedSlots::over(plain.cluster_state())),
         plain.job_state(),
     ))
 }

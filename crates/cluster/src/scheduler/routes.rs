@@ -1,4 +1,4 @@
-//! What a [`Link`](crate::link::Link) asks of the scheduler, beyond Ballista's own protocol.
+//! What a [`SchedulerClient`](crate::scheduler_client::Link) asks of the scheduler, beyond Ballista's own protocol.
 
 use std::time::Duration;
 
@@ -6,34 +6,34 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router};
-use ballista_core::serde::protobuf::task_status::Status;
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::state::execution_stage::ExecutionStage;
 
-use super::Scheduler;
-use crate::link::{Member, Roster, VERSION};
-use crate::report::Report;
+use crate::common::Scheduler;
+use crate::report::TaskReport;
+use crate::scheduler_client::{ClusterInfo, ExecutorInfo, VERSION};
+use crate::upstream::doubled_attempts;
 
 pub fn all(scheduler: Scheduler, cluster: BallistaCluster) -> Router {
     Router::new()
-        .route("/executors", get(roster))
+        .route("/executors", get(cluster_info))
         .route("/jobs/{job}", get(reports))
         .route(
             "/jobs/{job}/stages/{stage}",
-            get(files).with_state(scheduler),
+            get(doubled_attempts::files).with_state(scheduler),
         )
         .with_state(cluster)
 }
 
-async fn roster(State(cluster): State<BallistaCluster>) -> Json<Roster> {
+async fn cluster_info(State(cluster): State<BallistaCluster>) -> Json<ClusterInfo> {
     let executors = cluster.cluster_state().registered_executor_metadata().await;
-    let executors = executors.iter().map(|executor| Member {
+    let executors = executors.iter().map(|executor| ExecutorInfo {
         address: format!("{}:{}", executor.host, executor.port),
         threads: executor.specification.vcores as usize,
     });
     let mut executors = Vec::from_iter(executors);
     executors.sort_by(|a, b| a.address.cmp(&b.address));
-    Json(Roster {
+    Json(ClusterInfo {
         version: VERSION.to_owned(),
         executors,
     })
@@ -42,7 +42,7 @@ async fn roster(State(cluster): State<BallistaCluster>) -> Json<Roster> {
 async fn reports(
     State(cluster): State<BallistaCluster>,
     Path(job): Path<String>,
-) -> Result<Json<Vec<Report>>, StatusCode> {
+) -> Result<Json<Vec<TaskReport>>, StatusCode> {
     // Ballista tells the client that the job has ended just before it stores the job.
     let (job, jobs) = (job.into(), cluster.job_state());
     let stored = async {
@@ -59,29 +59,5 @@ async fn reports(
         ExecutionStage::Successful(stage) => stage.stage_metrics.first(),
         _ => None,
     });
-    Ok(Json(metrics.flat_map(Report::all_in).collect()))
-}
-
-async fn files(
-    State(scheduler): State<Scheduler>,
-    Path((job, stage)): Path<(String, usize)>,
-) -> Result<Json<Vec<u64>>, StatusCode> {
-    let jobs = scheduler.state.task_manager.get_running_job_cache();
-    let graph = jobs
-        .get(&*job)
-        .ok_or(StatusCode::NOT_FOUND)?
-        .execution_graph
-        .read()
-        .await;
-    let Some(ExecutionStage::Successful(stage)) = graph.stages().get(&stage) else {
-        return Err(StatusCode::NOT_FOUND);
-    };
-    let outputs = stage
-        .task_infos
-        .iter()
-        .filter_map(|task| match &task.task_status {
-            Status::Successful(task) => task.partitions.first()?.file_id,
-            _ => None,
-        });
-    Ok(Json(outputs.collect()))
+    Ok(Json(metrics.flat_map(TaskReport::all_in).collect()))
 }

@@ -1,0 +1,110 @@
+//! A program's threads and its exit status.
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+
+use futures::future::LocalBoxFuture;
+use manylane::Session;
+use tokio::runtime::Runtime;
+
+use crate::arguments::{EngineArguments, ScriptArguments, ScriptOptions};
+use crate::failure::Failure;
+use crate::{interrupt, repl, script};
+
+unsafe extern "C" {
+    /// Ends the process without running exit handlers.
+    safe fn _exit(status: c_int) -> !;
+}
+
+/// Does `work`, and ends the process with its message and status.
+pub fn run(work: Box<dyn FnOnce() -> Result<(), Failure> + Send>) -> ! {
+    // The main thread's stack is too small for a deeply nested statement.
+    let thread = std::thread::Builder::new().stack_size(manylane::STACK_BYTES);
+    match thread.spawn(move || finish(work())) {
+        // The thread ends the process, unless it panics, which has printed its own message.
+        Ok(thread) => drop(thread.join()),
+        Err(error) => finish(Err(cannot_start(error))),
+    }
+    _exit(1);
+}
+
+/// Runs the statements that `script` gives, or else a shell, in the session that `open` makes.
+pub fn run_statements(
+    script: &ScriptArguments,
+    engine: &EngineArguments,
+    open: &dyn Fn() -> Result<Session, Failure>,
+) -> Result<(), Failure> {
+    let options = ScriptOptions::new(script);
+    match script::read(script)? {
+        Some(sql) => block_on(
+            engine,
+            Box::pin(async { script::run(&open()?, &sql, &options).await }),
+        ),
+        None => {
+            let runtime = runtime(engine.threads)?;
+            let ended = repl::run(&open()?, options, &runtime);
+            runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE);
+            ended
+        }
+    }
+}
+
+/// A runtime whose threads have stacks that are large enough for any statement.
+pub fn runtime(threads: Option<NonZeroUsize>) -> Result<Runtime, Failure> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder
+        .enable_all()
+        .thread_stack_size(manylane::STACK_BYTES);
+    if let Some(threads) = threads {
+        builder.worker_threads(threads.get());
+    }
+    builder.build().map_err(cannot_start)
+}
+
+/// Does `work` until it ends or Ctrl-C cancels it.
+pub fn block_on(
+    engine: &EngineArguments,
+    work: LocalBoxFuture<'_, Result<(), Failure>>,
+) -> Result<(), Failure> {
+    let runtime = runtime(engine.threads)?;
+    let interrupted = interrupt::watch().map_err(cannot_start)?;
+    let result = runtime.block_on(async {
+        tokio::select! {
+            biased;
+            () = interrupted => Err(Failure::Interrupted),
+            result = work => result,
+        }
+    });
+    match result {
+        // Its tasks remove what they have spilled as they end.
+        Err(Failure::Interrupted) => runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE),
+        _ => runtime.shutdown_background(),
+    }
+    result
+}
+
+fn cannot_start(error: io::Error) -> Failure {
+    Failure::Failed(format!("cannot start a thread: {error}"))
+}
+
+fn finish(result: Result<(), Failure>) {
+    let (status, message) = match result.and_then(|()| Ok(io::stdout().flush()?)) {
+        Ok(()) | Err(Failure::ClosedPipe) => (0, None),
+        // What a shell reports for a program that SIGPIPE has ended.
+        Err(Failure::CutShort) => (141, None),
+        Err(Failure::Interrupted) => {
+            interrupt::end();
+            (130, None)
+        }
+        Err(Failure::Failed(message)) => (1, Some(message)),
+        Err(Failure::Usage(message)) => (2, Some(message)),
+    };
+    if let Some(message) = message {
+        // If these streams are closed too, the status is all that can be given.
+        let _ = io::stdout().flush();
+        let _ = writeln!(io::stderr(), "error: {message}");
+    }
+    // A cancelled query may still be compiling in a GPU's driver, which exit handlers would crash.
+    _exit(status);
+}
