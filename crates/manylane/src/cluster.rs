@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result};
@@ -31,8 +32,8 @@ pub fn shared_bytes(table: &dyn TableProvider) -> Option<u64> {
 }
 
 /// The physical plan of a logical plan that has been optimised, which keeps the order of a scan's rows.
-pub async fn physical_plan(state: &SessionState, plan: &LogicalPlan) -> Result<Plan> {
-    manylane_engine::physical_plan(state, plan).await
+pub fn physical_plan<'a>(state: &'a SessionState, plan: &'a LogicalPlan) -> BoxFuture<'a, Result<Plan>> {
+    Box::pin(manylane_engine::physical_plan(state, plan))
 }
 
 /// Whether `rule` makes manylane's own operators, which cannot be sent anywhere.

@@ -38,6 +38,7 @@ mod tensor;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures::future::BoxFuture;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, config_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
@@ -183,7 +184,8 @@ impl LoaderState {
 
 impl Loader {
     /// Plans the work, and reads no rows.
-    pub async fn new(mut query: Query, batching: Batching) -> Result<Self> {
+    pub fn new(mut query: Query, batching: Batching) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(async move {
         batching.check()?;
         let mut layout = TensorLayout::new(query.schema(), &batching)?;
         let doubles = layout.stacked_doubles();
@@ -217,6 +219,7 @@ impl Loader {
             reservation: MemoryConsumer::new("the loader's window").register(pool),
             work: Mutex::default(),
         })))
+        })
     }
 
     /// Those of a batch's tensors: the matrices, and then the other columns.
@@ -256,11 +259,13 @@ impl Loader {
     }
 
     /// The batches in an epoch. If the query filters, the first call runs its filters.
-    pub async fn count(&self) -> Result<usize> {
+    pub fn count(&self) -> BoxFuture<'_, Result<usize>> {
+        Box::pin(async move {
         let (_, rows) = self.share(self.counts().await?.iter().sum());
         Ok(match &self.0.batching {
             batching if batching.drops_last => rows / batching.rows,
             batching => rows.div_ceil(batching.rows),
+        })
         })
     }
 
@@ -303,11 +308,12 @@ impl Loader {
 
     /// Starts an epoch on the current runtime, from the batch `first` on. The batches come in blocks. Any thread may
     /// poll them, and dropping them ends the work.
-    pub async fn epoch(
+    pub fn epoch(
         &self,
         epoch: u64,
         first: usize,
-    ) -> Result<BoxStream<'static, Result<Vec<Batch>>>> {
+    ) -> BoxFuture<'_, Result<BoxStream<'static, Result<Vec<Batch>>>>> {
+        Box::pin(async move {
         let LoaderState {
             batching, layout, ..
         } = &*self.0;
@@ -341,6 +347,7 @@ impl Loader {
             blocks.try_flatten().try_buffered(BLOCKS_AHEAD).boxed(),
             BLOCKS_AHEAD,
         ))
+        })
     }
 }
 

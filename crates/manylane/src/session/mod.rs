@@ -1,4 +1,7 @@
-//! The statement layer that every door onto manylane shares.
+//! The statement layer that the program, the server, Python and the cluster share.
+//!
+//! Public methods return boxed futures. The body of an `async fn` is compiled again in every crate that awaits it, and
+//! here that would be most of DataFusion's planning.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -21,6 +24,7 @@ mod tables;
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, Weak};
 
+use futures::future::BoxFuture;
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::UInt64Type;
 use datafusion::catalog::{MemoryCatalogProviderList, TableProvider};
@@ -138,7 +142,8 @@ impl Session {
     }
 
     /// Runs the statements of `script` in turn, and returns the last one's rows.
-    pub async fn sql(&self, script: &str) -> Result<Execution> {
+    pub fn sql<'a>(&'a self, script: &'a str) -> BoxFuture<'a, Result<Execution>> {
+        Box::pin(async move {
         let mut last: Option<Execution> = None;
         for statement in statements(script) {
             if let Some(mut earlier) = last {
@@ -147,10 +152,12 @@ impl Session {
             last = Some(self.execute(statement?).await?);
         }
         last.map_or_else(|| plan_err!("there is no statement to run"), Ok)
+        })
     }
 
     /// Gives the statements of `script` their `parameters`, runs all but the last, and returns that one.
-    pub async fn lead_up(&self, script: &str, parameters: Parameters) -> Result<Statement> {
+    pub fn lead_up<'a>(&'a self, script: &'a str, parameters: Parameters) -> BoxFuture<'a, Result<Statement>> {
+        Box::pin(async move {
         let mut statements = statements(script).collect::<Result<Vec<_>>>()?;
         parameters.bind(&mut statements)?;
         let Some(last) = statements.pop() else {
@@ -161,19 +168,21 @@ impl Session {
             while rows.try_next().await?.is_some() {}
         }
         Ok(last)
+        })
     }
 
     /// Starts `statement`. One that has no result has ended when this returns.
-    pub async fn execute(&self, statement: Statement) -> Result<Execution> {
-        self.start(statement, false).await
+    pub fn execute(&self, statement: Statement) -> BoxFuture<'_, Result<Execution>> {
+        Box::pin(self.start(statement, false))
     }
 
     /// Starts a query in DataFusion's own SQL that reads `tables` and no others. No other statement sees them.
-    pub async fn sql_on(
-        &self,
-        sql: &str,
-        tables: &[(&str, Arc<dyn TableProvider>)],
-    ) -> Result<Execution> {
+    pub fn sql_on<'a>(
+        &'a self,
+        sql: &'a str,
+        tables: &'a [(&'a str, Arc<dyn TableProvider>)],
+    ) -> BoxFuture<'a, Result<Execution>> {
+        Box::pin(async move {
         let state = self.current_state()?;
         let mut config = state
             .config()
@@ -196,17 +205,19 @@ impl Session {
             .with_allow_statements(false)
             .verify_plan(&plan)?;
         self.run(plan, &state, false, None).await
+        })
     }
 
     /// Like [`execute`](Self::execute), but first runs the statement's query on plain DataFusion
     /// too, and fails if the answers differ by more than an [`Agreement`](crate::Agreement) allows.
     /// Both answers are held in memory.
-    pub async fn verify(&self, statement: Statement) -> Result<Execution> {
-        self.start(statement, true).await
+    pub fn verify(&self, statement: Statement) -> BoxFuture<'_, Result<Execution>> {
+        Box::pin(self.start(statement, true))
     }
 
     /// Plans a query without running it. Any other statement has ended when this returns, and its rows are kept.
-    pub async fn query(&self, statement: Statement) -> Result<Query> {
+    pub fn query(&self, statement: Statement) -> BoxFuture<'_, Result<Query>> {
+        Box::pin(async move {
         let is_query = matches!(&statement.tree, parser::Statement::Statement(tree) if matches!(**tree, ast::Statement::Query(_)));
         if !is_query || statement.report.is_some() {
             return Query::of_rows(self, self.execute(statement).await?).await;
@@ -222,6 +233,7 @@ impl Session {
             }
             plan => Query::new(self, plan, state),
         }
+        })
     }
 
     /// How far the statement that was started last has come. Another thread may ask while it runs.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Column, Result, internal_datafusion_err, internal_err, plan_err};
@@ -102,7 +103,8 @@ impl Query {
     }
 
     /// Runs it to its end.
-    pub async fn collect(&self) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+    pub fn collect(&self) -> BoxFuture<'_, Result<(SchemaRef, Vec<RecordBatch>)>> {
+        Box::pin(async move {
         let plan = scan_order::unmerged(physical_plan(&self.state, &self.optimised).await?);
         let pool = &self.state.runtime_env().memory_pool;
         let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
@@ -111,11 +113,13 @@ impl Query {
             plan.schema(),
             batches.map_err(|error| name_files(error, &plan))?,
         ))
+        })
     }
 
     /// Starts it on the current runtime, where it keeps a few batches ahead. Any thread may poll the rows, and
     /// dropping them cancels it.
-    pub async fn stream(&self) -> Result<(SchemaRef, BoxStream<'static, Result<RecordBatch>>)> {
+    pub fn stream(&self) -> BoxFuture<'_, Result<(SchemaRef, BoxStream<'static, Result<RecordBatch>>)>> {
+        Box::pin(async move {
         let plan = physical_plan(&self.state, &self.optimised).await?;
         let (schema, rows) = (
             plan.schema(),
@@ -123,19 +127,23 @@ impl Query {
         );
         let rows = rows.map_err(move |error| name_files(error, &plan)).boxed();
         Ok((schema, ahead(rows, BATCHES_AHEAD)))
+        })
     }
 
     /// Starts `EXPLAIN` of it, or `EXPLAIN ANALYZE`.
-    pub async fn explain(&self, analyzes: bool) -> Result<Execution> {
+    pub fn explain(&self, analyzes: bool) -> BoxFuture<'_, Result<Execution>> {
+        Box::pin(async move {
         let statement = self.within(match analyzes {
             true => "EXPLAIN ANALYZE SELECT 1",
             false => "EXPLAIN SELECT 1",
         })?;
         self.session.execute(statement).await
+        })
     }
 
     /// Writes it to a file, as `COPY` does.
-    pub async fn write_parquet(&self, target: &str, compression: &str) -> Result<()> {
+    pub fn write_parquet<'a>(&'a self, target: &'a str, compression: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
         if self.schema().fields().is_empty() {
             return plan_err!("the statement has no result to write");
         }
@@ -147,6 +155,7 @@ impl Query {
         let compression = Value::SingleQuotedString(compression.to_owned());
         copy.options.push(("compression".to_owned(), compression));
         self.session.execute(statement).await.map(drop)
+        })
     }
 
     /// The statement `sql`, with this query in the place of its own.

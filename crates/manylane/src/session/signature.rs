@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::{Result, ScalarValue, not_impl_err};
@@ -95,11 +96,12 @@ impl VisitorMut for ParameterTypes {
 impl Session {
     /// Plans a statement without running it. A parameter whose type is not `known` takes that of what it is compared
     /// with or stored in. Any others are all text, or all `DOUBLE`, `DOUBLE[]` or `BIGINT`, whichever first makes sense.
-    pub async fn signature(
-        &self,
-        statement: &Statement,
-        known: &[Option<DataType>],
-    ) -> Result<Signature> {
+    pub fn signature<'a>(
+        &'a self,
+        statement: &'a Statement,
+        known: &'a [Option<DataType>],
+    ) -> BoxFuture<'a, Result<Signature>> {
+        Box::pin(async move {
         let (state, mut statement, mut types) =
             (self.current_state()?, statement.clone(), known.to_vec());
         copy_within(&mut statement.tree)
@@ -185,5 +187,6 @@ impl Session {
             }
         }
         first
+        })
     }
 }

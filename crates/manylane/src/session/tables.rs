@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use futures::future::BoxFuture;
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
@@ -184,9 +185,11 @@ impl Session {
     }
 
     /// The same for what `FROM 'path'` would read. Like a view, it reads the files for each query.
-    pub async fn register_files(&self, name: &str, path: &str) -> Result<()> {
+    pub fn register_files<'a>(&'a self, name: &'a str, path: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
         let table = self.files.open(path, &self.context.state()).await?;
         replace(&self.context, reference(name), table)
+        })
     }
 
     /// Removes a table or a view, and returns whether there was one.

@@ -31,13 +31,25 @@ const OWN_TABLES: &str = "SELECT table_name AS name, table_type AS type FROM inf
                           WHERE table_schema <> 'information_schema' ORDER BY name";
 
 /// One parsed statement.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Statement {
     pub tree: parser::Statement,
     /// If so, `tree` is a query, and the result is about its columns.
     pub report: Option<ReportKind>,
     /// For a `COPY` or an `EXPLAIN`, a plan to take instead of its query.
     pub input: Option<Arc<LogicalPlan>>,
+}
+
+/// A derived one is inlined, which would compile the cloning of every kind of syntax node in each caller's crate.
+impl Clone for Statement {
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        Self {
+            tree: self.tree.clone(),
+            report: self.report,
+            input: self.input.clone(),
+        }
+    }
 }
 
 impl Statement {
