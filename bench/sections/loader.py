@@ -1,47 +1,31 @@
-"""Time shuffled batches with 20 derived features from Parquet, beside tf.data and a DataLoader.
-
-    pip install . tensorflow-cpu torch
-    python scripts/bench_loader.py [--rows 5000000] [--runs 3]
+"""Shuffled batches with 20 derived features from Parquet, beside tf.data and PyTorch's DataLoader.
 
 Each loader runs in a process of its own, reads one epoch to warm up, and is then timed from the start
 of an epoch to its last batch, which its framework holds as a tensor. All compute the features in
 float64, shuffle within 100,000 rows, and give float32. Their sums are compared.
 """
 
-import argparse
-import json
 import math
 import os
 import random
-import resource
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
+from harness import BenchError
+from harness.processes import in_new_process, peak_mb
+from harness.results import Result
+from harness.tables import RATIO, Cell, Table
+
+from . import Setup, importable_package
 
 BATCH = 1024
 WINDOW = 98 * BATCH
-GROUP_ROWS = 250_000
 RADIANS = math.pi / 180
-COLUMNS = [
-    "lat",
-    "lon",
-    "to_lat",
-    "to_lon",
-    "km",
-    "fare",
-    "tip",
-    "seconds",
-    "hour",
-    "people",
-]
+EPOCHS = 2
 
 SQL = f"""
     SELECT (lat - 40.7) / 0.1, (lon + 74) / 0.1, (to_lat - 40.7) / 0.1, (to_lon + 74) / 0.1,
@@ -90,27 +74,6 @@ def features(xp: Any, cast: Callable[[Any], Any], columns: Iterable[Any]) -> lis
     ]
 
 
-def write(path: Path, rows: int) -> None:
-    rng, writer = np.random.default_rng(0), None
-    for start in range(0, rows, GROUP_ROWS):
-        size = min(GROUP_ROWS, rows - start)
-        km = rng.exponential(4, size).round(2)
-        fare = (3 + 2.5 * km + rng.exponential(2, size)).round(2)
-        values = [
-            *(rng.normal(centre, 0.1, size) for centre in (40.7, -74, 40.7, -74)),
-            km,
-            fare,
-            (fare * rng.random(size) * 0.3).round(2),
-            *(rng.integers(*ends, size) for ends in [(60, 3600), (0, 24), (1, 7)]),
-        ]
-        table = pa.table(values, names=COLUMNS)
-        writer = writer or pq.ParquetWriter(path, table.schema)
-        writer.write_table(table)
-    if writer:
-        writer.close()
-    os.sync()
-
-
 def groups(path: str) -> list[int]:
     count = pq.ParquetFile(path).num_row_groups
     return random.sample(range(count), count)
@@ -157,13 +120,18 @@ def with_torch(path: str, workers: int) -> Epoch:
                 )
 
     loader = DataLoader(
-        Trips(), batch_size=None, num_workers=workers, persistent_workers=workers > 0
+        Trips(),
+        batch_size=None,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,
     )
     return lambda: loader
 
 
-def with_tensorflow(path: str, by_rows: bool) -> Epoch:
-    """Parallel reads, a vectorised map and a prefetch. It shuffles single rows, or within chunks."""
+def with_tensorflow(path: str) -> Epoch:
+    """Parallel reads, a vectorised map and a prefetch. It shuffles within chunks, which is several times faster
+    than its shuffle of single rows."""
     import tensorflow as tf
 
     def derive(*columns: Any) -> tuple[Any, Any]:
@@ -193,67 +161,48 @@ def with_tensorflow(path: str, by_rows: bool) -> Epoch:
     data = data.interleave(read, num_parallel_calls=auto, deterministic=False).map(
         derive, auto
     )
-    if by_rows:
-        data = data.unbatch().shuffle(WINDOW).batch(BATCH)
-    else:
-        data = data.map(shuffle, auto).rebatch(BATCH)
+    data = data.map(shuffle, auto).rebatch(BATCH)
     return lambda: data.prefetch(auto)
 
 
 LOADERS: dict[str, Callable[[str], Epoch]] = {
     "manylane": with_manylane,
-    "DataLoader, no workers": lambda path: with_torch(path, 0),
-    "DataLoader, 2 workers": lambda path: with_torch(path, 2),
-    "tf.data, shuffling chunks": lambda path: with_tensorflow(path, False),
-    "tf.data, shuffling rows": lambda path: with_tensorflow(path, True),
+    "`DataLoader`, no workers": lambda path: with_torch(path, 0),
+    "`DataLoader`, 2 workers": lambda path: with_torch(path, 2),
+    "tf.data": with_tensorflow,
 }
 
 
-def measure(name: str, path: str, runs: int) -> None:
-    epoch, sums, rates = LOADERS[name](path), np.zeros(21), []
+def time_loader(name: str, file: Path) -> tuple[float, float, Any]:
+    """Millions of rows a second, peak memory in MB, and a checksum of each feature."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    epoch, sums, rates = LOADERS[name](str(file)), np.zeros(21), []
     for x, y in epoch():
         sums += np.abs(np.column_stack([x.numpy(), y.numpy()])).sum(0, np.float64)
-    for _ in range(runs):
+    for _ in range(EPOCHS):
         started = time.perf_counter()
         rows = sum(x.shape[0] for x, _ in epoch())
-        rates.append(rows / (time.perf_counter() - started))
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(json.dumps([max(rates), peak_mb, sums.tolist()]))
+        rates.append(rows / (time.perf_counter() - started) / 1e6)
+    return max(rates), peak_mb(os.getpid()), sums
 
 
-def run(name: str, path: Path, runs: int) -> Any:
-    command = [sys.executable, __file__, "--runs", str(runs), "--only", name, str(path)]
-    return json.loads(
-        subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+def measure(setup: Setup) -> Result:
+    with importable_package(setup.program):
+        runs = {
+            name: in_new_process(time_loader, name, setup.data / "rides.parquet")
+            for name in LOADERS
+        }
+        larger = in_new_process(
+            time_loader, "manylane", setup.data / "rides_x10.parquet"
+        )
+    ours, _, expected = runs["manylane"]
+    rows: list[list[Cell]] = []
+    for name, (rate, peak, sums) in runs.items():
+        if not np.allclose(sums, expected, rtol=1e-6):
+            raise BenchError(f"the features of {name} are not manylane's")
+        rows.append([name, rate, None if name == "manylane" else ours / rate, peak])
+    rows.append(["manylane, ten times the rows", larger[0], None, larger[1]])
+    table = Table(["Loader", "Million rows a second", RATIO, "Peak memory, MB"], rows)
+    return Result(
+        {"loader": table}, f"{setup.rows // 5:,} rows. Best of {EPOCHS} epochs."
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument(
-        "--only", nargs=2, metavar=("LOADER", "FILE"), help="measure one, here"
-    )
-    args = parser.parse_args()
-    if args.only:
-        return measure(args.only[0], args.only[1], args.runs)
-    print("| Loader | Million rows a second | Peak memory, MB |\n|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        path, expected = Path(folder, "trips.parquet"), None
-        write(path, args.rows)
-        for name in LOADERS:
-            rate, peak_mb, sums = run(name, path, args.runs)
-            expected = expected or sums
-            if not np.allclose(sums, expected, rtol=1e-6):
-                raise SystemExit(f"{name}: the features differ")
-            print(f"| {name} | {rate / 1e6:.1f} | {peak_mb} |", flush=True)
-        write(path, 10 * args.rows)
-        rate, peak_mb, _ = run("manylane", path, args.runs)
-        print(f"| manylane, ten times the rows | {rate / 1e6:.1f} | {peak_mb} |")
-
-
-if __name__ == "__main__":
-    main()
