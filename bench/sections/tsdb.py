@@ -8,6 +8,7 @@ import http.client
 import json
 import math
 import os
+import socket
 import subprocess
 import tempfile
 import time
@@ -78,9 +79,6 @@ def get(port: int, path: str) -> bytes:
 class Server(ABC):
     """A server on a folder, with the figures and the answers that it has given."""
 
-    # The counter of the points that it has taken in.
-    points_metric: str
-
     def __init__(self, folder: Path, end: int) -> None:
         self.folder, self.end = folder, end
         self.port, self.http = 0, 0
@@ -97,8 +95,8 @@ class Server(ABC):
     def values(self, answer: bytes) -> list[float]: ...
 
     @abstractmethod
-    def flush(self) -> None:
-        """Makes the points that it has taken in visible to queries."""
+    def flush(self, count: int, process: subprocess.Popen[str]) -> None:
+        """Returns once queries see the `count` points that it has taken in."""
 
     @contextmanager
     def running(self, *flags: str) -> Iterator[subprocess.Popen[str]]:
@@ -115,14 +113,6 @@ class Server(ABC):
         except ConnectionError:
             return False
         return True
-
-    def points(self) -> float:
-        lines = get(self.http, "/metrics").decode().splitlines()
-        return sum(
-            float(line.split()[-1])
-            for line in lines
-            if line.startswith(self.points_metric)
-        )
 
     def note_answer(self, query: str, answer: bytes) -> None:
         self.answers.append((query, sorted(self.values(answer))))
@@ -145,8 +135,6 @@ class Server(ABC):
 
 
 class Manylane(Server):
-    points_metric = "manylane_tsdb_points_total"
-
     def __init__(self, program: Path, folder: Path, end: int) -> None:
         super().__init__(folder, end)
         self.program = program
@@ -170,13 +158,19 @@ class Manylane(Server):
             value for group in json.loads(answer) for value in group["dps"].values()
         ]
 
-    def flush(self) -> None:
-        """A point is visible once it is counted."""
+    def flush(self, count: int, process: subprocess.Popen[str]) -> None:
+        wait_until(lambda: self.points() >= count, process)
+
+    def points(self) -> float:
+        lines = get(self.http, "/metrics").decode().splitlines()
+        return sum(
+            float(line.split()[-1])
+            for line in lines
+            if line.startswith("manylane_tsdb_points_total")
+        )
 
 
 class VictoriaMetrics(Server):
-    points_metric = "vm_rows_added_to_storage_total"
-
     def command(self) -> list[str]:
         return [
             "victoria-metrics",
@@ -203,7 +197,8 @@ class VictoriaMetrics(Server):
         groups = json.loads(answer)["data"]["result"]
         return [float(value) for group in groups for _, value in group["values"]]
 
-    def flush(self) -> None:
+    def flush(self, count: int, process: subprocess.Popen[str]) -> None:
+        # It caches /metrics for a second, so waiting for a counter would add up to that to its time.
         get(self.http, "/internal/force_flush")
 
 
@@ -240,6 +235,10 @@ def send(protocol: str, port: int, path: Path) -> None:
         link.connect()
         if protocol == "telnet":
             link.sock.sendfile(file)
+            # A server closes its side once it has taken in every line.
+            link.sock.shutdown(socket.SHUT_WR)
+            if complaint := link.sock.recv(500):
+                raise BenchError(f"a write got the answer {complaint!r}")
             return
         while points := file.read(BODY_BYTES) + file.readline():
             link.request("POST", "/api/put", b"[%b]" % points[:-2])
@@ -258,8 +257,7 @@ def write(
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(partial(send, protocol, server.port), paths))
-    wait_until(lambda: server.points() >= count, process, 0.05)
-    server.flush()
+    server.flush(count, process)
     server.figures[protocol] = count / (time.perf_counter() - start) / 1e6
     wait_until_idle(process)
 
