@@ -54,6 +54,8 @@ fn viewed_bytes(data: &ArrayData) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use datafusion::arrow::array::{ArrayRef, StringViewArray};
 
     use super::*;

@@ -1,7 +1,6 @@
 //! What a caller chooses: the devices, the limits, and where warnings go.
 
 use std::fmt;
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result};
@@ -11,6 +10,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, ScalarUDF};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use futures::future::BoxFuture;
 use manylane_common::Plan;
 use manylane_common::hash::hash_steps;
 use manylane_common::options::Warnings;
@@ -19,6 +19,7 @@ use manylane_engine::{Devices, FusionRule, Settings, SortRule, Usage, usage_of};
 use manylane_io::name_files;
 pub use manylane_io::{PartWriter, Parts, PortableScan};
 
+pub use crate::remote::{Here, REMOTE_DEVICE};
 use crate::session::Session;
 
 /// `session`, whose settings as they now are become those that `RESET` goes back to.
@@ -32,7 +33,10 @@ pub fn shared_bytes(table: &dyn TableProvider) -> Option<u64> {
 }
 
 /// The physical plan of a logical plan that has been optimised, which keeps the order of a scan's rows.
-pub fn physical_plan<'a>(state: &'a SessionState, plan: &'a LogicalPlan) -> BoxFuture<'a, Result<Plan>> {
+pub fn physical_plan<'a>(
+    state: &'a SessionState,
+    plan: &'a LogicalPlan,
+) -> BoxFuture<'a, Result<Plan>> {
     Box::pin(manylane_engine::physical_plan(state, plan))
 }
 

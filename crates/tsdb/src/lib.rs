@@ -39,9 +39,7 @@ use datafusion::common::DataFusionError;
 pub use filter::{FILTERS, Filter};
 pub use index::Series;
 pub use point::{Batch, MAX_TIME, Names, Value, tags_of};
-pub use query::{
-    Aggregator, Downsample, Fill, Group, Interval, Query, QueryContext, Rate, Unit,
-};
+pub use query::{Aggregator, Downsample, Fill, Group, Interval, Query, QueryContext, Rate, Unit};
 pub use store::{Counts, Store};
 
 /// How a [`Store`] keeps its points, and its limits.

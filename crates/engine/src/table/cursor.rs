@@ -125,14 +125,14 @@ mod tests {
     use datafusion::arrow::datatypes::Int32Type;
 
     use super::*;
-    use crate::table::segment::Rows;
+    use crate::table::segment::Snapshot;
 
     #[test]
     fn a_team_gives_each_batch_once_and_only_to_its_own_query() {
         let batch = |n| {
             RecordBatch::try_from_iter([("n", Arc::new(Int32Array::from(vec![n; 3])) as ArrayRef)])
         };
-        let mut rows = Rows::default();
+        let mut rows = Snapshot::default();
         rows.append((0..8).map(|n| batch(n).unwrap()).collect());
         let segment = Segment {
             rows: Arc::new(rows),

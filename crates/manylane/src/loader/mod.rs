@@ -38,10 +38,10 @@ mod tensor;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures::future::BoxFuture;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, config_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::lock;
@@ -186,39 +186,39 @@ impl Loader {
     /// Plans the work, and reads no rows.
     pub fn new(mut query: Query, batching: Batching) -> BoxFuture<'static, Result<Self>> {
         Box::pin(async move {
-        batching.check()?;
-        let mut layout = TensorLayout::new(query.schema(), &batching)?;
-        let doubles = layout.stacked_doubles();
-        if batching.float_bits == 32 && !doubles.is_empty() {
-            // The kernel then writes half as much.
-            query = query.cast(&doubles, &DataType::Float32)?;
-            layout = TensorLayout::new(query.schema(), &batching)?;
-        }
-        let pieces = Splits::new(&query).await?;
-        if batching.shard.1 > 1 {
-            pieces.check_repeatable()?;
-        }
-        let device = batching.device.0.gpu();
-        let open = move || {
-            device
-                .map(|(_, index)| Uploader::open(index))
-                .transpose()
-                .map_err(device_error)
-        };
-        let uploader = match device {
-            Some(_) => blocking(open).await?.map(Mutex::new),
-            None => None,
-        };
-        let pool = &query.state.runtime_env().memory_pool;
-        Ok(Self(Arc::new(LoaderState {
-            batching,
-            pieces,
-            layout,
-            counts: OnceCell::new(),
-            uploader,
-            reservation: MemoryConsumer::new("the loader's window").register(pool),
-            work: Mutex::default(),
-        })))
+            batching.check()?;
+            let mut layout = TensorLayout::new(query.schema(), &batching)?;
+            let doubles = layout.stacked_doubles();
+            if batching.float_bits == 32 && !doubles.is_empty() {
+                // The kernel then writes half as much.
+                query = query.cast(&doubles, &DataType::Float32)?;
+                layout = TensorLayout::new(query.schema(), &batching)?;
+            }
+            let pieces = Splits::new(&query).await?;
+            if batching.shard.1 > 1 {
+                pieces.check_repeatable()?;
+            }
+            let device = batching.device.0.gpu();
+            let open = move || {
+                device
+                    .map(|(_, index)| Uploader::open(index))
+                    .transpose()
+                    .map_err(device_error)
+            };
+            let uploader = match device {
+                Some(_) => blocking(open).await?.map(Mutex::new),
+                None => None,
+            };
+            let pool = &query.state.runtime_env().memory_pool;
+            Ok(Self(Arc::new(LoaderState {
+                batching,
+                pieces,
+                layout,
+                counts: OnceCell::new(),
+                uploader,
+                reservation: MemoryConsumer::new("the loader's window").register(pool),
+                work: Mutex::default(),
+            })))
         })
     }
 
@@ -261,11 +261,11 @@ impl Loader {
     /// The batches in an epoch. If the query filters, the first call runs its filters.
     pub fn count(&self) -> BoxFuture<'_, Result<usize>> {
         Box::pin(async move {
-        let (_, rows) = self.share(self.counts().await?.iter().sum());
-        Ok(match &self.0.batching {
-            batching if batching.drops_last => rows / batching.rows,
-            batching => rows.div_ceil(batching.rows),
-        })
+            let (_, rows) = self.share(self.counts().await?.iter().sum());
+            Ok(match &self.0.batching {
+                batching if batching.drops_last => rows / batching.rows,
+                batching => rows.div_ceil(batching.rows),
+            })
         })
     }
 
@@ -314,39 +314,41 @@ impl Loader {
         first: usize,
     ) -> BoxFuture<'_, Result<BoxStream<'static, Result<Vec<Batch>>>>> {
         Box::pin(async move {
-        let LoaderState {
-            batching, layout, ..
-        } = &*self.0;
-        let batch_bytes = batching.rows.saturating_mul(layout.row_bytes());
-        let block_rows = batching.rows * (BLOCK_BYTES / batch_bytes).clamp(1, MAX_BLOCK_BATCHES);
-        let window_rows = match batching.shuffle_rows {
-            0 => block_rows,
-            rows => rows.next_multiple_of(batching.rows),
-        };
-        let shuffler = Shuffler::new(self.0.clone(), self.stretches(epoch, first > 0).await?);
-        let windows = shuffler.windows(epoch, window_rows, first.saturating_mul(batching.rows));
-        let shared = self.0.clone();
-        let blocks = ahead(windows, 1).map_ok(move |window| {
-            let (shared, starts) = (shared.clone(), (0..window.picks.len()).step_by(block_rows));
-            futures::stream::iter(starts).map(move |start| {
-                let (shared, window) = (shared.clone(), window.clone());
-                let rows = start..window.picks.len().min(start + block_rows);
-                Ok(spawn(async move {
-                    let block = shared.time(
-                        |work| &mut work.shuffle,
-                        || tensor::gather(&shared, &window, rows),
-                    );
-                    match shared.uploader {
-                        Some(_) => blocking(move || tensor::upload(&shared, &block)).await,
-                        None => Ok(on_host(&shared, block)),
-                    }
-                }))
-            })
-        });
-        Ok(ahead(
-            blocks.try_flatten().try_buffered(BLOCKS_AHEAD).boxed(),
-            BLOCKS_AHEAD,
-        ))
+            let LoaderState {
+                batching, layout, ..
+            } = &*self.0;
+            let batch_bytes = batching.rows.saturating_mul(layout.row_bytes());
+            let block_rows =
+                batching.rows * (BLOCK_BYTES / batch_bytes).clamp(1, MAX_BLOCK_BATCHES);
+            let window_rows = match batching.shuffle_rows {
+                0 => block_rows,
+                rows => rows.next_multiple_of(batching.rows),
+            };
+            let shuffler = Shuffler::new(self.0.clone(), self.stretches(epoch, first > 0).await?);
+            let windows = shuffler.windows(epoch, window_rows, first.saturating_mul(batching.rows));
+            let shared = self.0.clone();
+            let blocks = ahead(windows, 1).map_ok(move |window| {
+                let (shared, starts) =
+                    (shared.clone(), (0..window.picks.len()).step_by(block_rows));
+                futures::stream::iter(starts).map(move |start| {
+                    let (shared, window) = (shared.clone(), window.clone());
+                    let rows = start..window.picks.len().min(start + block_rows);
+                    Ok(spawn(async move {
+                        let block = shared.time(
+                            |work| &mut work.shuffle,
+                            || tensor::gather(&shared, &window, rows),
+                        );
+                        match shared.uploader {
+                            Some(_) => blocking(move || tensor::upload(&shared, &block)).await,
+                            None => Ok(on_host(&shared, block)),
+                        }
+                    }))
+                })
+            });
+            Ok(ahead(
+                blocks.try_flatten().try_buffered(BLOCKS_AHEAD).boxed(),
+                BLOCKS_AHEAD,
+            ))
         })
     }
 }

@@ -24,7 +24,6 @@ mod tables;
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, Weak};
 
-use futures::future::BoxFuture;
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::UInt64Type;
 use datafusion::catalog::{MemoryCatalogProviderList, TableProvider};
@@ -37,6 +36,7 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser;
 use datafusion::sql::sqlparser::ast;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::pool::LimitedPool;
 use manylane_common::{Plan, lock};
@@ -144,30 +144,34 @@ impl Session {
     /// Runs the statements of `script` in turn, and returns the last one's rows.
     pub fn sql<'a>(&'a self, script: &'a str) -> BoxFuture<'a, Result<Execution>> {
         Box::pin(async move {
-        let mut last: Option<Execution> = None;
-        for statement in statements(script) {
-            if let Some(mut earlier) = last {
-                while earlier.try_next().await?.is_some() {}
+            let mut last: Option<Execution> = None;
+            for statement in statements(script) {
+                if let Some(mut earlier) = last {
+                    while earlier.try_next().await?.is_some() {}
+                }
+                last = Some(self.execute(statement?).await?);
             }
-            last = Some(self.execute(statement?).await?);
-        }
-        last.map_or_else(|| plan_err!("there is no statement to run"), Ok)
+            last.map_or_else(|| plan_err!("there is no statement to run"), Ok)
         })
     }
 
     /// Gives the statements of `script` their `parameters`, runs all but the last, and returns that one.
-    pub fn lead_up<'a>(&'a self, script: &'a str, parameters: Parameters) -> BoxFuture<'a, Result<Statement>> {
+    pub fn lead_up<'a>(
+        &'a self,
+        script: &'a str,
+        parameters: Parameters,
+    ) -> BoxFuture<'a, Result<Statement>> {
         Box::pin(async move {
-        let mut statements = statements(script).collect::<Result<Vec<_>>>()?;
-        parameters.bind(&mut statements)?;
-        let Some(last) = statements.pop() else {
-            return plan_err!("there is no statement to run");
-        };
-        for statement in statements {
-            let mut rows = self.execute(statement).await?;
-            while rows.try_next().await?.is_some() {}
-        }
-        Ok(last)
+            let mut statements = statements(script).collect::<Result<Vec<_>>>()?;
+            parameters.bind(&mut statements)?;
+            let Some(last) = statements.pop() else {
+                return plan_err!("there is no statement to run");
+            };
+            for statement in statements {
+                let mut rows = self.execute(statement).await?;
+                while rows.try_next().await?.is_some() {}
+            }
+            Ok(last)
         })
     }
 
@@ -183,28 +187,28 @@ impl Session {
         tables: &'a [(&'a str, Arc<dyn TableProvider>)],
     ) -> BoxFuture<'a, Result<Execution>> {
         Box::pin(async move {
-        let state = self.current_state()?;
-        let mut config = state
-            .config()
-            .clone()
-            .with_create_default_catalog_and_schema(true);
-        config.options_mut().sql_parser = Default::default();
-        let apart = SessionStateBuilder::new_from_existing(state.clone())
-            .with_config(config)
-            .with_catalog_list(Arc::new(MemoryCatalogProviderList::new()))
-            .build();
-        for (name, table) in tables {
-            apart
-                .schema_for_ref(*name)?
-                .register_table((*name).to_owned(), table.clone())?;
-        }
-        let plan = apart.create_logical_plan(sql).await?;
-        SQLOptions::new()
-            .with_allow_ddl(false)
-            .with_allow_dml(false)
-            .with_allow_statements(false)
-            .verify_plan(&plan)?;
-        self.run(plan, &state, false, None).await
+            let state = self.current_state()?;
+            let mut config = state
+                .config()
+                .clone()
+                .with_create_default_catalog_and_schema(true);
+            config.options_mut().sql_parser = Default::default();
+            let apart = SessionStateBuilder::new_from_existing(state.clone())
+                .with_config(config)
+                .with_catalog_list(Arc::new(MemoryCatalogProviderList::new()))
+                .build();
+            for (name, table) in tables {
+                apart
+                    .schema_for_ref(*name)?
+                    .register_table((*name).to_owned(), table.clone())?;
+            }
+            let plan = apart.create_logical_plan(sql).await?;
+            SQLOptions::new()
+                .with_allow_ddl(false)
+                .with_allow_dml(false)
+                .with_allow_statements(false)
+                .verify_plan(&plan)?;
+            self.run(plan, &state, false, None).await
         })
     }
 
@@ -218,21 +222,21 @@ impl Session {
     /// Plans a query without running it. Any other statement has ended when this returns, and its rows are kept.
     pub fn query(&self, statement: Statement) -> BoxFuture<'_, Result<Query>> {
         Box::pin(async move {
-        let is_query = matches!(&statement.tree, parser::Statement::Statement(tree) if matches!(**tree, ast::Statement::Query(_)));
-        if !is_query || statement.report.is_some() {
-            return Query::of_rows(self, self.execute(statement).await?).await;
-        }
-        let state = self.current_state()?;
-        match self.plan(statement.tree, &state).await? {
-            // `SELECT ... INTO`
-            mut plan @ LogicalPlan::Ddl(_) => {
-                self.connection
-                    .iter()
-                    .try_for_each(|connection| connection.admit(&mut plan, &self.initial))?;
-                Query::of_rows(self, self.run(plan, &state, false, None).await?).await
+            let is_query = matches!(&statement.tree, parser::Statement::Statement(tree) if matches!(**tree, ast::Statement::Query(_)));
+            if !is_query || statement.report.is_some() {
+                return Query::of_rows(self, self.execute(statement).await?).await;
             }
-            plan => Query::new(self, plan, state),
-        }
+            let state = self.current_state()?;
+            match self.plan(statement.tree, &state).await? {
+                // `SELECT ... INTO`
+                mut plan @ LogicalPlan::Ddl(_) => {
+                    self.connection
+                        .iter()
+                        .try_for_each(|connection| connection.admit(&mut plan, &self.initial))?;
+                    Query::of_rows(self, self.run(plan, &state, false, None).await?).await
+                }
+                plan => Query::new(self, plan, state),
+            }
         })
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Column, Result, internal_datafusion_err, internal_err, plan_err};
@@ -13,6 +12,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
 use datafusion::physical_plan::execute_stream;
 use datafusion::sql::parser;
 use datafusion::sql::sqlparser::ast::Value;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::hold_all;
@@ -105,56 +105,62 @@ impl Query {
     /// Runs it to its end.
     pub fn collect(&self) -> BoxFuture<'_, Result<(SchemaRef, Vec<RecordBatch>)>> {
         Box::pin(async move {
-        let plan = scan_order::unmerged(physical_plan(&self.state, &self.optimised).await?);
-        let pool = &self.state.runtime_env().memory_pool;
-        let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
-        let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;
-        Ok((
-            plan.schema(),
-            batches.map_err(|error| name_files(error, &plan))?,
-        ))
+            let plan = scan_order::unmerged(physical_plan(&self.state, &self.optimised).await?);
+            let pool = &self.state.runtime_env().memory_pool;
+            let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
+            let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;
+            Ok((
+                plan.schema(),
+                batches.map_err(|error| name_files(error, &plan))?,
+            ))
         })
     }
 
     /// Starts it on the current runtime, where it keeps a few batches ahead. Any thread may poll the rows, and
     /// dropping them cancels it.
-    pub fn stream(&self) -> BoxFuture<'_, Result<(SchemaRef, BoxStream<'static, Result<RecordBatch>>)>> {
+    pub fn stream(
+        &self,
+    ) -> BoxFuture<'_, Result<(SchemaRef, BoxStream<'static, Result<RecordBatch>>)>> {
         Box::pin(async move {
-        let plan = physical_plan(&self.state, &self.optimised).await?;
-        let (schema, rows) = (
-            plan.schema(),
-            execute_stream(plan.clone(), self.state.task_ctx())?,
-        );
-        let rows = rows.map_err(move |error| name_files(error, &plan)).boxed();
-        Ok((schema, ahead(rows, BATCHES_AHEAD)))
+            let plan = physical_plan(&self.state, &self.optimised).await?;
+            let (schema, rows) = (
+                plan.schema(),
+                execute_stream(plan.clone(), self.state.task_ctx())?,
+            );
+            let rows = rows.map_err(move |error| name_files(error, &plan)).boxed();
+            Ok((schema, ahead(rows, BATCHES_AHEAD)))
         })
     }
 
     /// Starts `EXPLAIN` of it, or `EXPLAIN ANALYZE`.
     pub fn explain(&self, analyzes: bool) -> BoxFuture<'_, Result<Execution>> {
         Box::pin(async move {
-        let statement = self.within(match analyzes {
-            true => "EXPLAIN ANALYZE SELECT 1",
-            false => "EXPLAIN SELECT 1",
-        })?;
-        self.session.execute(statement).await
+            let statement = self.within(match analyzes {
+                true => "EXPLAIN ANALYZE SELECT 1",
+                false => "EXPLAIN SELECT 1",
+            })?;
+            self.session.execute(statement).await
         })
     }
 
     /// Writes it to a file, as `COPY` does.
-    pub fn write_parquet<'a>(&'a self, target: &'a str, compression: &'a str) -> BoxFuture<'a, Result<()>> {
+    pub fn write_parquet<'a>(
+        &'a self,
+        target: &'a str,
+        compression: &'a str,
+    ) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-        if self.schema().fields().is_empty() {
-            return plan_err!("the statement has no result to write");
-        }
-        let mut statement = self.within("COPY (SELECT 1) TO '' (FORMAT parquet)")?;
-        let parser::Statement::CopyTo(copy) = &mut statement.tree else {
-            return internal_err!("that was no COPY");
-        };
-        copy.target = target.to_owned();
-        let compression = Value::SingleQuotedString(compression.to_owned());
-        copy.options.push(("compression".to_owned(), compression));
-        self.session.execute(statement).await.map(drop)
+            if self.schema().fields().is_empty() {
+                return plan_err!("the statement has no result to write");
+            }
+            let mut statement = self.within("COPY (SELECT 1) TO '' (FORMAT parquet)")?;
+            let parser::Statement::CopyTo(copy) = &mut statement.tree else {
+                return internal_err!("that was no COPY");
+            };
+            copy.target = target.to_owned();
+            let compression = Value::SingleQuotedString(compression.to_owned());
+            copy.options.push(("compression".to_owned(), compression));
+            self.session.execute(statement).await.map(drop)
         })
     }
 

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::{Result, ScalarValue, not_impl_err};
@@ -13,6 +12,7 @@ use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, CaseWhen, Expr, Query, Value, VisitorMut, visit_expressions,
 };
+use futures::future::BoxFuture;
 use manylane_io::CopyJob;
 use manylane_sql::{Parameters, ReportKind, Statement, copy_within, describe, placeholder, visit};
 
@@ -102,91 +102,91 @@ impl Session {
         known: &'a [Option<DataType>],
     ) -> BoxFuture<'a, Result<Signature>> {
         Box::pin(async move {
-        let (state, mut statement, mut types) =
-            (self.current_state()?, statement.clone(), known.to_vec());
-        copy_within(&mut statement.tree)
-            .map(CopyJob::take)
-            .transpose()?;
-        let (mut tree, mut places) = (statement.tree.clone(), ParameterTypes::default());
-        let _ = visit(&mut tree, &mut places);
-        if types.contains(&None)
-            && let Ok(plan) = self.plan(tree, &state).await
-        {
-            let inferred = plan.get_parameter_types().unwrap_or_default();
-            for (number, ty) in (1..).zip(&mut types).filter(|(_, ty)| ty.is_none()) {
-                let name = format!("${number}");
-                let found = inferred
-                    .get(&name)
-                    .cloned()
-                    .flatten()
-                    .filter(|ty| !ty.is_null());
-                *ty = match places.lists.contains(&name) {
-                    true => Some(DataType::new_list(found.unwrap_or(DataType::Utf8), true)),
-                    false if places.counts.contains(&name) => Some(DataType::Int64),
-                    false => found,
+            let (state, mut statement, mut types) =
+                (self.current_state()?, statement.clone(), known.to_vec());
+            copy_within(&mut statement.tree)
+                .map(CopyJob::take)
+                .transpose()?;
+            let (mut tree, mut places) = (statement.tree.clone(), ParameterTypes::default());
+            let _ = visit(&mut tree, &mut places);
+            if types.contains(&None)
+                && let Ok(plan) = self.plan(tree, &state).await
+            {
+                let inferred = plan.get_parameter_types().unwrap_or_default();
+                for (number, ty) in (1..).zip(&mut types).filter(|(_, ty)| ty.is_none()) {
+                    let name = format!("${number}");
+                    let found = inferred
+                        .get(&name)
+                        .cloned()
+                        .flatten()
+                        .filter(|ty| !ty.is_null());
+                    *ty = match places.lists.contains(&name) {
+                        true => Some(DataType::new_list(found.unwrap_or(DataType::Utf8), true)),
+                        false if places.counts.contains(&name) => Some(DataType::Int64),
+                        false => found,
+                    };
+                }
+            }
+            let attempt = async |guess: &DataType| {
+                let parameters: Vec<_> = types
+                    .iter()
+                    .map(|ty| ty.as_ref().unwrap_or(guess).clone())
+                    .collect();
+                let nulls = (1..)
+                    .zip(&parameters)
+                    .map(|(number, ty)| Ok((format!("{number}"), ScalarValue::try_from(ty)?)));
+                let mut bound = [statement.clone()];
+                nulls
+                    .collect::<Result<Parameters>>()?
+                    .allow_unused()
+                    .bind(&mut bound)?;
+                let [bound] = bound;
+                let (gives_rows, report) = (bound.may_give_rows(), bound.report);
+                if !gives_rows && !types.contains(&None) {
+                    return Ok(Signature {
+                        parameters,
+                        columns: None,
+                    });
+                }
+                let columns = match self.plan(bound.tree, &state).await? {
+                    plan if report == Some(ReportKind::Describe) => {
+                        Some(describe::describe(plan.schema())?.schema())
+                    }
+                    plan if report.is_some() => {
+                        let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
+                        Some(describe::summary(plan.schema(), &nothing)?.schema())
+                    }
+                    plan @ (LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) => {
+                        Some(plan.schema().inner().clone())
+                    }
+                    // Its plan is stored where only running it can look.
+                    LogicalPlan::Statement(_) if gives_rows => {
+                        return not_impl_err!("the columns of EXECUTE are known only once it runs");
+                    }
+                    plan => {
+                        Some(state.optimize(&plan)?.schema().inner().clone()).filter(|_| gives_rows)
+                    }
                 };
-            }
-        }
-        let attempt = async |guess: &DataType| {
-            let parameters: Vec<_> = types
-                .iter()
-                .map(|ty| ty.as_ref().unwrap_or(guess).clone())
-                .collect();
-            let nulls = (1..)
-                .zip(&parameters)
-                .map(|(number, ty)| Ok((format!("{number}"), ScalarValue::try_from(ty)?)));
-            let mut bound = [statement.clone()];
-            nulls
-                .collect::<Result<Parameters>>()?
-                .allow_unused()
-                .bind(&mut bound)?;
-            let [bound] = bound;
-            let (gives_rows, report) = (bound.may_give_rows(), bound.report);
-            if !gives_rows && !types.contains(&None) {
-                return Ok(Signature {
+                Ok(Signature {
                     parameters,
-                    columns: None,
-                });
-            }
-            let columns = match self.plan(bound.tree, &state).await? {
-                plan if report == Some(ReportKind::Describe) => {
-                    Some(describe::describe(plan.schema())?.schema())
-                }
-                plan if report.is_some() => {
-                    let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
-                    Some(describe::summary(plan.schema(), &nothing)?.schema())
-                }
-                plan @ (LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) => {
-                    Some(plan.schema().inner().clone())
-                }
-                // Its plan is stored where only running it can look.
-                LogicalPlan::Statement(_) if gives_rows => {
-                    return not_impl_err!("the columns of EXECUTE are known only once it runs");
-                }
-                plan => {
-                    Some(state.optimize(&plan)?.schema().inner().clone()).filter(|_| gives_rows)
-                }
+                    columns,
+                })
             };
-            Ok(Signature {
-                parameters,
-                columns,
-            })
-        };
-        let first = attempt(&DataType::Utf8).await;
-        let guesses = [
-            DataType::Float64,
-            DataType::new_list(DataType::Float64, true),
-            DataType::Int64,
-        ];
-        for guess in guesses
-            .iter()
-            .filter(|_| first.is_err() && types.contains(&None))
-        {
-            if let Ok(signature) = attempt(guess).await {
-                return Ok(signature);
+            let first = attempt(&DataType::Utf8).await;
+            let guesses = [
+                DataType::Float64,
+                DataType::new_list(DataType::Float64, true),
+                DataType::Int64,
+            ];
+            for guess in guesses
+                .iter()
+                .filter(|_| first.is_err() && types.contains(&None))
+            {
+                if let Ok(signature) = attempt(guess).await {
+                    return Ok(signature);
+                }
             }
-        }
-        first
+            first
         })
     }
 }

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use futures::future::BoxFuture;
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
@@ -13,6 +12,7 @@ use datafusion::common::{Result, TableReference, plan_err};
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::CreateMemoryTable;
 use datafusion::prelude::SessionContext;
+use futures::future::BoxFuture;
 use manylane_common::memory::quota::TABLE_CONSUMER;
 use manylane_common::memory::{MemoryCounter, hold_all};
 use manylane_common::names::check_names;
@@ -187,8 +187,8 @@ impl Session {
     /// The same for what `FROM 'path'` would read. Like a view, it reads the files for each query.
     pub fn register_files<'a>(&'a self, name: &'a str, path: &'a str) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-        let table = self.files.open(path, &self.context.state()).await?;
-        replace(&self.context, reference(name), table)
+            let table = self.files.open(path, &self.context.state()).await?;
+            replace(&self.context, reference(name), table)
         })
     }
 
