@@ -1,4 +1,7 @@
 //! [`Vectors`] on a GPU. Rows go in pieces that fit a queue's buffers, and a matrix in strips of columns.
+//!
+//! The tiled product and the radix-2 transform are in the shared C. cuBLAS and cuFFT are not used, since no card has
+//! been there to test them.
 
 use std::f64::consts::PI;
 use std::ops::Range;

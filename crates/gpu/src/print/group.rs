@@ -3,6 +3,8 @@
 //! Each work-group has a small table in local memory, which takes the groups that come first. Rows
 //! that find no place there go straight to the table in `out`, as do the local groups at the end.
 //! So the cost of a row grows by degrees with the number of groups.
+//!
+//! A slot is claimed one word at a time by compare-and-swap, so no lane waits for another.
 
 use manylane_kernel::{Fold, Type, UnaryOp, Value};
 

@@ -6,6 +6,7 @@ mod cost_model;
 mod datafusion_suite;
 mod expressions;
 mod faults;
+mod layers;
 mod limits;
 mod names;
 mod ordering;
