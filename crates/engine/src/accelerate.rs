@@ -44,15 +44,15 @@ pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionCo
     let mut state = shared.write();
     let mut rules = state.physical_optimizers().to_vec();
     if !rules.iter().any(|rule| rule.name() == FusionRule::NAME) {
-        let place = rules
+        let position = rules
             .iter()
             .position(|rule| rule.name() == NEXT_RULE)
             .ok_or_else(|| {
                 plan_datafusion_err!("manylane needs DataFusion's optimiser rule {NEXT_RULE}")
             })?;
-        rules.insert(place + 1, Arc::new(OffsetBarrier::Reveal));
-        rules.insert(place, Arc::new(OffsetBarrier::Hide));
-        rules.insert(place, Arc::new(FusionRule));
+        rules.insert(position + 1, Arc::new(OffsetBarrier::Reveal));
+        rules.insert(position, Arc::new(OffsetBarrier::Hide));
+        rules.insert(position, Arc::new(FusionRule));
         rules.insert(0, Arc::new(PaddedConstants));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(SortRule));

@@ -4,17 +4,18 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `error` | The errors of devices, as those of queries |
 //! | `options`, `settings` | What a caller chooses, and the `manylane.*` settings |
 //! | `plan`, `batch`, `rendezvous` | Helpers for plans, for arrays, and for work that partitions share |
 //! | `upstream` | Corrections of DataFusion's faults |
 //! | `metrics` | What each device did, and its place in `EXPLAIN ANALYZE` |
 //! | `table`, `scan` | Tables in memory, and the other inputs of a pipeline |
-//! | `device` | Leases of devices, and the columns that GPUs keep |
+//! | `device` | Leases of devices, and the GPU column cache |
 //! | `join`, `aggregate`, `topk` | The host's part in those steps of a pipeline |
 //! | `sort`, `window`, `vector` | The operators that see more than a row at a time |
 //! | `pipeline` | [`FusedExec`], which feeds morsels to devices |
-//! | `operators` | What must tell all those operators apart |
-//! | [`optimizer`], `explain` | The rules that place them, and the reasons where they did not |
+//! | `operators` | The functions that must know every one of those operators |
+//! | `optimizer`, `explain` | The rules that place them, and the reasons where they did not |
 //! | `accelerate` | Puts the rules into a context |
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
@@ -23,11 +24,12 @@ mod accelerate;
 mod aggregate;
 mod batch;
 mod device;
+mod error;
 mod explain;
 mod join;
 mod metrics;
 mod operators;
-pub mod optimizer;
+mod optimizer;
 mod options;
 mod pipeline;
 mod plan;
@@ -42,22 +44,24 @@ mod vector;
 mod window;
 
 pub use accelerate::accelerate;
-pub use device::device_error;
-pub use explain::reasons::{is_unfused, reasons};
+pub use error::device_error;
+pub use explain::reasons::{is_unfused, unfused_reasons};
 pub use metrics::Usage;
 pub use operators::usage_of;
-pub use optimizer::scan_order::{all_in_order, physical_plan, unordered_plan};
+pub use optimizer::scan_order::{
+    all_in_order, physical_plan, unordered_plan, without_ordered_merge,
+};
 pub use optimizer::sort::SortRule;
 pub use optimizer::stage::fuse_stage;
-pub use optimizer::{FusionRule, scan_order};
+pub use optimizer::{FusionRule, fuse_operator};
 pub use options::{DeviceName, Devices, Options};
 pub use pipeline::FusedExec;
 pub use plan::with_input;
-pub use scan::parquet::open as open_parquet;
+pub use scan::parquet::open_parquet;
 pub use scan::series::{Series, SeriesExec};
 pub use settings::Settings;
 pub use table::MemoryTable;
 pub use table::pieces::{Piece, Pieces};
 pub use table::scan::TableScan;
 pub use vector::nearest::{ColumnOrigin, NearestExec, SimilarityJoin};
-pub use vector::run_on_cpu;
+pub use vector::run_vector_call;

@@ -1,20 +1,19 @@
-//! What must tell all of the engine's operators apart.
+//! The functions that must know every operator of the engine, so that the operators need not know each other.
 
 use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use manylane_common::Plan;
 use manylane_common::batch::Batches;
 use manylane_placement::Placement;
 
 use crate::metrics::Usage;
 use crate::pipeline::{FusedExec, stream};
-use crate::scan::parquet;
+use crate::scan::parquet::open_parquet;
 use crate::sort::FusedSortExec;
 use crate::table::scan::TableScan;
 use crate::topk::grouped::GroupTopKExec;
@@ -53,12 +52,12 @@ pub(crate) fn placement_in(plan: &Plan) -> Option<&Placement> {
 pub(crate) fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
     if let Some(table) = TableScan::of(plan) {
         let batches = futures::stream::iter(table.stored(partition));
-        let politely = |batch| async {
+        let yielding = |batch| async {
             tokio::task::consume_budget().await;
             batch
         };
-        Ok(batches.then(politely).boxed())
-    } else if let Some(batches) = parquet::open(plan, partition, context) {
+        Ok(batches.then(yielding).boxed())
+    } else if let Some(batches) = open_parquet(plan, partition, context) {
         Ok(batches)
     } else if let Some(fused) = plan.downcast_ref::<FusedExec>() {
         Ok(stream::open(fused, partition, context.clone(), true))

@@ -12,6 +12,7 @@ use manylane_placement::DeviceId;
 /// How manylane runs a context's queries.
 ///
 /// ```
+/// # use manylane_engine as manylane;
 /// let options = manylane::Options::default()
 ///     .with_devices("cuda,cpu".parse()?)
 ///     .with_warning_handler(|warning| println!("{warning}"));

@@ -10,11 +10,11 @@ use manylane_common::options::{Warnings, parse_size};
 use manylane_cpu::{Cpu, JitMode};
 use manylane_placement::{DeviceId, DeviceRegistry, KeepOnGpu, Placement, WarningHandler};
 
-use crate::device::device_error;
+use crate::error::device_error;
 use crate::options::{DeviceName, Devices, Options};
 
 /// The groups at which a partition flushes its table. Past this, the final stage does most of the
-/// work: with 2²¹, `scripts/bench_groups.py` jumped at 3 million groups on Zen 5.
+/// work: with 2²¹, `bench/groups.toml` jumped at 3 million groups on Zen 5.
 const MAX_GROUPS: usize = 1 << 23;
 
 const UNLIMITED: &str = "unlimited";
@@ -49,21 +49,29 @@ fn name_of<T: PartialEq>(choices: [(&str, T); 3], chosen: T) -> Option<String> {
     named.map(|(name, _)| name.to_owned())
 }
 
+/// The values of a context's `manylane.*` settings, as an extension of its configuration.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Where operators run.
     pub devices: Devices,
+    /// The limit on the host's memory, in bytes.
     pub memory: Option<usize>,
     /// The context's pool, if it is one that `memory` limits.
     pub pool: Option<Arc<LimitedPool>>,
+    /// The limit on each GPU's memory, in bytes. Otherwise it is a part of what is free.
     pub gpu_memory: Option<usize>,
+    /// When a table's columns enter the GPU column cache.
     pub keep_on_gpu: KeepOnGpu,
+    /// When the CPU's kernels go through the JIT.
     pub jit_mode: JitMode,
-    /// Only tests change these two.
+    /// The machine's GPUs. Only tests change it.
     pub registry: Arc<DeviceRegistry>,
+    /// The groups at which a partition flushes its table. Only tests change it.
     pub max_groups: usize,
 }
 
 impl Settings {
+    /// The settings that `options` and the environment ask for. It fails if a GPU that they need is absent.
     pub fn new(options: &Options) -> Result<Self> {
         let (devices, registry) = (options.devices()?, DeviceRegistry::shared());
         check_present(&devices, &registry)?;

@@ -1,4 +1,4 @@
-//! Shares each GPU's queues between the pipelines that use it at the same time.
+//! Admission control: shares each GPU's queues between the pipelines that use it at the same time.
 //!
 //! A GPU serves morsels in the order in which they come. So it is fair if no pipeline has more of
 //! them waiting than another.
@@ -13,7 +13,7 @@ use crate::lock;
 #[derive(Debug, Default)]
 pub struct AdmissionControl(Mutex<BTreeMap<DeviceId, BTreeMap<usize, usize>>>);
 
-/// One morsel's place on a GPU.
+/// The right to have one morsel in flight on a GPU, until this is dropped.
 #[derive(Debug)]
 pub struct Permit {
     admission: Arc<AdmissionControl>,
@@ -22,19 +22,19 @@ pub struct Permit {
 }
 
 impl AdmissionControl {
-    /// A place for `pipeline`, if it has less than its part of the `queues`. A partition that can do
-    /// nothing else `insists`, so that it never waits for another to be polled.
-    pub fn enter(
+    /// A permit for `pipeline`, if it has less than its part of the `queues`. A partition that can do nothing
+    /// else sets `must_run` and always gets one, so that it never waits for another to be polled.
+    pub fn try_acquire(
         self: &Arc<Self>,
         device: DeviceId,
         pipeline: usize,
         queues: usize,
-        insists: bool,
+        must_run: bool,
     ) -> Option<Permit> {
         let mut all = lock(&self.0);
         let pipelines = all.entry(device).or_default();
         let own = pipelines.get(&pipeline).copied().unwrap_or(0);
-        (insists || own < (queues / pipelines.len().max(1)).max(1)).then(|| {
+        (must_run || own < (queues / pipelines.len().max(1)).max(1)).then(|| {
             pipelines.insert(pipeline, own + 1);
             Permit {
                 admission: self.clone(),
@@ -70,7 +70,8 @@ mod tests {
     fn a_second_pipeline_gets_half_of_the_queues() {
         let (admission, gpu) = (Arc::<AdmissionControl>::default(), "cuda".parse().unwrap());
         let fill = |pipeline| {
-            std::iter::from_fn(|| admission.enter(gpu, pipeline, 8, false)).collect::<Vec<_>>()
+            std::iter::from_fn(|| admission.try_acquire(gpu, pipeline, 8, false))
+                .collect::<Vec<_>>()
         };
         let mut first = fill(1);
         let second = fill(2);
@@ -80,7 +81,7 @@ mod tests {
         );
         first.truncate(3);
         assert_eq!(fill(1).len(), 1);
-        assert!(admission.enter(gpu, 2, 8, true).is_some());
+        assert!(admission.try_acquire(gpu, 2, 8, true).is_some());
         drop(second);
         assert_eq!(fill(1).len(), 5);
     }

@@ -1,13 +1,4 @@
-//! Decides which devices run a pipeline, and opens them.
-//!
-//! | Module | Job |
-//! |---|---|
-//! | `policy` | The pure function from measurements to a choice of GPUs |
-//! | `registry` | This machine's GPUs and their profiles |
-//! | `statistics` | What earlier runs of a kernel have shown |
-//! | `admission` | Shares a GPU's queues between pipelines |
-//!
-//! `exec::scheduler` applies them to a running pipeline.
+//! The plain configuration that says where the operators of a statement run.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -22,14 +13,21 @@ use crate::registry::DeviceRegistry;
 pub struct Placement {
     /// Those that take morsels from the start. Under `auto`, GPUs may join them.
     pub devices: Vec<DeviceId>,
+    /// Whether the devices are chosen by measurement, and not named.
     pub is_auto: bool,
+    /// The machine's GPUs, which all statements share.
     pub registry: Arc<DeviceRegistry>,
+    /// Where warnings go.
     pub warn: WarningHandler,
     /// The GPUs whose failure has been told. All operators of a statement share it.
     pub warned: Arc<Mutex<BTreeSet<DeviceId>>>,
+    /// The limit on the host's memory, in bytes.
     pub memory: Option<usize>,
+    /// The limit on each GPU's memory, in bytes, if the user has set one.
     pub gpu_memory: Option<u64>,
+    /// When a table's columns enter the GPU column cache.
     pub keep_on_gpu: KeepOnGpu,
+    /// The CPU back end, with its JIT mode.
     pub cpu: Cpu,
     /// The groups at which a table is flushed.
     pub max_groups: usize,
@@ -65,7 +63,10 @@ impl Placement {
 /// When the columns of a table in memory stay on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeepOnGpu {
+    /// Each query uploads what it reads.
     Never,
+    /// From the second query that reads them.
     Reused,
+    /// From the first query that reads them.
     Always,
 }

@@ -1,5 +1,5 @@
-//! Which GPUs would shorten a job, and by how much. It reads no clock and no device, so it can be
-//! tested on any machine's figures. All times are in seconds.
+//! The cost model: which GPUs would shorten a job, and by how much. It reads no clock and no device, so it
+//! can be tested on any machine's figures. All times are in seconds.
 //!
 //! Two things bound the rate. The host's threads must do all that is outside the kernel, run the
 //! kernel on their own rows, and pack and unpack the GPUs' rows. And each GPU goes no faster than the
@@ -43,22 +43,28 @@ const MORSEL_SHARE: f64 = 0.5;
 /// The work ahead of a pipeline.
 #[derive(Clone, Copy, Debug)]
 pub struct RemainingWork {
+    /// The input rows that are left.
     pub rows: f64,
+    /// The host's threads that work on them.
     pub threads: f64,
-    /// One thread's time for a row, in the kernel and in all else that its partition waits for.
+    /// One thread's time for a row in the kernel.
     pub kernel: f64,
+    /// Its time for a row in all else that its partition waits for.
     pub other: f64,
+    /// The kernel's bytes and operations for a row.
     pub cost: Cost,
 }
 
 /// A GPU as it stands.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuState {
+    /// Its measured speeds.
     pub profile: Profile,
     /// The morsels that it takes at once.
     pub queues: f64,
-    /// The bytes of a row that need no upload, and the part of the rows of which that is true.
+    /// The bytes of a resident row that need no upload.
     pub kept_bytes: f64,
+    /// The part of the rows that are resident.
     pub kept_share: f64,
     /// The time until it can take its first morsel.
     pub setup: f64,
@@ -80,7 +86,8 @@ pub enum InputMode {
 /// What a row costs on one GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RowCost {
-    pub way: InputMode,
+    /// Which rows these costs are for.
+    pub mode: InputMode,
     /// A host thread's time to pack and unpack.
     feed: f64,
     /// The time in the link and in the kernel together, and in the slowest stage.
@@ -97,9 +104,10 @@ pub struct RowCost {
 /// A GPU's part in a [`DeviceChoice`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GpuShare {
-    /// Its place among the offers.
-    pub offer: usize,
-    pub terms: RowCost,
+    /// Its index among the candidates that [`choose`] was given.
+    pub candidate: usize,
+    /// What a row costs on it.
+    pub row_cost: RowCost,
     /// The part of the rows that it takes, once all have started.
     pub share: f64,
     /// Whether the CPU should leave it every row that it can take.
@@ -111,9 +119,11 @@ pub struct GpuShare {
 /// The GPUs to use beside the CPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceChoice {
+    /// One for each GPU that was chosen, the best first.
     pub parts: Vec<GpuShare>,
-    /// The time for the job, and for each row once all have started.
+    /// The time for the job.
     pub seconds: f64,
+    /// The time for each row once all have started.
     pub per_row: f64,
     /// The best GPU that was left out, and the time with it. There is none if
     /// [`is_worth_copying`] rules all out.
@@ -126,16 +136,16 @@ impl RemainingWork {
         self.rows * (self.kernel + self.other) / self.threads
     }
 
-    /// The time for each row with all of `terms` at work, and the share of each.
-    fn pace(&self, terms: &[RowCost]) -> (f64, Vec<f64>) {
-        let mut order: Vec<usize> = (0..terms.len()).collect();
-        order.sort_by(|&a, &b| terms[a].feed.total_cmp(&terms[b].feed));
-        let mut shares = vec![0.0; terms.len()];
+    /// The time for each row with all of `row_costs` at work, and the share of each.
+    fn pace(&self, row_costs: &[RowCost]) -> (f64, Vec<f64>) {
+        let mut order: Vec<usize> = (0..row_costs.len()).collect();
+        order.sort_by(|&a, &b| row_costs[a].feed.total_cmp(&row_costs[b].feed));
+        let mut shares = vec![0.0; row_costs.len()];
         // The host's time for each row, if the GPUs take all that they can at this pace.
         let mut host = |pace: f64| {
             let (mut left, mut time) = (1.0_f64, self.kernel + self.other);
-            for &index in order.iter().filter(|&&i| terms[i].feed < self.kernel) {
-                let gpu = &terms[index];
+            for &index in order.iter().filter(|&&i| row_costs[i].feed < self.kernel) {
+                let gpu = &row_costs[index];
                 shares[index] = left.min(gpu.max_share).min(pace / gpu.device);
                 left -= shares[index];
                 time -= shares[index] * (self.kernel - gpu.feed);
@@ -143,7 +153,7 @@ impl RemainingWork {
             time / self.threads
         };
         let (mut low, mut high) = (0.0, host(0.0));
-        for _ in 0..if terms.is_empty() { 0 } else { 20 } {
+        for _ in 0..if row_costs.is_empty() { 0 } else { 20 } {
             let middle = (low + high) / 2.0;
             *(if host(middle) > middle {
                 &mut low
@@ -155,14 +165,14 @@ impl RemainingWork {
         (high, shares)
     }
 
-    /// The time for the job, if each of `terms` joins when it starts.
-    fn seconds(&self, terms: &[RowCost]) -> f64 {
-        let mut terms = terms.to_vec();
-        terms.sort_by(|a, b| a.start.total_cmp(&b.start));
+    /// The time for the job, if each of `row_costs` joins when it starts.
+    fn seconds(&self, row_costs: &[RowCost]) -> f64 {
+        let mut row_costs = row_costs.to_vec();
+        row_costs.sort_by(|a, b| a.start.total_cmp(&b.start));
         let (mut now, mut rows) = (0.0, self.rows);
-        for started in 0..=terms.len() {
-            let pace = self.pace(&terms[..started]).0;
-            match terms.get(started) {
+        for started in 0..=row_costs.len() {
+            let pace = self.pace(&row_costs[..started]).0;
+            match row_costs.get(started) {
                 Some(next) if next.start < now + rows * pace => {
                     (now, rows) = (next.start, rows - (next.start - now) / pace);
                 }
@@ -180,9 +190,9 @@ pub fn is_worth_copying(cost: &Cost, copied_bytes: f64) -> bool {
 }
 
 impl GpuState {
-    fn terms(&self, job: &RemainingWork, way: InputMode) -> Option<RowCost> {
+    fn row_cost(&self, job: &RemainingWork, mode: InputMode) -> Option<RowCost> {
         let cost = &job.cost;
-        let (kept_share, max_share) = match way {
+        let (kept_share, max_share) = match mode {
             InputMode::Streamed => (self.kept_share, 1.0),
             InputMode::Resident => (1.0, self.kept_share),
         };
@@ -197,8 +207,8 @@ impl GpuState {
         let arithmetic = time(cost.f64, gpu.f64) + time(cost.simple, gpu.f32);
         let kernel = arithmetic.max(time(touched, gpu.memory));
         let latency = HANDOVER + WAITS_PER_MORSEL * gpu.launch;
-        let mut terms = RowCost {
-            way,
+        let mut row_cost = RowCost {
+            mode,
             feed: (up + down) / HOST_COPY,
             passage: upload + kernel + download,
             stage: upload.max(kernel).max(download).max(1e-15),
@@ -207,76 +217,87 @@ impl GpuState {
             start: 0.0,
             max_share,
         };
-        terms.device = self.slowdown[way as usize] * terms.in_crowd(self.queues) / self.queues;
+        row_cost.device =
+            self.slowdown[mode as usize] * row_cost.seconds_per_row(self.queues) / self.queues;
         // Each thread's first morsel must come back before the GPU has saved anything.
-        let first = BATCH_ROWS * terms.in_crowd(job.threads.min(self.queues));
-        terms.start = self.setup + latency + first;
-        let is_possible = terms.device.is_finite() && max_share > 0.0;
-        (is_possible && is_worth_copying(cost, up + down)).then_some(terms)
+        let first = BATCH_ROWS * row_cost.seconds_per_row(job.threads.min(self.queues));
+        row_cost.start = self.setup + latency + first;
+        let is_possible = row_cost.device.is_finite() && max_share > 0.0;
+        (is_possible && is_worth_copying(cost, up + down)).then_some(row_cost)
     }
 }
 
 impl RowCost {
-    fn in_crowd(&self, morsels: f64) -> f64 {
+    /// The time for each row of a morsel, with so many `morsels` in flight.
+    fn seconds_per_row(&self, morsels: f64) -> f64 {
         (self.feed + self.passage).max(morsels * self.stage)
     }
 
     /// By the profile alone, the time for a morsel of `rows` rows that is one of so many `morsels`.
     pub fn morsel_seconds(&self, rows: f64, morsels: f64) -> f64 {
-        self.latency + rows * self.in_crowd(morsels)
+        self.latency + rows * self.seconds_per_row(morsels)
     }
 }
 
 /// Adds GPUs to the CPU, the best first, for as long as each saves enough.
-pub fn choose(job: &RemainingWork, offers: &[GpuState]) -> DeviceChoice {
-    let ways = offers.iter().enumerate().flat_map(|(index, offer)| {
-        // What it keeps in full, it does not stream.
-        let ways = [InputMode::Resident, InputMode::Streamed].into_iter();
-        let ways = ways.take(if offer.kept_share < 1.0 { 2 } else { 1 });
-        ways.filter_map(move |way| Some((index, offer.terms(job, way)?)))
-    });
-    let mut open: Vec<(usize, RowCost)> = ways.collect();
-    let (mut chosen, mut terms, mut seconds) = (Vec::new(), Vec::new(), job.on_cpu());
+pub fn choose(job: &RemainingWork, candidates: &[GpuState]) -> DeviceChoice {
+    let modes = candidates
+        .iter()
+        .enumerate()
+        .flat_map(|(index, candidate)| {
+            // What it keeps in full, it does not stream.
+            let modes = [InputMode::Resident, InputMode::Streamed].into_iter();
+            let modes = modes.take(if candidate.kept_share < 1.0 { 2 } else { 1 });
+            modes.filter_map(move |mode| Some((index, candidate.row_cost(job, mode)?)))
+        });
+    let mut open: Vec<(usize, RowCost)> = modes.collect();
+    let (mut chosen, mut row_costs, mut seconds) = (Vec::new(), Vec::new(), job.on_cpu());
     let runner_up = loop {
-        let with = |&(offer, next): &(usize, RowCost)| {
-            (offer, next, job.seconds(&[&terms[..], &[next]].concat()))
+        let with = |&(candidate, next): &(usize, RowCost)| {
+            (
+                candidate,
+                next,
+                job.seconds(&[&row_costs[..], &[next]].concat()),
+            )
         };
-        let Some((offer, next, time)) = open.iter().map(with).min_by(|a, b| a.2.total_cmp(&b.2))
+        let Some((candidate, next, time)) =
+            open.iter().map(with).min_by(|a, b| a.2.total_cmp(&b.2))
         else {
             break None;
         };
-        let gain = match offers[offer].has_joined {
+        let gain = match candidates[candidate].has_joined {
             true => GAIN_TO_STAY,
             false => GAIN_TO_JOIN,
         };
         if time >= seconds * (1.0 - gain) {
-            break Some((offer, time));
+            break Some((candidate, time));
         }
-        open.retain(|&(other, _)| other != offer);
-        chosen.push(offer);
-        terms.push(next);
+        open.retain(|&(other, _)| other != candidate);
+        chosen.push(candidate);
+        row_costs.push(next);
         seconds = time;
     };
-    let (per_row, shares) = job.pace(&terms);
-    let parts = chosen.into_iter().zip(terms).zip(shares);
-    let parts = parts.map(|((offer, terms), share)| {
-        let alone = terms.start + job.rows * per_row;
+    let (per_row, shares) = job.pace(&row_costs);
+    let parts = chosen.into_iter().zip(row_costs).zip(shares);
+    let parts = parts.map(|((candidate, row_cost), share)| {
+        let alone = row_cost.start + job.rows * per_row;
         let is_sole = share >= SOLE_SHARE && alone < SOLE_TIME * job.on_cpu();
-        let queues = offers[offer].queues;
+        let queues = candidates[candidate].queues;
         // What the job would wait for at its end: a morsel's whole stay, unless all is the GPU's anyway.
-        let slowdown = terms.device * queues / terms.in_crowd(queues);
-        let stay = terms.in_crowd(queues.min(2.0 * job.threads));
+        let slowdown = row_cost.device * queues / row_cost.seconds_per_row(queues);
+        let stay = row_cost.seconds_per_row(queues.min(2.0 * job.threads));
         let exposed = if is_sole {
-            4.0 * (terms.feed + terms.passage - terms.stage)
+            4.0 * (row_cost.feed + row_cost.passage - row_cost.stage)
         } else {
             stay
         };
         GpuShare {
-            offer,
-            terms,
+            candidate,
+            row_cost,
             share,
             is_sole,
-            most_rows: (seconds * MORSEL_SHARE).max(terms.latency) / (slowdown * exposed.max(0.0)),
+            most_rows: (seconds * MORSEL_SHARE).max(row_cost.latency)
+                / (slowdown * exposed.max(0.0)),
         }
     });
     DeviceChoice {

@@ -19,14 +19,17 @@ mod device;
 mod registry;
 mod statistics;
 
-pub use admission::Permit;
+pub use admission::{AdmissionControl, Permit};
 pub use config::{KeepOnGpu, Placement, WarningHandler};
 pub use cost_model::{
-    DeviceChoice, GpuShare, GpuState, HOST_COPY, InputMode, RemainingWork, choose, is_worth_copying,
+    DeviceChoice, GpuShare, GpuState, HOST_COPY, InputMode, RemainingWork, RowCost, choose,
+    is_worth_copying,
 };
 pub use device::DeviceId;
 pub use registry::{DeviceRegistry, KnownGpu};
-pub use statistics::{Calibration, GpuStatistics, Rates, Readiness, RuntimeStatistics};
+pub use statistics::{
+    Calibration, GpuStatistics, Rates, Readiness, RuntimeStatistics, VectorStatistics,
+};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -45,18 +45,21 @@ const FIRST_USE: f64 = 2.0;
 /// With less room than this, copies are too short to show a card's speed to later processes.
 const FAIR_ROOM_BYTES: u64 = 1 << 30;
 
-/// The kernels whose notes are kept. Past this, all are forgotten.
+/// The kernels whose runtime statistics are kept. Past this, all are forgotten.
 const MAX_KERNELS: usize = 1024;
 
 /// A GPU that `auto` may use.
 #[derive(Clone, Debug)]
 pub struct KnownGpu {
+    /// Its API and index. For the [`unknown`](Self::unknown) GPU, this is the CPU.
     pub name: DeviceId,
     /// Its maker, model and driver, on one line.
     pub kind: String,
+    /// All of its memory, whether free or not.
     pub memory_bytes: u64,
     /// Absent until it has been measured.
     pub profile: Option<Profile>,
+    /// Whether this process has opened it for `auto`.
     pub is_open: bool,
     /// When it last failed, and how.
     failure: Option<(Instant, String)>,
@@ -79,8 +82,8 @@ impl KnownGpu {
         }
     }
 
-    /// Its profile. Until there is one it is hoped to be the fastest known, so that it is measured
-    /// when some GPU could help.
+    /// Its profile. Until there is one it is assumed to be the fastest known, so that it is measured when
+    /// some GPU could help.
     pub fn profile_or_best(&self) -> Profile {
         self.profile.unwrap_or_else(|| {
             let mut best = Profile::PUBLISHED[0].1;
@@ -89,26 +92,30 @@ impl KnownGpu {
         })
     }
 
+    /// Why it failed, for as long as that keeps it out.
     pub fn failure(&self) -> Option<&str> {
         let (since, why) = self.failure.as_ref()?;
         (since.elapsed() < COOL_DOWN).then_some(why)
     }
 }
 
+/// Lists, opens and measures a machine's GPUs, and holds the runtime statistics of each kernel.
 #[derive(Debug, Default)]
 pub struct DeviceRegistry {
-    store: DiskCache,
+    disk_cache: DiskCache,
     /// The devices that a test has put in the place of the machine's.
     given: BTreeMap<DeviceId, Arc<dyn Accelerator>>,
     may_have_gpus: OnceLock<bool>,
     /// The seconds that this process took to ask each driver for its devices, once it has.
     listing: OnceLock<BTreeMap<Api, f64>>,
     is_listing: AtomicBool,
-    cards: OnceLock<Mutex<Option<Arc<Vec<KnownGpu>>>>>,
+    known_gpus: OnceLock<Mutex<Option<Arc<Vec<KnownGpu>>>>>,
     /// Held while a card is measured, so that no other measurement disturbs it.
     measuring: Mutex<()>,
     statistics: Mutex<HashMap<u64, Arc<Mutex<RuntimeStatistics>>>>,
+    /// Shares the GPUs' queues between all pipelines.
     pub admission: Arc<AdmissionControl>,
+    /// The runtime statistics of all work on vectors.
     pub vectors: Mutex<VectorStatistics>,
 }
 
@@ -117,7 +124,7 @@ impl DeviceRegistry {
     pub fn shared() -> Arc<Self> {
         static SHARED: LazyLock<Arc<DeviceRegistry>> = LazyLock::new(|| {
             Arc::new(DeviceRegistry {
-                store: DiskCache::usual(),
+                disk_cache: DiskCache::usual(),
                 ..DeviceRegistry::default()
             })
         });
@@ -126,9 +133,9 @@ impl DeviceRegistry {
 
     /// A machine with these GPUs, already measured.
     #[cfg(debug_assertions)]
-    pub fn of(gpus: &[(Arc<dyn Accelerator>, Profile)], store: DiskCache) -> Arc<Self> {
+    pub fn of(gpus: &[(Arc<dyn Accelerator>, Profile)], disk_cache: DiskCache) -> Arc<Self> {
         let name = |index| DeviceId(Some((Api::OpenCl, index)));
-        let cards = gpus
+        let known_gpus = gpus
             .iter()
             .enumerate()
             .map(|(index, (gpu, profile))| KnownGpu {
@@ -136,14 +143,14 @@ impl DeviceRegistry {
                 ..KnownGpu::new(name(index), kind(gpu.info()), gpu.info().memory_bytes)
             });
         Arc::new(Self {
-            store,
+            disk_cache,
             given: (0..)
                 .map(name)
                 .zip(gpus.iter().map(|gpu| gpu.0.clone()))
                 .collect(),
             may_have_gpus: true.into(),
             listing: BTreeMap::new().into(),
-            cards: Mutex::new(Some(Arc::new(cards.collect()))).into(),
+            known_gpus: Mutex::new(Some(Arc::new(known_gpus.collect()))).into(),
             ..Self::default()
         })
     }
@@ -164,12 +171,12 @@ impl DeviceRegistry {
     }
 
     /// The GPUs, if this process or a recent one has listed them. It loads no driver.
-    pub fn cards(&self) -> Option<Arc<Vec<KnownGpu>>> {
+    pub fn known_gpus(&self) -> Option<Arc<Vec<KnownGpu>>> {
         lock(self.slot()).clone()
     }
 
     fn slot(&self) -> &Mutex<Option<Arc<Vec<KnownGpu>>>> {
-        self.cards.get_or_init(|| {
+        self.known_gpus.get_or_init(|| {
             let card = |line: &str| {
                 let [name, memory_bytes, kind] = line.splitn(3, '\t').collect::<Vec<_>>()[..]
                 else {
@@ -183,10 +190,10 @@ impl DeviceRegistry {
                 Some(self.with_profile(card))
             };
             // The drivers are asked again before a GPU is used, so only an empty list must be fresh.
-            let recall = |max_age| self.recall(&["gpus", &list_key()], max_age);
-            let text = recall(PROFILE_AGE)
+            let read_cached = |max_age| self.read_cached(&["gpus", &list_key()], max_age);
+            let text = read_cached(PROFILE_AGE)
                 .filter(|text| !text.is_empty())
-                .or_else(|| recall(LIST_AGE));
+                .or_else(|| read_cached(LIST_AGE));
             Mutex::new(
                 text.and_then(|text| text.lines().map(card).collect::<Option<_>>().map(Arc::new)),
             )
@@ -195,7 +202,7 @@ impl DeviceRegistry {
 
     fn with_profile(&self, mut card: KnownGpu) -> KnownGpu {
         let measured = || {
-            self.recall(&["profile", &card.kind], PROFILE_AGE)?
+            self.read_cached(&["profile", &card.kind], PROFILE_AGE)?
                 .parse()
                 .ok()
         };
@@ -211,6 +218,7 @@ impl DeviceRegistry {
         (self.with_profile(KnownGpu::new(DeviceId::CPU, kind(info), 0))).profile
     }
 
+    /// Whether this process has asked the drivers for their GPUs.
     pub fn has_listed(&self) -> bool {
         self.listing.get().is_some()
     }
@@ -222,12 +230,12 @@ impl DeviceRegistry {
 
     /// Asks the drivers for their GPUs, once.
     pub fn list(&self) -> Result<(), DeviceError> {
-        let pose = manylane_gpu::test_profile();
-        let is_posed = matches!(pose, Ok(Some(_)));
+        let test_profile = manylane_gpu::test_profile();
+        let has_test_profile = matches!(test_profile, Ok(Some(_)));
         self.listing.get_or_init(|| {
-            let (mut cards, mut seconds) = (Vec::<KnownGpu>::new(), BTreeMap::new());
+            let (mut known_gpus, mut seconds) = (Vec::<KnownGpu>::new(), BTreeMap::new());
             for api in Api::ALL {
-                let (started, has_cuda) = (Instant::now(), !cards.is_empty());
+                let (started, has_cuda) = (Instant::now(), !known_gpus.is_empty());
                 let mut devices = manylane_gpu::list(api).unwrap_or_default();
                 if api == Api::Cuda && !devices.is_empty() && manylane_gpu::nvrtc_status().is_err()
                 {
@@ -237,9 +245,9 @@ impl DeviceRegistry {
                 for (index, info) in devices.iter().enumerate() {
                     // OpenCL lists NVIDIA's cards a second time.
                     let is_twin = has_cuda && info.vendor.contains("NVIDIA");
-                    if !is_twin && info.is_software == is_posed {
+                    if !is_twin && info.is_software == has_test_profile {
                         let name = DeviceId(Some((api, index)));
-                        cards.push(self.with_profile(KnownGpu::new(
+                        known_gpus.push(self.with_profile(KnownGpu::new(
                             name,
                             kind(info),
                             info.memory_bytes,
@@ -249,16 +257,16 @@ impl DeviceRegistry {
             }
             let line =
                 |card: &KnownGpu| format!("{}\t{}\t{}", card.name, card.memory_bytes, card.kind);
-            if pose.is_ok() {
-                self.remember(
+            if test_profile.is_ok() {
+                self.write_cached(
                     &["gpus", &list_key()],
-                    &Vec::from_iter(cards.iter().map(line)).join("\n"),
+                    &Vec::from_iter(known_gpus.iter().map(line)).join("\n"),
                 );
             }
-            *lock(self.slot()) = Some(Arc::new(cards));
+            *lock(self.slot()) = Some(Arc::new(known_gpus));
             seconds
         });
-        pose.map(drop)
+        test_profile.map(drop)
     }
 
     /// Opens a GPU for `auto`, and measures it unless its kind has been.
@@ -269,8 +277,8 @@ impl DeviceRegistry {
     ) -> Result<Arc<dyn Accelerator>, DeviceError> {
         let gpu = self.open(name)?;
         let _measuring = lock(&self.measuring);
-        let cards = self.cards().unwrap_or_default();
-        if cards
+        let known_gpus = self.known_gpus().unwrap_or_default();
+        if known_gpus
             .iter()
             .any(|card| card.name == name && card.profile.is_none())
         {
@@ -289,7 +297,7 @@ impl DeviceRegistry {
         profile.open += listing.unwrap_or(&0.0);
         let kind = kind(gpu.info());
         if limit_bytes >= FAIR_ROOM_BYTES.min(gpu.info().memory_bytes / 8) {
-            self.remember(&["profile", &kind], &profile.to_text());
+            self.write_cached(&["profile", &kind], &profile.to_text());
         }
         self.change(|card| {
             if card.kind == kind {
@@ -312,12 +320,12 @@ impl DeviceRegistry {
     }
 
     fn change(&self, change: impl FnMut(&mut KnownGpu)) {
-        if let Some(cards) = &mut *lock(self.slot()) {
-            Arc::make_mut(cards).iter_mut().for_each(change);
+        if let Some(known_gpus) = &mut *lock(self.slot()) {
+            Arc::make_mut(known_gpus).iter_mut().for_each(change);
         }
     }
 
-    /// The notes on the kernel that `key` stands for.
+    /// The runtime statistics of the kernel that `key` stands for.
     pub fn statistics(&self, key: u64) -> Arc<Mutex<RuntimeStatistics>> {
         let mut all = lock(&self.statistics);
         if all.len() >= MAX_KERNELS && !all.contains_key(&key) {
@@ -326,9 +334,9 @@ impl DeviceRegistry {
         all.entry(key).or_default().clone()
     }
 
-    /// A record of the kernel `key` on `card`, with what recent processes have learnt.
-    pub fn load_record(&self, key: u64, card: &KnownGpu) -> GpuStatistics {
-        let text = self.recall(&["lessons", &calibration_key(key, card)], CALIBRATION_AGE);
+    /// New statistics of the kernel `key` on `card`, with the calibrations that recent processes have saved.
+    pub fn load_statistics(&self, key: u64, card: &KnownGpu) -> GpuStatistics {
+        let text = self.read_cached(&["lessons", &calibration_key(key, card)], CALIBRATION_AGE);
         let numbers = text.iter().flat_map(|text| text.split(' '));
         let numbers: Vec<f64> = numbers.filter_map(|number| number.parse().ok()).collect();
         let calibrations = match numbers.as_chunks() {
@@ -342,28 +350,29 @@ impl DeviceRegistry {
         }
     }
 
-    pub fn save_record(&self, key: u64, card: &KnownGpu, record: &mut GpuStatistics) {
-        let mut pairs = record.calibrations.iter().zip(&record.saved);
-        if pairs.any(|(new, old)| new.is_news_after(old)) {
-            record.saved = record.calibrations;
-            let numbers = record
+    /// Writes the calibrations to the disk cache, if they have changed enough since they were last saved.
+    pub fn save_statistics(&self, key: u64, card: &KnownGpu, statistics: &mut GpuStatistics) {
+        let mut pairs = statistics.calibrations.iter().zip(&statistics.saved);
+        if pairs.any(|(new, old)| new.differs_much_from(old)) {
+            statistics.saved = statistics.calibrations;
+            let numbers = statistics
                 .calibrations
                 .into_iter()
                 .flat_map(Calibration::to_numbers);
-            self.remember(
+            self.write_cached(
                 &["lessons", &calibration_key(key, card)],
                 &Vec::from_iter(numbers.map(|number| number.to_string())).join(" "),
             );
         }
     }
 
-    fn remember(&self, key: &[&str], text: &str) {
+    fn write_cached(&self, key: &[&str], text: &str) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        (self.store).put(key, format!("{}\n{text}", now.as_secs()).as_bytes());
+        (self.disk_cache).put(key, format!("{}\n{text}", now.as_secs()).as_bytes());
     }
 
-    fn recall(&self, key: &[&str], max_age: Duration) -> Option<String> {
-        let entry = String::from_utf8(self.store.get(key)?).ok()?;
+    fn read_cached(&self, key: &[&str], max_age: Duration) -> Option<String> {
+        let entry = String::from_utf8(self.disk_cache.get(key)?).ok()?;
         let (when, text) = entry.split_once('\n')?;
         let when = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(when.parse().ok()?))?;
         (when.elapsed().ok()? < max_age).then(|| text.to_owned())

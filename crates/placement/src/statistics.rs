@@ -20,14 +20,17 @@ const MIN_SPEED_UP: f64 = 1.03;
 /// The weight that earlier morsels keep with each new one.
 const DECAY: f64 = 0.9;
 
+/// The measurements of one kernel, on the CPU and on each GPU.
 #[derive(Debug, Default)]
 pub struct RuntimeStatistics {
+    /// The CPU's speed alone, once it has been timed.
     pub rates: Option<Rates>,
     /// The variant of the kernel that GPUs are compiled for, in the caller's own terms.
     shape: Option<Arc<dyn Any + Send + Sync>>,
     /// The seconds that would have been saved so far, had GPUs been ready and had they kept the
     /// table. Once that is as much as getting them there costs, it is done.
     pub regret: f64,
+    /// For each GPU that has been considered.
     pub gpus: BTreeMap<DeviceId, GpuStatistics>,
     /// Since the last verdict: the threads' time with GPUs, and what those rows would have taken without.
     spent: f64,
@@ -35,31 +38,39 @@ pub struct RuntimeStatistics {
     verdicts: i32,
 }
 
-/// One thread's seconds for a row on the CPU alone, in the kernel and outside it.
+/// One thread's seconds for a row on the CPU alone.
 #[derive(Clone, Copy, Debug)]
 pub struct Rates {
+    /// In the kernel.
     pub kernel: f64,
+    /// In all else that its partition waits for.
     pub other: f64,
 }
 
 /// The kernel on one GPU.
 #[derive(Debug, Default)]
 pub struct GpuStatistics {
-    pub stage: Readiness,
+    /// How far its warm-up has come.
+    pub readiness: Readiness,
+    /// Whether a table's columns are being uploaded in the background.
     pub is_caching: bool,
     /// When it declined the kernel, and why.
     pub refusal: Option<(Instant, String)>,
-    /// For each [`Way`](super::policy::Way).
+    /// For each [`InputMode`](crate::InputMode).
     pub calibrations: [Calibration; 2],
-    /// The lessons as they are on disk.
+    /// The calibrations as they are on disk.
     pub saved: [Calibration; 2],
 }
 
+/// How far the warm-up of a GPU for a kernel has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Readiness {
+    /// It has not started, or has failed.
     #[default]
     Cold,
+    /// The GPU is being opened and compiled for, in the background.
     Preparing,
+    /// The GPU can take a morsel at once.
     Ready,
 }
 
@@ -106,12 +117,14 @@ impl RuntimeStatistics {
 /// How far the GPUs are from working on vectors. All such work has the same programs.
 #[derive(Debug, Default)]
 pub struct VectorStatistics {
-    pub stages: BTreeMap<DeviceId, Readiness>,
+    /// For each GPU whose warm-up has started.
+    pub readiness: BTreeMap<DeviceId, Readiness>,
     /// The seconds that ready GPUs would have saved so far.
-    pub missed: f64,
+    pub regret: f64,
 }
 
 impl GpuStatistics {
+    /// Why it declined the kernel, for as long as that keeps it out.
     pub fn refusal(&self) -> Option<&str> {
         let (since, why) = self.refusal.as_ref()?;
         (since.elapsed() < COOL_DOWN).then_some(why)
@@ -124,11 +137,13 @@ fn now() -> f64 {
 }
 
 impl Calibration {
+    /// Adds the seconds of one morsel to the moving averages.
     pub fn observe(&mut self, observed: f64, predicted: f64) {
         self.observed = DECAY * self.observed + observed;
         self.predicted = DECAY * self.predicted + predicted;
     }
 
+    /// Leaves the GPU out for a while, as it gave only this `speed_up`.
     pub fn drop_at(&mut self, speed_up: f64) {
         self.dropped = Some((speed_up, now()));
     }
@@ -145,7 +160,7 @@ impl Calibration {
     }
 
     /// Whether it says enough more than `old` to be worth a write.
-    pub(crate) fn is_news_after(&self, old: &Self) -> bool {
+    pub(crate) fn differs_much_from(&self, old: &Self) -> bool {
         let [new_factor, old_factor] =
             [self, old].map(|calibration| calibration.slowdown().unwrap_or(1.0));
         self.dropped != old.dropped || (new_factor / old_factor).ln().abs() > 0.4

@@ -1,7 +1,7 @@
 //! When a partition hands its groups on, and the strings that they have as keys until then.
 //!
-//! A table is flushed when it is large or the memory pool refuses it more. If its rows hardly merge,
-//! it is flushed after every morsel from then on, which keeps it in cache.
+//! A table is flushed at eight million groups, or when the memory pool refuses it more. If its rows hardly
+//! merge, it is flushed after every morsel from then on, which keeps it in cache.
 
 use std::collections::HashMap;
 use std::sync::Arc;

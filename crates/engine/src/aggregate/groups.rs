@@ -38,7 +38,7 @@ pub(crate) fn batches(
     let batches = chunks.map(|words| {
         let rows: Vec<&[u64]> = words.chunks_exact(groups.stride).collect();
         let members = members.next().unwrap_or_default();
-        let columns = layout.cells.iter().zip(schema.fields());
+        let columns = layout.columns.iter().zip(schema.fields());
         let columns = columns.map(|(cell, field)| match &cell.coding {
             Coding::List(item) => reader.list(item, field.data_type(), members),
             _ => reader.column(cell, field.data_type(), &rows),
@@ -52,20 +52,22 @@ pub(crate) fn batches(
 fn unite<'a>(layout: &GroupLayout, groups: &'a Groups) -> (Groups, Vec<Vec<&'a [u64]>>) {
     let (stride, state) = (groups.stride, layout.position(GroupWord::State(0)));
     let (mut words, mut members) = (Vec::new(), Vec::<Vec<_>>::new());
-    let mut places = HashMap::new();
+    let mut positions = HashMap::new();
     for group in groups.iter() {
-        let place = *places.entry(&group[..layout.keys]).or_insert(members.len());
-        if place == members.len() {
+        let position = *positions
+            .entry(&group[..layout.keys])
+            .or_insert(members.len());
+        if position == members.len() {
             words.extend_from_slice(group);
             members.push(Vec::new());
         } else {
             merge_state(
                 &layout.folds,
-                &mut words[place * stride + state..],
+                &mut words[position * stride + state..],
                 &group[state..],
             );
         }
-        members[place].push(group);
+        members[position].push(group);
     }
     (Groups { stride, words }, members)
 }

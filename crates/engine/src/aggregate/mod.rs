@@ -1,6 +1,15 @@
 //! Turns what a kernel has grouped or reduced into DataFusion's partial state.
 //!
 //! DataFusion's final stage merges those states, so any mix of devices can share a query.
+//!
+//! For the same reason a table may be flushed at any time and never loses a row, and its key may be finer
+//! than the query's. That is how `DISTINCT` works: its argument joins the key.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `totals` | The state of an aggregate without groups |
+//! | `groups` | Turns a table of groups into batches |
+//! | `flush` | When a table is flushed, and the strings among its keys |
 
 pub(crate) mod flush;
 pub(crate) mod groups;

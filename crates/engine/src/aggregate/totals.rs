@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use manylane_common::batch::record_batch;
 use manylane_kernel::{Reduction, Scalar};
-use manylane_lower::Total;
+use manylane_lower::TotalColumn;
 
 use crate::batch::arrays::word_array;
 
@@ -15,9 +15,14 @@ use crate::batch::arrays::word_array;
 pub(crate) struct Totals(Vec<Option<Scalar>>);
 
 impl Totals {
-    pub(crate) fn add(&mut self, totals: &[Total], reductions: &[Reduction], results: &[Scalar]) {
+    pub(crate) fn add(
+        &mut self,
+        totals: &[TotalColumn],
+        reductions: &[Reduction],
+        results: &[Scalar],
+    ) {
         self.0.resize(totals.len(), None);
-        for (&Total { value, rows }, total) in totals.iter().zip(&mut self.0) {
+        for (&TotalColumn { value, rows }, total) in totals.iter().zip(&mut self.0) {
             if rows.is_none_or(|rows| results[rows].bits() > 0) {
                 let (op, next) = (reductions[value].op, results[value]);
                 *total = Some(total.map_or(next, |total| op.merge(total, next)));

@@ -1,4 +1,5 @@
-//! Passes batches between manylane's operators with their columns in [compact forms](crate::encoding).
+//! Passes batches between manylane's operators with their columns in [compact
+//! forms](manylane_common::encoding).
 
 use std::sync::Arc;
 

@@ -1,4 +1,8 @@
 //! Computes a kernel's sources from the host's columns, and cuts them into the parts that it reads.
+//!
+//! A kernel never sees a string. It gets a code for a key, or the result of an expression that the host has
+//! computed: once for each value of a dictionary, and once for all of a build side. The host also observes
+//! each morsel's NULLs and the bits that its decimals need, which decide the variant of the kernel.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -55,7 +59,7 @@ impl SourceEvaluator {
         if let [array] = &arrays[..]
             && let Some(values) = array.as_any_dictionary_opt().map(|d| d.values())
             && let known = self.results.entry(source.clone()).or_default()
-            && known.pays(values, rows)
+            && known.is_worthwhile(values, rows)
         {
             // A value that fails may be one that no row has.
             let each_value = || {
@@ -122,7 +126,7 @@ pub(crate) fn pack(truths: &[bool]) -> BooleanBuffer {
     BooleanBuffer::new(Buffer::from_vec(bytes), 0, truths.len())
 }
 
-pub(crate) fn facts(array: &ArrayRef) -> ObservedProperties {
+pub(crate) fn observed_properties(array: &ArrayRef) -> ObservedProperties {
     let vectors = element_of(array.data_type()).and_then(|_| VectorColumn::new(array).ok());
     let mut lens = vectors
         .iter()

@@ -1,4 +1,7 @@
 //! Normalises values: gives each a word, its *rank*, that compares as it does.
+//!
+//! A *normalised key* adds the direction and the position of NULLs to that, so that a device only ever
+//! compares words. A string's rank is its index among the sorted distinct values.
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringViewArray, make_comparator};
 use datafusion::arrow::compute::{SortOptions, sort_to_indices};
@@ -146,7 +149,7 @@ pub(crate) fn fill_nulls(column: &dyn Array, words: &mut [u64], word: u64) {
 }
 
 /// Each row's *place* in the order of `options`, NULL included, if the type has fixed ranks. Different values
-/// have different places, apart from the last few, which share the [`crowded_place`].
+/// have different places, apart from the last few, which share the [`saturated_place`].
 pub(crate) fn places(column: &dyn Array, options: SortOptions) -> Option<Vec<u64>> {
     let flip = if options.descending { u64::MAX } else { 0 };
     let mut places = fixed_ranks(column, |rank| (rank.min(u64::MAX - 2) + 1) ^ flip)?;
@@ -158,7 +161,7 @@ pub(crate) fn places(column: &dyn Array, options: SortOptions) -> Option<Vec<u64
     Some(places)
 }
 
-pub(crate) fn crowded_place(options: SortOptions) -> u64 {
+pub(crate) fn saturated_place(options: SortOptions) -> u64 {
     if options.descending { 1 } else { u64::MAX - 1 }
 }
 

@@ -1,4 +1,4 @@
-//! The columns of a table in memory that stay on a GPU.
+//! The GPU column cache: the columns of a table in memory that stay on a GPU.
 //!
 //! A copy is of one [`ColumnPart`] of one column of a [`Segment`], whichever kernel reads it. So it holds
 //! nothing that depends on a query: a string's code is one more than its key into the table's
@@ -107,13 +107,13 @@ impl<'a> ColumnCache<'a> {
             rows: *rows,
             columns: vec![held.column()],
         });
-        let keep = CacheRequest {
+        let request = CacheRequest {
             column: &Morsel::new(0, chunks.collect()),
             ty: part.ty(),
             limit_bytes: self.limit_bytes,
             since: self.since,
         };
-        self.gpu.cache_column(&cache_entry, &keep, stats)
+        self.gpu.cache_column(&cache_entry, &request, stats)
     }
 }
 

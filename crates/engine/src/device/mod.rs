@@ -1,23 +1,11 @@
 //! Gives operators their devices, and the columns that those keep.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `pool` | Leases devices to sorts, windows and work on vectors |
+//! | `column_cache` | Finds and makes a GPU's copies of a table's columns |
+//! | `background` | Runs the work that no row waits for |
 
 pub(crate) mod background;
 pub(crate) mod column_cache;
 pub(crate) mod pool;
-
-use datafusion::common::DataFusionError;
-use manylane_kernel::DeviceError;
-use manylane_placement::Placement;
-
-pub fn device_error(error: DeviceError) -> DataFusionError {
-    DataFusionError::External(Box::new(error))
-}
-
-/// The error that ends a query when no other device takes over.
-pub(crate) fn fatal(placement: &Placement, error: DeviceError) -> DataFusionError {
-    device_error(match error {
-        DeviceError::Declined(why) if !placement.has_cpu() => DeviceError::Declined(format!(
-            "{why}; with `cpu` in the list of devices, the CPU would take over"
-        )),
-        error => error,
-    })
-}

@@ -23,23 +23,23 @@ use manylane_kernel::{DeviceError, Resident, RunStats};
 use manylane_placement::{DeviceId, Placement};
 
 use super::column_cache::{ColumnCache, SegmentRows};
-use super::fatal;
 use crate::batch::arrays::array;
+use crate::error::fatal;
 use crate::metrics::{DeviceMetrics, Usage};
 
 #[derive(Clone)]
-pub(crate) struct DevicePool(Arc<PoolState>);
+pub(crate) struct DevicePool(Arc<DevicePoolState>);
 
-struct PoolState {
+struct DevicePoolState {
     placement: Placement,
     device_metrics: Arc<DeviceMetrics>,
     usage: Arc<Mutex<Usage>>,
-    turn: AtomicUsize,
+    next_device: AtomicUsize,
     started: Instant,
     compute_time: Time,
 }
 
-impl PoolState {
+impl DevicePoolState {
     /// Lets the CPU take over from `device`, if the placement has it.
     fn survive(&self, device: DeviceId, error: DeviceError) -> Result<()> {
         if !self.placement.has_cpu() {
@@ -60,11 +60,11 @@ impl DevicePool {
         device_metrics: &Arc<DeviceMetrics>,
         compute_time: &Time,
     ) -> Self {
-        Self(Arc::new(PoolState {
+        Self(Arc::new(DevicePoolState {
             placement: placement.clone(),
             device_metrics: device_metrics.clone(),
             usage: device_metrics.add_worker(),
-            turn: AtomicUsize::new(0),
+            next_device: AtomicUsize::new(0),
             started: Instant::now(),
             compute_time: compute_time.clone(),
         }))
@@ -74,7 +74,7 @@ impl DevicePool {
         self.0.placement.devices != [DeviceId::CPU]
     }
 
-    /// Tools that count with these, and have only the CPU.
+    /// A pool that shares these metrics, and has only the CPU.
     pub(crate) fn on_cpu(&self) -> Self {
         let placement = Placement {
             devices: vec![DeviceId::CPU],
@@ -103,8 +103,8 @@ impl DevicePool {
         self,
         work: impl FnOnce(&mut DeviceLease) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (devices, turn) = (&self.0.placement.devices, &self.0.turn);
-        let device = devices[turn.fetch_add(1, Ordering::Relaxed) % devices.len()];
+        let (devices, next_device) = (&self.0.placement.devices, &self.0.next_device);
+        let device = devices[next_device.fetch_add(1, Ordering::Relaxed) % devices.len()];
         self.run_on(device, work).await
     }
 

@@ -23,7 +23,7 @@ use manylane_placement::Placement;
 
 use crate::pipeline::FusedExec;
 use crate::settings::Settings;
-use reasons::reasons;
+use reasons::unfused_reasons;
 
 /// Wraps the context's own planner.
 #[derive(Debug)]
@@ -74,10 +74,10 @@ struct ExplainNotesExec {
 }
 
 impl ExplainNotesExec {
-    fn statistics(&self) -> Result<RecordBatch> {
+    fn notes(&self) -> Result<RecordBatch> {
         let (mut unfused, mut rows) = (Vec::new(), Vec::new());
         self.subject.apply(|node| {
-            unfused.extend(reasons(node, &self.placement));
+            unfused.extend(unfused_reasons(node, &self.placement));
             if let Some(fused) = node.downcast_ref::<FusedExec>().filter(|_| self.verbose) {
                 rows.extend(kernel_rows(fused)?);
             }
@@ -164,10 +164,9 @@ impl ExecutionPlan for ExplainNotesExec {
     ) -> Result<SendableRecordBatchStream> {
         // The notes wait for the input, so that EXPLAIN ANALYZE shows the kernels that ran.
         let this = self.clone();
-        let statistics = stream::once(async move { this.statistics() });
-        let statistics =
-            statistics.try_filter(|statistics| std::future::ready(statistics.num_rows() > 0));
-        let rows = self.input.execute(partition, context)?.chain(statistics);
+        let notes = stream::once(async move { this.notes() });
+        let notes = notes.try_filter(|notes| std::future::ready(notes.num_rows() > 0));
+        let rows = self.input.execute(partition, context)?.chain(notes);
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), rows)))
     }
 }

@@ -51,7 +51,7 @@ pub fn is_unfused(node: &Plan) -> bool {
 }
 
 /// The `not fused:` lines for `node`.
-pub fn reasons(node: &Plan, placement: &Placement) -> Vec<String> {
+pub fn unfused_reasons(node: &Plan, placement: &Placement) -> Vec<String> {
     if let Some(vectors) = node.downcast_ref::<VectorProjectionExec>() {
         let line = |expr| {
             format!(

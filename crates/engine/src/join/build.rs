@@ -26,7 +26,7 @@ use manylane_lower::{ColumnPart, JoinKeys, KernelInput, ObservedProperties, Sour
 
 use super::key_range::KeyRangeFilter;
 use crate::batch::arrays::stored_type;
-use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, facts};
+use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, observed_properties};
 use crate::plan::build_input;
 
 /// The first rows of a column tell whether its strings repeat enough to be worth comparing.
@@ -178,13 +178,13 @@ impl BuildSide {
             Some(index) => self.columns[index].clone(),
             // A piece at a time, since an expression's inner strings may be long.
             None => {
-                let (len, mut meter) = (self.columns[0].len(), MemoryCounter::default());
+                let (len, mut counter) = (self.columns[0].len(), MemoryCounter::default());
                 let pieces = (0..len.max(1)).step_by(PIECE_ROWS).map(|start| {
                     let rows = PIECE_ROWS.min(len - start);
                     let column = |index: usize| Ok(self.columns[index].slice(start, rows));
                     let piece = sources.get(source, rows, column)?;
                     self.reservation
-                        .try_grow(meter.add(std::slice::from_ref(&piece)))?;
+                        .try_grow(counter.add(std::slice::from_ref(&piece)))?;
                     decode(
                         &piece,
                         if is_text(&source.ty) {
@@ -198,9 +198,9 @@ impl BuildSide {
                 concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?
             }
         };
-        let facts = facts(&array);
-        arrays.insert(source.clone(), (array.clone(), facts));
-        Ok((array, facts))
+        let observed = observed_properties(&array);
+        arrays.insert(source.clone(), (array.clone(), observed));
+        Ok((array, observed))
     }
 
     /// The table of `input`, which is one of this side's. `all` are the pipeline's build sides.

@@ -8,7 +8,6 @@ use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
 use datafusion::logical_expr::{Accumulator, Operator};
 use datafusion::physical_expr::conjunction;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column, DynamicFilterPhysicalExpr, lit};
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::HashJoinExec;
 use manylane_common::{ExprRef, Plan};
 use manylane_lower::passthrough;
@@ -25,7 +24,7 @@ impl KeyRangeFilter {
     /// The filter of the join that follows `before`, if it may drop the input's rows early.
     pub(crate) fn new(join: &HashJoinExec, before: &[Plan], input: &Plan) -> Option<Self> {
         let keys = droppable_keys(join, before, input).into_iter();
-        let keys = keys.map(|(place, column)| (place, Arc::new(column) as ExprRef));
+        let keys = keys.map(|(position, column)| (position, Arc::new(column) as ExprRef));
         let keys: Vec<_> = keys.collect();
         let columns = keys.iter().map(|(_, column)| column.clone()).collect();
         let filter = Arc::new(DynamicFilterPhysicalExpr::new(columns, lit(true)));
@@ -35,8 +34,8 @@ impl KeyRangeFilter {
     /// Gives the filter the ranges of `built`, the build side's keys.
     pub(super) fn publish(&self, built: &[ArrayRef]) -> Result<()> {
         let mut tests = Vec::new();
-        for (place, column) in &self.keys {
-            let (key, ty) = (&built[*place..=*place], built[*place].data_type());
+        for (position, column) in &self.keys {
+            let (key, ty) = (&built[*position..=*position], built[*position].data_type());
             let bounds: [(Box<dyn Accumulator>, _); 2] = [
                 (Box::new(MinAccumulator::try_new(ty)?), Operator::GtEq),
                 (Box::new(MaxAccumulator::try_new(ty)?), Operator::LtEq),
@@ -75,7 +74,7 @@ pub(crate) fn droppable_keys(
         .on()
         .iter()
         .enumerate()
-        .filter_map(|(place, (built, probed))| {
+        .filter_map(|(position, (built, probed))| {
             let index = probed.downcast_ref::<Column>()?.index();
             let (0, index) = origins
                 .as_ref()
@@ -88,7 +87,7 @@ pub(crate) fn droppable_keys(
             // DataFusion orders NaN and zeros by their signs, and finds columns by their names.
             let is_fit =
                 is_alike && !field.data_type().is_floating() && is_named_once(input, index);
-            is_fit.then(|| (place, Column::new(field.name(), index)))
+            is_fit.then(|| (position, Column::new(field.name(), index)))
         });
     keys.collect()
 }

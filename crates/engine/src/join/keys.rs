@@ -29,7 +29,7 @@ use manylane_common::{ExprRef, Plan, join, lock};
 #[derive(Debug)]
 struct JoinKeysExec {
     properties: Arc<PlanProperties>,
-    kept: Mutex<CollectedKeys>,
+    collected: Mutex<CollectedKeys>,
 }
 
 #[derive(Debug, Default)]
@@ -49,10 +49,10 @@ struct CollectJoinKeysExec {
 }
 
 /// What to put in the place of `build`, and a plan that then gives its `keys`.
-pub(crate) fn relay(build: Plan, keys: Vec<ExprRef>) -> Result<(Plan, Plan)> {
-    let field = |(place, key): (usize, &ExprRef)| {
+pub(crate) fn collect_join_keys(build: Plan, keys: Vec<ExprRef>) -> Result<(Plan, Plan)> {
+    let field = |(position, key): (usize, &ExprRef)| {
         Ok(Field::new(
-            format!("key{place}"),
+            format!("key{position}"),
             key.data_type(&build.schema())?,
             true,
         ))
@@ -70,14 +70,14 @@ pub(crate) fn relay(build: Plan, keys: Vec<ExprRef>) -> Result<(Plan, Plan)> {
     );
     let to = Arc::new(JoinKeysExec {
         properties: Arc::new(properties),
-        kept: Mutex::default(),
+        collected: Mutex::default(),
     });
-    let cache = CollectJoinKeysExec {
+    let collector = CollectJoinKeysExec {
         input: build,
         keys,
         to: to.clone(),
     };
-    Ok((Arc::new(cache), to))
+    Ok((Arc::new(collector), to))
 }
 
 impl DisplayAs for CollectJoinKeysExec {
@@ -124,16 +124,18 @@ impl ExecutionPlan for CollectJoinKeysExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        lock(&self.to.kept).partitions = Some(self.input.output_partitioning().partition_count());
+        lock(&self.to.collected).partitions =
+            Some(self.input.output_partitioning().partition_count());
         let start = (
             self.clone(),
             self.input.execute(partition, context)?,
             Vec::new(),
         );
-        let batches =
-            futures::stream::try_unfold(start, move |(this, mut input, mut kept)| async move {
+        let batches = futures::stream::try_unfold(
+            start,
+            move |(this, mut input, mut collected)| async move {
                 let Some(batch) = input.try_next().await? else {
-                    lock(&this.to.kept).keys.insert(partition, kept);
+                    lock(&this.to.collected).keys.insert(partition, collected);
                     return Ok(None);
                 };
                 let rows = batch.num_rows();
@@ -141,13 +143,14 @@ impl ExecutionPlan for CollectJoinKeysExec {
                     .keys
                     .iter()
                     .map(|key| key.evaluate(&batch)?.into_array(rows));
-                kept.push(record_batch(
+                collected.push(record_batch(
                     &this.to.schema(),
                     keys.collect::<Result<_>>()?,
                     rows,
                 )?);
-                Ok(Some((batch, (this, input, kept))))
-            });
+                Ok(Some((batch, (this, input, collected))))
+            },
+        );
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,
@@ -198,7 +201,7 @@ impl ExecutionPlan for JoinKeysExec {
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let CollectedKeys { partitions, keys } = &*lock(&self.kept);
+        let CollectedKeys { partitions, keys } = &*lock(&self.collected);
         if *partitions != Some(keys.len()) {
             return internal_err!("the keys of a join were asked for before it was built");
         }

@@ -1,4 +1,8 @@
 //! The host's part in joins whose rows depend on more than one pair.
+//!
+//! Two kinds of join end their pipeline, since the host finishes them. One gives rows of the *build* side by
+//! whether they were matched: the host marks them, and the last partition to end gives the rest. The other
+//! does that for *probe* rows under a residual condition, which takes all of a row's pairs.
 
 use std::sync::Arc;
 
@@ -131,11 +135,11 @@ fn build_rows(
     is_matched: &BooleanBuffer,
 ) -> Result<RecordBatch> {
     let (join, schema) = (&side.join, side.join.schema());
-    let columns = schema.fields().iter().enumerate().map(|(place, field)| {
+    let columns = schema.fields().iter().enumerate().map(|(position, field)| {
         let index = join
             .projection
             .as_ref()
-            .map_or(place, |columns| columns[place]);
+            .map_or(position, |columns| columns[position]);
         Ok(match side.columns.get(index) {
             Some(column) => take(column, rows, None)?,
             None if *join.join_type() == JoinType::LeftMark => {

@@ -1,4 +1,4 @@
-//! Why `auto` placed a pipeline as it did, in words and numbers.
+//! The decision log: why `auto` placed a pipeline as it did, in words and numbers.
 
 use std::fmt;
 

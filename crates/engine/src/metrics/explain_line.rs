@@ -74,11 +74,11 @@ pub(crate) struct ExplainLine<'a> {
     pub(crate) device_metrics: &'a DeviceMetrics,
     pub(crate) steps: String,
     pub(crate) fetch: Option<usize>,
-    pub(crate) kind: OperatorKind,
+    pub(crate) kind: DeviceWork,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum OperatorKind {
+pub(crate) enum DeviceWork {
     Pipeline,
     Primitives,
     Vectors,
@@ -96,7 +96,7 @@ impl<'a> ExplainLine<'a> {
             device_metrics,
             steps,
             fetch: None,
-            kind: OperatorKind::Primitives,
+            kind: DeviceWork::Primitives,
         }
     }
 
@@ -106,7 +106,7 @@ impl<'a> ExplainLine<'a> {
         steps: String,
     ) -> Self {
         Self {
-            kind: OperatorKind::Vectors,
+            kind: DeviceWork::Vectors,
             ..Self::of_primitives(placement, device_metrics, steps)
         }
     }
@@ -117,7 +117,7 @@ impl<'a> ExplainLine<'a> {
         format: DisplayFormatType,
         f: &mut fmt::Formatter<'_>,
     ) -> fmt::Result {
-        let devices = match self.kind != OperatorKind::Primitives && self.placement.is_adaptive() {
+        let devices = match self.kind != DeviceWork::Primitives && self.placement.is_adaptive() {
             true => "auto".to_owned(),
             false => join(&self.placement.devices, ","),
         };
@@ -142,10 +142,10 @@ impl<'a> ExplainLine<'a> {
         }
         write!(f, ", bytes_uploaded={}", usage.bytes_uploaded)?;
         write!(f, ", bytes_downloaded={}", usage.bytes_downloaded)?;
-        if self.kind != OperatorKind::Primitives {
+        if self.kind != DeviceWork::Primitives {
             write!(f, ", bytes_resident={}", usage.bytes_resident)?;
         }
-        if self.kind == OperatorKind::Pipeline {
+        if self.kind == DeviceWork::Pipeline {
             write!(f, ", machine_code_rows={}", usage.machine_code_rows)?;
         }
         let times = [
@@ -160,7 +160,7 @@ impl<'a> ExplainLine<'a> {
         match (self.placement.is_auto, self.placement.is_adaptive()) {
             (false, _) => f.write_str("named by the device setting"),
             (true, false) => f.write_str(NO_GPU),
-            (true, true) if self.kind == OperatorKind::Primitives => f.write_str(ONLY_NAMED),
+            (true, true) if self.kind == DeviceWork::Primitives => f.write_str(ONLY_NAMED),
             (true, true) => write!(f, "{}", lock(&self.device_metrics.decision_log)),
         }?;
         for failure in usage.failures.values() {

@@ -1,4 +1,9 @@
 //! Counts what each device did.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `explain_line` | An operator's line in `EXPLAIN`, with these counts |
+//! | `decision_log` | Why `auto` chose as it did |
 
 pub(crate) mod decision_log;
 pub(crate) mod explain_line;
@@ -9,8 +14,7 @@ use std::time::Duration;
 
 use manylane_common::lock;
 use manylane_kernel::{DeviceError, Kernel, RunStats};
-use manylane_placement::DeviceId;
-use manylane_placement::Placement;
+use manylane_placement::{DeviceId, Placement};
 
 use crate::options::DeviceName;
 use decision_log::DecisionLog;

@@ -19,7 +19,9 @@ use datafusion::physical_expr_common::physical_expr::{
     is_volatile, with_new_children_if_necessary,
 };
 use manylane_common::ExprRef;
-use manylane_lower::{Fallibility, Lowered, NotFused, check, fallibility, is_derived, is_leaf};
+use manylane_lower::{
+    Fallibility, Lowered, NotFused, check_node, fallibility, is_derived, is_leaf,
+};
 
 use crate::plan::is_lazy;
 
@@ -52,7 +54,7 @@ pub(crate) fn obstacle(expr: &ExprRef, schema: &SchemaRef) -> Option<NotFused> {
     fn first(expr: &ExprRef, schema: &SchemaRef) -> Option<NotFused> {
         match is_leaf(expr) || is_derived(expr, schema) {
             true => None,
-            false => (check(expr, schema).err()).or_else(|| {
+            false => (check_node(expr, schema).err()).or_else(|| {
                 expr.children()
                     .into_iter()
                     .find_map(|child| first(child, schema))
@@ -63,13 +65,13 @@ pub(crate) fn obstacle(expr: &ExprRef, schema: &SchemaRef) -> Option<NotFused> {
 }
 
 /// Expressions that another operator computes, and that arrive as columns from `first_index` on.
-pub(super) struct HostColumns {
+pub(super) struct ComputedColumns {
     pub exprs: Vec<ExprRef>,
     first_index: usize,
     prefix: &'static str,
 }
 
-impl HostColumns {
+impl ComputedColumns {
     pub(super) fn new(first_index: usize, prefix: &'static str) -> Self {
         Self {
             exprs: Vec::new(),
@@ -78,27 +80,30 @@ impl HostColumns {
         }
     }
 
-    pub(super) fn name(&self, place: usize) -> String {
-        match self.exprs[place].downcast_ref::<Column>() {
+    pub(super) fn name(&self, position: usize) -> String {
+        match self.exprs[position].downcast_ref::<Column>() {
             Some(column) => column.name().to_owned(),
-            None => format!("{}_{}", self.prefix, place + 1),
+            None => format!("{}_{}", self.prefix, position + 1),
         }
     }
 
     /// The expressions, as a projection's.
     pub(super) fn items(&self) -> impl Iterator<Item = ProjectionExpr> {
         let exprs = self.exprs.iter().enumerate();
-        exprs.map(|(place, expr)| ProjectionExpr::new(expr.clone(), self.name(place)))
+        exprs.map(|(position, expr)| ProjectionExpr::new(expr.clone(), self.name(position)))
     }
 
     /// The column that stands for `expr`.
     pub(super) fn column(&mut self, expr: &ExprRef) -> ExprRef {
         let known = self.exprs.iter().position(|known| known == expr);
-        let place = known.filter(|_| !is_volatile(expr)).unwrap_or_else(|| {
+        let position = known.filter(|_| !is_volatile(expr)).unwrap_or_else(|| {
             self.exprs.push(expr.clone());
             self.exprs.len() - 1
         });
-        Arc::new(Column::new(&self.name(place), self.first_index + place))
+        Arc::new(Column::new(
+            &self.name(position),
+            self.first_index + position,
+        ))
     }
 }
 
@@ -108,7 +113,7 @@ pub(super) fn hoist(
     expr: &ExprRef,
     conditional: bool,
     schema: &SchemaRef,
-    below: &mut HostColumns,
+    below: &mut ComputedColumns,
 ) -> Lowered<ExprRef> {
     if is_leaf(expr) {
         return Ok(expr.clone());
@@ -122,7 +127,7 @@ pub(super) fn hoist(
         };
     }
     let known = below.exprs.len();
-    let fused = check(expr, schema).and_then(|()| {
+    let fused = check_node(expr, schema).and_then(|()| {
         let children = children(expr, conditional);
         let children =
             children.map(|(child, conditional)| hoist(child, conditional, schema, below));
@@ -145,7 +150,7 @@ pub(super) fn lift(
     expr: &ExprRef,
     conditional: bool,
     schema: &SchemaRef,
-    below: &mut HostColumns,
+    below: &mut ComputedColumns,
 ) -> Result<ExprRef> {
     // A lone cast is not worth a kernel.
     let pays = !(is_leaf(expr) || expr.is::<CastExpr>() && is_leaf(expr.children()[0]));

@@ -1,13 +1,21 @@
-//! The fusion rule: replaces filters, projections, hash joins, aggregates and top-k sorts with
-//! [`FusedExec`], and [windows](window) with operators of their own. [`SortRule`] is a second rule.
+//! The fusion rule: replaces filters, projections, hash joins, aggregates and top-k sorts with [`FusedExec`],
+//! and [windows](window) with operators of their own. [`SortRule`](sort::SortRule) is a second rule.
 //!
-//! It works upwards. Each operator is [split](split::split) into the parts that have a kernel form
-//! and those that do not, and a part that has one joins the pipeline below it, or starts one. A
-//! projection that is left, and makes vectors, becomes a [`VectorProjectionExec`].
+//! It works upwards. Each operator is [split](split()) into the parts that have a kernel form and those that
+//! do not, and a part that has one joins the pipeline below it, or starts one. A projection that is left, and
+//! makes vectors, becomes a [`VectorProjectionExec`].
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `split`, `isolate` | Separates what has a kernel form from the rest: in an operator, and in an expression |
+//! | `window`, `sort` | Replaces windows and sorts |
+//! | `required` | Puts a grouped top-k below a window of which only the first rows are needed |
+//! | `scan_order` | Keeps a scan's rows in their order |
+//! | `stage` | Applies all that to one stage of a cluster's plan |
 
 pub(crate) mod isolate;
 mod required;
-pub mod scan_order;
+pub(crate) mod scan_order;
 pub(crate) mod sort;
 mod split;
 pub(crate) mod stage;
@@ -42,6 +50,7 @@ use sort::fuse_sort;
 use split::{SplitPart, split};
 use window::fuse_window;
 
+/// Fuses pipelines and windows. It runs just before DataFusion's `EnsureRequirements`.
 #[derive(Debug)]
 pub struct FusionRule;
 
@@ -69,21 +78,26 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
         return Ok(plan);
     };
     let placement = settings.placement(config);
-    // What each node on the way down wants of its input.
-    let wants = RefCell::new(Vec::<RequiredProperties>::new());
+    // What each node on the way down requires of its input.
+    let requirements = RefCell::new(Vec::<RequiredProperties>::new());
     let down = |node: Plan| {
-        let wanted = RequiredProperties::by(&node, wants.borrow().last());
-        wants.borrow_mut().push(wanted);
+        let required = RequiredProperties::by(&node, requirements.borrow().last());
+        requirements.borrow_mut().push(required);
         Ok(Transformed::no(node))
     };
     let up = |node: Plan| {
-        let (mut wants, threads) = (wants.borrow_mut(), config.execution.target_partitions);
-        let is_limited = wants.pop().is_some_and(|wanted| wanted.is_limited);
+        let (mut requirements, threads) = (
+            requirements.borrow_mut(),
+            config.execution.target_partitions,
+        );
+        let is_limited = requirements
+            .pop()
+            .is_some_and(|required| required.is_limited);
         let partitions = if is_limited { 1 } else { threads };
         let ordered = match window::functions(&node) {
             Some(functions) => {
-                let wanted = wants.last().cloned().unwrap_or_default();
-                fuse_window(&node, functions, &wanted, &placement, threads, windows).ok()
+                let required = requirements.last().cloned().unwrap_or_default();
+                fuse_window(&node, functions, &required, &placement, threads, windows).ok()
             }
             None => first_of_groups(&node),
         };
@@ -94,13 +108,13 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
             Some(replaced) => Transformed::yes(replaced),
             None => Transformed::no(node),
         };
-        let sieve = |plan: Plan| {
+        let reduce = |plan: Plan| {
             plan.downcast_ref()
                 .and_then(FusedExec::with_semi_join_reduction)
                 .unwrap_or(plan)
         };
-        Ok(fuse(&node.data, &placement, partitions)
-            .map(sieve)
+        Ok(fuse_operator(&node.data, &placement, partitions)
+            .map(reduce)
             .map_or(node, Transformed::yes))
     };
     let of_vectors = |node: Plan| {
@@ -115,7 +129,7 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
 
 /// `node`, whose input has been through the rule, with as much fused as can be. A series below it
 /// is split into at most `partitions`.
-pub fn fuse(node: &Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
+pub fn fuse_operator(node: &Plan, placement: &Placement, partitions: usize) -> Lowered<Plan> {
     let parts = split(node)?;
     let mut plan = step_input(node).clone();
     if is_one_row(&plan) {
@@ -150,7 +164,7 @@ pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
         None if node.is::<SortExec>() && node.fetch().is_none() => {
             fuse_sort(node, placement, 1).err()
         }
-        None => fuse(node, placement, 1).err(),
+        None => fuse_operator(node, placement, 1).err(),
     }
 }
 

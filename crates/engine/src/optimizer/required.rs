@@ -1,4 +1,7 @@
-//! What the operators above a window want of its rows, and the grouped top-k that spares it the others.
+//! Required properties: which rows of a window the operators above it need.
+//!
+//! A filter on `row_number` or `rank`, `DISTINCT ON`, or a `LIMIT` above a window needs only the first rows
+//! of each group. A [`GroupTopKExec`] then drops most of the others before they are sorted.
 
 use std::sync::Arc;
 
@@ -77,7 +80,7 @@ impl RequiredProperties {
     }
 
     /// `input`, without rows on which no wanted result of `window` depends.
-    pub(super) fn thin(&self, input: Plan, window: &WindowSpec) -> Plan {
+    pub(super) fn prune_input(&self, input: Plan, window: &WindowSpec) -> Plan {
         let aheads = window.calls.iter().map(|call| call.rows_ahead());
         let Some(ahead) = aheads
             .collect::<Option<Vec<_>>>()

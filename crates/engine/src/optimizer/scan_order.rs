@@ -14,7 +14,6 @@ use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
-use futures::StreamExt;
 use manylane_common::Plan;
 
 use crate::pipeline::FusedExec;
@@ -23,7 +22,7 @@ use crate::scan::series::SeriesExec;
 use crate::vector::project::VectorProjectionExec;
 
 /// `plan`, taking a scan's partitions in turn wherever DataFusion would take them as they come.
-pub(super) fn keep_scan_order(plan: Plan) -> Result<Plan> {
+fn keep_scan_order(plan: Plan) -> Result<Plan> {
     if is_scan(&plan) && plan.output_partitioning().partition_count() > 1 {
         return Ok(Arc::new(InOrderExec::new(plan)));
     }
@@ -32,8 +31,8 @@ pub(super) fn keep_scan_order(plan: Plan) -> Result<Plan> {
     plan.transform_up(replace).data()
 }
 
-/// Without the merge that [`keep_scan_order`] puts on top, for a caller that takes the partitions in turn itself.
-pub fn unmerged(plan: Plan) -> Plan {
+/// Without the merge that [`physical_plan`] puts on top, for a caller that takes the partitions in turn itself.
+pub fn without_ordered_merge(plan: Plan) -> Plan {
     let merge = plan.downcast_ref::<InOrderExec>();
     merge.map(|merge| merge.input.clone()).unwrap_or(plan)
 }
@@ -68,7 +67,7 @@ pub(crate) fn in_order(merge: &CoalescePartitionsExec) -> Plan {
     }
 }
 
-/// Whether each partition of `plan` reads its own stretch of a source that ends, and nothing else.
+/// Whether each partition of `plan` reads its own range of a source that ends, and nothing else.
 fn is_scan(mut plan: &Plan) -> bool {
     while plan
         .downcast_ref::<FusedExec>()

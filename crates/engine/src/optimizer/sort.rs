@@ -15,17 +15,16 @@ use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::execution_plan::SchedulingType;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::sorts::sort::SortExec as PlainSort;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use manylane_common::Plan;
 use manylane_lower::{Lowered, NotFused};
 use manylane_placement::Placement;
 
 use super::scan_order::merge_in_order;
-use super::window::{WindowOperands, check_input};
+use super::window::{OperandProjection, check_input};
 use crate::batch::ranks::has_fixed_ranks;
-use crate::operators;
-use crate::operators::placement_in;
+use crate::operators::{self, placement_in};
 use crate::pipeline::FusedExec;
 use crate::plan::with_input;
 use crate::settings::Settings;
@@ -33,6 +32,7 @@ use crate::sort::{FusedSortExec, SortKey, SortKeys, SortScope};
 use crate::vector::nearest::NearestExec;
 use crate::window::FusedWindowExec;
 
+/// Replaces DataFusion's sorts with ones that run on devices. It is the last rule.
 #[derive(Debug)]
 pub struct SortRule;
 
@@ -72,7 +72,7 @@ pub(crate) fn fuse_sort(node: &Plan, placement: &Placement, threads: usize) -> L
     let merge = node.downcast_ref::<SortPreservingMergeExec>();
     let sort = merge
         .map_or(node, |merge| merge.input())
-        .downcast_ref::<PlainSort>();
+        .downcast_ref::<SortExec>();
     let sort = sort.filter(|sort| merge.is_none_or(|merge| merge.expr() == sort.expr()));
     let Some(sort) = sort.filter(|sort| sort.fetch().is_none() && node.fetch().is_none()) else {
         return Err(NotFused::no_form("this operator"));
@@ -90,7 +90,7 @@ pub(crate) fn fuse_sort(node: &Plan, placement: &Placement, threads: usize) -> L
     } else if input.is::<CoalescePartitionsExec>() && input.fetch().is_none() {
         input = input.children()[0];
     }
-    let mut operands = WindowOperands::new(input);
+    let mut operands = OperandProjection::new(input);
     let keys = SortKeys {
         partition: Vec::new(),
         order: operands.keys(sort.expr().iter().map(|key| (&key.expr, key.options)))?,

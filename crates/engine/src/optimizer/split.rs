@@ -16,7 +16,7 @@ use manylane_lower::{
     Lowered, NotFused, TopKFilterExec, check_aggregate, is_derived, is_leaf, value_type,
 };
 
-use super::isolate::{HostColumns, check_shape, hoist, is_costly, lift, obstacle};
+use super::isolate::{ComputedColumns, check_shape, hoist, is_costly, lift, obstacle};
 use crate::plan::merged;
 
 /// The largest `LIMIT` of a top-k. Each partition keeps twice as many words.
@@ -108,12 +108,12 @@ impl Chain {
         self.parts.push(part(self.top.clone()));
     }
 
-    fn host_columns(&self) -> HostColumns {
-        HostColumns::new(self.top.schema().fields().len(), "__host")
+    fn host_columns(&self) -> ComputedColumns {
+        ComputedColumns::new(self.top.schema().fields().len(), "__host")
     }
 
     /// Has DataFusion append `hosted` to the columns.
-    fn append(&mut self, hosted: &HostColumns) -> Lowered<()> {
+    fn append(&mut self, hosted: &ComputedColumns) -> Lowered<()> {
         if hosted.exprs.is_empty() {
             return Ok(());
         }
@@ -138,7 +138,7 @@ impl Chain {
         let schema = filter.input().schema();
         let all_columns: Vec<usize> = (0..schema.fields().len()).collect();
         let mut rest = &split_conjunction(filter.predicate())[..];
-        let mut runs: Vec<(Vec<ExprRef>, Option<HostColumns>)> = Vec::new();
+        let mut runs: Vec<(Vec<ExprRef>, Option<ComputedColumns>)> = Vec::new();
         while !rest.is_empty() {
             let mut hosted = self.host_columns();
             let conjuncts = rest.iter().enumerate();
@@ -205,7 +205,7 @@ impl Chain {
             self.push(SplitPart::Kernel, node);
             return Ok(self.parts);
         }
-        let mut computed = HostColumns::new(0, "__fused");
+        let mut computed = ComputedColumns::new(0, "__fused");
         let mut above = Vec::new();
         for (fused, ProjectionExpr { expr, alias }) in fused.iter().zip(projection.expr()) {
             let expr = match fused {

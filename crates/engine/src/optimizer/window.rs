@@ -14,9 +14,9 @@ use manylane_common::{ExprRef, Plan};
 use manylane_lower::{Lowered, NotFused};
 use manylane_placement::Placement;
 
-use super::isolate::HostColumns;
+use super::isolate::ComputedColumns;
 use super::required::RequiredProperties;
-use super::{fuse, is_one_row};
+use super::{fuse_operator, is_one_row};
 use crate::batch::ranks::has_order;
 use crate::operators;
 use crate::sort::{FusedSortExec, SortKey, SortKeys, SortScope};
@@ -24,16 +24,16 @@ use crate::window::call::WindowCall;
 use crate::window::{FusedWindowExec, WindowSpec};
 
 /// An input, and the expressions that are to follow its columns.
-pub(super) struct WindowOperands {
+pub(super) struct OperandProjection {
     input: Plan,
-    computed: HostColumns,
+    computed: ComputedColumns,
 }
 
-impl WindowOperands {
+impl OperandProjection {
     pub(super) fn new(input: &Plan) -> Self {
         Self {
             input: input.clone(),
-            computed: HostColumns::new(input.schema().fields().len(), "__operand"),
+            computed: ComputedColumns::new(input.schema().fields().len(), "__operand"),
         }
     }
 
@@ -79,7 +79,7 @@ impl WindowOperands {
             kept.chain(self.computed.items()),
             self.input,
         )?);
-        Ok(fuse(&projection, placement, partitions).unwrap_or(projection))
+        Ok(fuse_operator(&projection, placement, partitions).unwrap_or(projection))
     }
 }
 
@@ -110,14 +110,14 @@ pub(super) fn check_input(input: &Plan) -> Lowered<()> {
 pub(super) fn fuse_window(
     node: &Plan,
     functions: &[Arc<dyn WindowExpr>],
-    wanted: &RequiredProperties,
+    required: &RequiredProperties,
     placement: &Placement,
     threads: usize,
     scope: SortScope,
 ) -> Lowered<Plan> {
     let input = node.children()[0];
     check_input(input)?;
-    let (mut operands, schema) = (WindowOperands::new(input), input.schema());
+    let (mut operands, schema) = (OperandProjection::new(input), input.schema());
     let mut all_keys = Vec::new();
     for function in functions {
         let order = operands.keys(
@@ -153,10 +153,10 @@ pub(super) fn fuse_window(
         input_order: None,
     };
     // Without keys the rows stream through in one partition, so a LIMIT stops them early.
-    let streams = !window.has_keys() && wanted.is_limited;
+    let streams = !window.has_keys() && required.is_limited;
     let mut plan = operands.finish(placement, if streams { 1 } else { threads })?;
     if window.has_keys() {
-        let (input, keys) = (wanted.thin(plan, &window), window.keys.clone());
+        let (input, keys) = (required.prune_input(plan, &window), window.keys.clone());
         plan = Arc::new(FusedSortExec::for_windows(
             input,
             operators::open,

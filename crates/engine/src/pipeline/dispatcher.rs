@@ -2,6 +2,8 @@
 //!
 //! Devices take turns, and a GPU that is busy is passed over, so each gets rows at its own rate. A
 //! GPU's morsels start small, so that a `LIMIT` reads little, and grow until they take a set time.
+//!
+//! That time is 20 ms. The CPU always takes one batch.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -33,27 +35,28 @@ const MAX_EMITTING_ROWS: usize = 1 << 20;
 /// The rows in a GPU's first morsel of an aggregate that it does alone.
 const FIRST_SOLE_ROWS: usize = 1 << 21;
 
-/// The bounds of the window, which under a limit on memory is an eighth of a partition's share.
+/// The bounds of `window_bytes`, which under a limit on memory is an eighth of a partition's share.
 const MIN_WINDOW_BYTES: usize = 1 << 20;
 const MAX_WINDOW_BYTES: usize = 64 << 20;
 
-/// How often a partition reports to the governor.
+/// How often a partition reports to the scheduler.
 const REPORT_TIME: Duration = Duration::from_millis(1);
 
+/// The device for the next morsel, and the size to gather for it.
 pub(super) struct Assignment {
     pub device: DeviceId,
     pub size: MorselSize,
 }
 
 /// A morsel that is done, on a GPU or on the CPU.
-pub(super) struct GpuTask {
+pub(super) struct MorselReport {
     pub device: DeviceId,
     /// Whether that device did all of it.
     pub is_whole: bool,
     pub rows: usize,
     pub time: Duration,
     pub copied_bytes: u64,
-    /// The morsels that its device had at the time.
+    /// The morsels that were on its device when it started.
     pub tasks_in_flight: usize,
 }
 
@@ -69,17 +72,17 @@ struct DeviceSlot {
 }
 
 pub(super) struct Dispatcher {
-    dispatcher: Vec<DeviceSlot>,
-    turn: usize,
-    /// The place on a GPU for the morsel that is being gathered.
-    pass: Option<Permit>,
+    slots: Vec<DeviceSlot>,
+    next_slot: usize,
+    /// The permit for the morsel that is being gathered.
+    permit: Option<Permit>,
     max_rows: usize,
     /// The most input for one morsel to hold on to, and the most output to wait behind others.
     pub window_bytes: usize,
     placement: Placement,
     device_metrics: Arc<DeviceMetrics>,
     scheduler: Option<Arc<AdaptiveScheduler>>,
-    /// What the governor has not been told yet, and since when.
+    /// What the scheduler has not been told yet, and since when.
     report: Throughput,
     since: Instant,
     has_sampled: bool,
@@ -110,13 +113,13 @@ impl Dispatcher {
             true => FIRST_SOLE_ROWS.min(window_bytes / 16),
             false => 1,
         };
-        let dispatcher = placement.devices.iter();
+        let slots = placement.devices.iter();
         Self {
-            dispatcher: dispatcher
+            slots: slots
                 .map(|&device| DeviceSlot::new(device, first_rows))
                 .collect(),
-            turn: if placement.is_auto { 1 } else { partition },
-            pass: None,
+            next_slot: if placement.is_auto { 1 } else { partition },
+            permit: None,
             max_rows: if reduces { MAX_ROWS } else { MAX_EMITTING_ROWS },
             window_bytes,
             placement,
@@ -132,7 +135,7 @@ impl Dispatcher {
         self.scheduler.is_some()
     }
 
-    /// Tells the governor of the pipeline's plainest kernel, before any row is read.
+    /// Tells the scheduler of the pipeline's plainest kernel, before any row is read.
     pub(super) fn begin(&mut self, lowering: &Lowering) {
         let grants = self
             .scheduler
@@ -143,60 +146,58 @@ impl Dispatcher {
     }
 
     /// What a new worker is to assume of the input.
-    pub(super) fn facts(&self) -> HashMap<Source, ObservedProperties> {
-        let facts = self.scheduler.as_ref().map(|scheduler| scheduler.facts());
-        facts.unwrap_or_default()
+    pub(super) fn observed(&self) -> HashMap<Source, ObservedProperties> {
+        let observed = self
+            .scheduler
+            .as_ref()
+            .map(|scheduler| scheduler.observed());
+        observed.unwrap_or_default()
     }
 
-    /// Who takes the rows at `place`. If nobody can, a flight is under way.
-    pub(super) fn next(&mut self, place: Option<(&Segment, usize)>) -> Option<Assignment> {
+    /// Who takes the rows at `location`. If nobody can, a GPU task is in flight.
+    pub(super) fn next(&mut self, location: Option<(&Segment, usize)>) -> Option<Assignment> {
         let cpu = Assignment {
             device: DeviceId::CPU,
             size: MorselSize::BATCH,
         };
-        if matches!(&self.dispatcher[..], [only] if only.device == DeviceId::CPU) {
+        if matches!(&self.slots[..], [only] if only.device == DeviceId::CPU) {
             return Some(cpu);
         }
-        let may_take = |lane: &DeviceSlot| match &lane.grant {
-            _ if lane.device == DeviceId::CPU => true,
-            _ if self.device_metrics.has_failed(lane.device) => false,
-            Some(grant) => grant.covers(place.map(|place| place.0)),
+        let may_take = |slot: &DeviceSlot| match &slot.grant {
+            _ if slot.device == DeviceId::CPU => true,
+            _ if self.device_metrics.has_failed(slot.device) => false,
+            Some(grant) => grant.covers(location.map(|location| location.0)),
             None => !self.placement.is_auto,
         };
-        let count = self.dispatcher.len();
-        let order = (0..count).map(|step| (self.turn + step) % count);
+        let count = self.slots.len();
+        let order = (0..count).map(|step| (self.next_slot + step) % count);
         let order: Vec<usize> = order
-            .filter(|&index| may_take(&self.dispatcher[index]))
+            .filter(|&index| may_take(&self.slots[index]))
             .collect();
-        let is_sole = |&index: &usize| {
-            self.dispatcher[index]
-                .grant
-                .as_ref()
-                .is_some_and(|g| g.is_sole)
-        };
+        let is_sole = |&index: &usize| self.slots[index].grant.as_ref().is_some_and(|g| g.is_sole);
         let has_cpu = self.placement.has_cpu() && !order.iter().any(is_sole);
-        let insists = !has_cpu && self.dispatcher.iter().all(|lane| lane.busy == 0);
+        let must_run = !has_cpu && self.slots.iter().all(|slot| slot.busy == 0);
         for index in order {
-            let lane = &self.dispatcher[index];
-            let is_free = lane.busy < if lane.is_tried { DEPTH } else { 1 };
-            if is_free && lane.device != DeviceId::CPU {
-                self.pass = self.enter(lane.device, insists);
+            let slot = &self.slots[index];
+            let is_free = slot.busy < if slot.is_tried { DEPTH } else { 1 };
+            if is_free && slot.device != DeviceId::CPU {
+                self.permit = self.try_acquire(slot.device, must_run);
             }
-            if lane.device == DeviceId::CPU && has_cpu && lane.busy == 0 {
-                self.turn = index + 1;
+            if slot.device == DeviceId::CPU && has_cpu && slot.busy == 0 {
+                self.next_slot = index + 1;
                 return Some(cpu);
-            } else if self.pass.is_some() {
-                self.turn = index + 1;
-                let most = lane
+            } else if self.permit.is_some() {
+                self.next_slot = index + 1;
+                let most = slot
                     .grant
                     .as_ref()
                     .map_or(usize::MAX, |grant| grant.most_rows);
                 let size = MorselSize {
-                    rows: lane.rows.min(most).clamp(1, self.max_rows),
+                    rows: slot.rows.min(most).clamp(1, self.max_rows),
                     len_bytes: self.window_bytes,
                 };
                 return Some(Assignment {
-                    device: lane.device,
+                    device: slot.device,
                     size,
                 });
             }
@@ -204,61 +205,59 @@ impl Dispatcher {
         None
     }
 
-    fn enter(&self, device: DeviceId, insists: bool) -> Option<Permit> {
+    fn try_acquire(&self, device: DeviceId, must_run: bool) -> Option<Permit> {
         let queues = MemoryBudget::of(self.placement.gpu_memory.unwrap_or(u64::MAX)).queues;
         let pipeline = Arc::as_ptr(&self.device_metrics).addr();
-        (self.placement.registry.admission).enter(device, pipeline, queues, insists)
+        (self.placement.registry.admission).try_acquire(device, pipeline, queues, must_run)
     }
 
-    fn lane(&mut self, device: DeviceId) -> Option<&mut DeviceSlot> {
-        self.dispatcher
-            .iter_mut()
-            .find(|lane| lane.device == device)
+    fn slot(&mut self, device: DeviceId) -> Option<&mut DeviceSlot> {
+        self.slots.iter_mut().find(|slot| slot.device == device)
     }
 
-    /// Notes that the last turn has come to so many `rows`. Gives its place, if it is a GPU's.
+    /// Notes that the last assignment has come to so many `rows`. Gives its permit, if it is a GPU's.
     pub(super) fn submit(&mut self, device: DeviceId, rows: usize) -> Option<Permit> {
-        if let Some(lane) = self.lane(device) {
-            lane.busy += usize::from(rows > 0);
+        if let Some(slot) = self.slot(device) {
+            slot.busy += usize::from(rows > 0);
         }
-        self.pass.take()
+        self.permit.take()
     }
 
-    /// A place for more of a morsel, unless the CPU has it.
+    /// A permit for more of a morsel, unless the CPU has it.
     pub(super) fn resume(&self, device: DeviceId) -> Option<Permit> {
         (device != DeviceId::CPU)
-            .then(|| self.enter(device, true))
+            .then(|| self.try_acquire(device, true))
             .flatten()
     }
 
-    pub(super) fn note(
+    pub(super) fn complete(
         &mut self,
-        gpu_task: &GpuTask,
+        morsel: &MorselReport,
         sample: impl FnOnce() -> Option<KernelSample>,
     ) {
         let window_bytes = self.window_bytes as f64;
-        if let Some(lane) = self.lane(gpu_task.device) {
-            let rows = gpu_task.rows as f64;
-            let timely = rows * TASK_TIME / gpu_task.time.as_secs_f64();
-            let fitting = rows * window_bytes / gpu_task.copied_bytes as f64;
-            let grown = (gpu_task.rows.saturating_mul(GROWTH)).max(lane.rows);
-            lane.rows = grown.min(timely.min(fitting) as usize);
-            (lane.busy, lane.is_tried) = (lane.busy - 1, true);
+        if let Some(slot) = self.slot(morsel.device) {
+            let rows = morsel.rows as f64;
+            let timely = rows * TASK_TIME / morsel.time.as_secs_f64();
+            let fitting = rows * window_bytes / morsel.copied_bytes as f64;
+            let grown = (morsel.rows.saturating_mul(GROWTH)).max(slot.rows);
+            slot.rows = grown.min(timely.min(fitting) as usize);
+            (slot.busy, slot.is_tried) = (slot.busy - 1, true);
         }
         let Some(scheduler) = self.scheduler.clone() else {
             return;
         };
-        self.report.rows += gpu_task.rows;
-        if gpu_task.device == DeviceId::CPU {
-            self.report.cpu_rows += gpu_task.rows;
-            self.report.cpu_time += gpu_task.time;
+        self.report.rows += morsel.rows;
+        if morsel.device == DeviceId::CPU {
+            self.report.cpu_rows += morsel.rows;
+            self.report.cpu_time += morsel.time;
             if !std::mem::replace(&mut self.has_sampled, true) {
-                scheduler.offer(sample);
+                scheduler.offer_sample(sample);
             }
-        } else if gpu_task.is_whole {
-            scheduler.note_task(gpu_task);
+        } else if morsel.is_whole {
+            scheduler.note_task(morsel);
         }
-        if gpu_task.device != DeviceId::CPU || self.since.elapsed() >= REPORT_TIME {
+        if morsel.device != DeviceId::CPU || self.since.elapsed() >= REPORT_TIME {
             self.send_report();
         }
     }
@@ -267,22 +266,19 @@ impl Dispatcher {
         if let Some(scheduler) = self.scheduler.as_ref().filter(|_| self.report.rows > 0) {
             let (mut report, now) = (std::mem::take(&mut self.report), Instant::now());
             report.wall = now - std::mem::replace(&mut self.since, now);
-            let is_at_work = |lane: &DeviceSlot| lane.grant.is_some() || lane.busy > 0;
-            report.has_gpus =
-                report.rows > report.cpu_rows || self.dispatcher.iter().any(is_at_work);
+            let is_at_work = |slot: &DeviceSlot| slot.grant.is_some() || slot.busy > 0;
+            report.has_gpus = report.rows > report.cpu_rows || self.slots.iter().any(is_at_work);
             let grants = scheduler.report(&report);
             self.apply(grants);
         }
     }
 
     fn apply(&mut self, grants: Vec<Grant>) {
-        self.dispatcher
-            .iter_mut()
-            .for_each(|lane| lane.grant = None);
+        self.slots.iter_mut().for_each(|slot| slot.grant = None);
         for grant in grants {
-            match self.lane(grant.device) {
-                Some(lane) => lane.grant = Some(grant),
-                None => self.dispatcher.push(DeviceSlot {
+            match self.slot(grant.device) {
+                Some(slot) => slot.grant = Some(grant),
+                None => self.slots.push(DeviceSlot {
                     grant: Some(grant.clone()),
                     ..DeviceSlot::new(grant.device, grant.first_rows)
                 }),
@@ -301,8 +297,8 @@ impl Dispatcher {
 
     /// Leaves a GPU out until it has the kernel of `sample`.
     pub(super) fn postpone(&mut self, device: DeviceId, sample: Option<KernelSample>) {
-        if let Some(lane) = self.lane(device) {
-            lane.grant = None;
+        if let Some(slot) = self.slot(device) {
+            slot.grant = None;
         }
         if let Some((scheduler, sample)) = self.scheduler.as_ref().zip(sample) {
             scheduler.postpone(device, sample);

@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
 use manylane_common::{Plan, join};
 
 use super::FusedExec;
-use crate::metrics::explain_line::{ExplainLine, OperatorKind, describe};
+use crate::metrics::explain_line::{DeviceWork, ExplainLine, describe};
 
 impl FusedExec {
     /// The steps, in the order in which they run.
@@ -28,7 +27,7 @@ impl DisplayAs for FusedExec {
             device_metrics: &self.device_metrics,
             steps: self.describe_steps(),
             fetch: self.fetch,
-            kind: OperatorKind::Pipeline,
+            kind: DeviceWork::Pipeline,
         };
         line.write(self.name(), format, f)
     }

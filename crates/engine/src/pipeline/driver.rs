@@ -1,8 +1,8 @@
 //! One partition's morsels under way, and the workers that have them.
 //!
-//! The CPU's morsels run here, a batch at a time. A GPU's is a *flight*: it runs on a thread that may
-//! block, while this one reads and computes what follows. Output leaves in the order of the input, so
-//! what is finished behind a flight waits, within a window of so many bytes.
+//! The CPU's morsels run here, a batch at a time. A GPU's morsel is a *GPU task*: it runs on a thread that
+//! may block, while this one reads and computes what follows. Output leaves in the order of the input, so
+//! what finishes behind a task in flight waits in a reorder buffer of at most `window_bytes`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,12 +17,12 @@ use futures::{FutureExt, StreamExt};
 use manylane_common::batch::batch_bytes;
 use manylane_placement::{DeviceId, Permit};
 
-use super::dispatcher::{Assignment, Dispatcher, GpuTask};
+use super::dispatcher::{Assignment, Dispatcher, MorselReport};
 use super::runner::FallbackReason;
 use super::source::MorselSource;
 use super::worker::{MorselWork, PipelineSpec, Worker};
 
-/// A flight comes back after this long even if its morsel is not done, so that it can be cancelled.
+/// A GPU task returns after this long even if its morsel is not done, so that it can be cancelled.
 const MAX_TASK_TIME: Duration = Duration::from_millis(100);
 
 /// What a partition does next.
@@ -48,14 +48,14 @@ struct MorselTask {
 #[derive(Default)]
 struct QueuedMorsel {
     output: Vec<RecordBatch>,
-    /// What `output` takes of the window.
+    /// What `output` takes of the reorder buffer.
     len_bytes: usize,
     state: MorselState,
 }
 
 #[derive(Default)]
 enum MorselState {
-    Flying,
+    InFlight,
     /// It has more to give.
     Paused(MorselTask),
     Failed(RecordBatch),
@@ -63,7 +63,8 @@ enum MorselState {
     Done,
 }
 
-/// A flight that has come back: the number of its job, and the morsels that shared its GPU.
+/// A GPU task that has returned: the number of its morsel, the task, its output, and the morsels that shared
+/// its GPU.
 struct Completion(usize, MorselTask, Result<Vec<RecordBatch>>, usize);
 
 pub(super) struct PipelineDriver {
@@ -75,11 +76,11 @@ pub(super) struct PipelineDriver {
         reason = "a worker is large, and moves for each batch"
     )]
     idle: Vec<Box<Worker>>,
-    jobs: VecDeque<QueuedMorsel>,
-    /// The number of the first of `jobs`.
-    first_job: usize,
+    queue: VecDeque<QueuedMorsel>,
+    /// The number of the first of `queue`.
+    first_number: usize,
     gpu_tasks: FuturesUnordered<SpawnedTask<Completion>>,
-    /// The output that waits behind another job.
+    /// The output that waits behind another morsel.
     waiting_bytes: usize,
     compute_time: Time,
 }
@@ -102,54 +103,58 @@ impl PipelineDriver {
             source,
             dispatcher,
             idle,
-            jobs: VecDeque::new(),
-            first_job: 0,
+            queue: VecDeque::new(),
+            first_number: 0,
             gpu_tasks: FuturesUnordered::new(),
             waiting_bytes: 0,
             compute_time,
         })
     }
 
-    /// Hands on the first job's output, or does one piece of work, or waits for a flight.
+    /// Hands on the first morsel's output, or does one piece of work, or waits for a GPU task.
     pub(super) async fn step(&mut self) -> Result<DriverStep> {
         while !self.gpu_tasks.is_empty()
             && let Some(Some(completion)) = self.gpu_tasks.next().now_or_never()
         {
-            self.land(completion)?;
+            self.complete(completion)?;
         }
-        if let Some(job) = self.jobs.front_mut().filter(|job| !job.output.is_empty()) {
-            self.waiting_bytes -= std::mem::take(&mut job.len_bytes);
-            return Ok(DriverStep::Rows(std::mem::take(&mut job.output)));
+        if let Some(queued) = self
+            .queue
+            .front_mut()
+            .filter(|queued| !queued.output.is_empty())
+        {
+            self.waiting_bytes -= std::mem::take(&mut queued.len_bytes);
+            return Ok(DriverStep::Rows(std::mem::take(&mut queued.output)));
         }
-        let has_ended = |job: &mut QueuedMorsel| {
-            matches!(job.state, MorselState::Done | MorselState::Failed(_))
+        let has_ended = |queued: &mut QueuedMorsel| {
+            matches!(queued.state, MorselState::Done | MorselState::Failed(_))
         };
-        if let Some(job) = self.jobs.pop_front_if(has_ended) {
-            self.first_job += 1;
-            return Ok(match job.state {
+        if let Some(queued) = self.queue.pop_front_if(has_ended) {
+            self.first_number += 1;
+            return Ok(match queued.state {
                 MorselState::Failed(row) => DriverStep::RowFailed(row, self.spec.clone()),
                 _ => DriverStep::Rows(Vec::new()),
             });
         }
         let has_room = self.waiting_bytes < self.dispatcher.window_bytes;
         let paused = self
-            .jobs
+            .queue
             .iter()
-            .position(|job| matches!(job.state, MorselState::Paused(_)));
-        let takes_more = has_room && (self.source.gathers || self.jobs.is_empty());
+            .position(|queued| matches!(queued.state, MorselState::Paused(_)));
+        let takes_more = has_room && (self.source.gathers || self.queue.is_empty());
         if let Some(index) = paused.filter(|&index| index == 0 || has_room) {
-            if let MorselState::Paused(task) = std::mem::take(&mut self.jobs[index].state) {
-                let pass = self.dispatcher.resume(task.worker.runner.device);
-                self.run(index, task, pass)?;
+            if let MorselState::Paused(task) = std::mem::take(&mut self.queue[index].state) {
+                let permit = self.dispatcher.resume(task.worker.runner.device);
+                self.run(index, task, permit)?;
             }
         } else if self.source.has_more()
             && takes_more
-            && let Some(turn) = self.dispatcher.next(self.source.place())
+            && let Some(assignment) = self.dispatcher.next(self.source.location())
         {
-            self.start(turn).await?;
+            self.start(assignment).await?;
         } else {
             let Some(completion) = self.gpu_tasks.next().await else {
-                if self.source.has_more() || !self.jobs.is_empty() {
+                if self.source.has_more() || !self.queue.is_empty() {
                     return internal_err!("no device takes a partition's remaining rows");
                 }
                 return Ok(self
@@ -158,7 +163,7 @@ impl PipelineDriver {
                     .take()
                     .map_or(DriverStep::Ended, DriverStep::InputFailed));
             };
-            self.land(completion)?;
+            self.complete(completion)?;
         }
         Ok(DriverStep::Rows(Vec::new()))
     }
@@ -173,7 +178,7 @@ impl PipelineDriver {
 
     async fn start(&mut self, Assignment { device, size }: Assignment) -> Result<()> {
         let work = self.source.gather(size, device != DeviceId::CPU).await;
-        let pass = self.dispatcher.submit(device, work.rows());
+        let permit = self.dispatcher.submit(device, work.rows());
         if work.batches.is_empty() {
             return Ok(());
         }
@@ -183,7 +188,7 @@ impl PipelineDriver {
             .position(|worker| worker.runner.device == device);
         let worker = match known {
             Some(index) => self.idle.remove(index),
-            None => Box::new(Worker::new(&self.spec, device, self.dispatcher.facts())),
+            None => Box::new(Worker::new(&self.spec, device, self.dispatcher.observed())),
         };
         let task = MorselTask {
             worker,
@@ -191,38 +196,38 @@ impl PipelineDriver {
             device,
             time: Duration::ZERO,
         };
-        // The CPU's output can follow that of a job that is done.
-        let last = self.jobs.back().filter(|_| device == DeviceId::CPU);
-        if !last.is_some_and(|job| matches!(job.state, MorselState::Done)) {
-            self.jobs.push_back(QueuedMorsel::default());
+        // The CPU's output can follow that of a morsel that is done.
+        let last = self.queue.back().filter(|_| device == DeviceId::CPU);
+        if !last.is_some_and(|queued| matches!(queued.state, MorselState::Done)) {
+            self.queue.push_back(QueuedMorsel::default());
         }
-        self.run(self.jobs.len() - 1, task, pass)
+        self.run(self.queue.len() - 1, task, permit)
     }
 
-    /// Takes the job at `index` further: in a flight if it has a `pass`, and otherwise here.
-    fn run(&mut self, index: usize, mut task: MorselTask, pass: Option<Permit>) -> Result<()> {
-        let Some(pass) = pass else {
+    /// Takes the morsel at `index` further: as a GPU task if it has a `permit`, and otherwise here.
+    fn run(&mut self, index: usize, mut task: MorselTask, permit: Option<Permit>) -> Result<()> {
+        let Some(permit) = permit else {
             let output = task.run(&self.compute_time)?;
-            return self.settle(index, task, output, 1);
+            return self.record(index, task, output, 1);
         };
-        let (number, window_bytes) = (self.first_job + index, self.dispatcher.window_bytes);
+        let (number, window_bytes) = (self.first_number + index, self.dispatcher.window_bytes);
         let compute_time = self.compute_time.clone();
-        self.jobs[index].state = MorselState::Flying;
+        self.queue[index].state = MorselState::InFlight;
         self.gpu_tasks.push(SpawnedTask::spawn_blocking(move || {
-            let tasks_in_flight = pass.tasks_in_flight();
-            let output = task.fly(window_bytes, &compute_time);
+            let tasks_in_flight = permit.tasks_in_flight();
+            let output = task.run_in_flight(window_bytes, &compute_time);
             Completion(number, task, output, tasks_in_flight)
         }));
         Ok(())
     }
 
-    fn land(&mut self, completion: Result<Completion, tokio::task::JoinError>) -> Result<()> {
+    fn complete(&mut self, completion: Result<Completion, tokio::task::JoinError>) -> Result<()> {
         let Completion(number, task, output, tasks_in_flight) =
             completion.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?;
-        self.settle(number - self.first_job, task, output?, tasks_in_flight)
+        self.record(number - self.first_number, task, output?, tasks_in_flight)
     }
 
-    fn settle(
+    fn record(
         &mut self,
         index: usize,
         mut task: MorselTask,
@@ -230,13 +235,13 @@ impl PipelineDriver {
         tasks_in_flight: usize,
     ) -> Result<()> {
         output.retain(|batch| batch.num_rows() > 0);
-        let job = &mut self.jobs[index];
+        let queued = &mut self.queue[index];
         if index > 0 {
             let len_bytes: usize = output.iter().map(batch_bytes).sum();
-            job.len_bytes += len_bytes;
+            queued.len_bytes += len_bytes;
             self.waiting_bytes += len_bytes;
         }
-        job.output.append(&mut output);
+        queued.output.append(&mut output);
         match task.worker.runner.fallback.take() {
             Some(FallbackReason::Error(error)) => self.dispatcher.fail(task.device, &error),
             Some(FallbackReason::NotCompiled) => self
@@ -245,10 +250,10 @@ impl PipelineDriver {
             None => {}
         }
         if !task.worker.has_done(&task.work) {
-            job.state = MorselState::Paused(task);
+            queued.state = MorselState::Paused(task);
             return Ok(());
         }
-        job.state = match task.work.failed_row {
+        queued.state = match task.work.failed_row {
             Some(row) => {
                 self.source.close();
                 MorselState::Failed(self.source.row(&task.work, row)?)
@@ -256,7 +261,7 @@ impl PipelineDriver {
             None => MorselState::Done,
         };
         let runner = &mut task.worker.runner;
-        let gpu_task = GpuTask {
+        let report = MorselReport {
             device: task.device,
             is_whole: runner.device == task.device,
             rows: task.work.rows(),
@@ -267,7 +272,7 @@ impl PipelineDriver {
             tasks_in_flight,
         };
         self.dispatcher
-            .note(&gpu_task, || task.worker.sample(&task.work));
+            .complete(&report, || task.worker.sample(&task.work));
         self.idle.push(task.worker);
         Ok(())
     }
@@ -284,7 +289,7 @@ impl MorselTask {
     }
 
     /// Runs until the morsel is done, or has given `max_bytes`, or has taken long.
-    fn fly(&mut self, max_bytes: usize, compute_time: &Time) -> Result<Vec<RecordBatch>> {
+    fn run_in_flight(&mut self, max_bytes: usize, compute_time: &Time) -> Result<Vec<RecordBatch>> {
         let (mut output, mut len_bytes, end) = (Vec::new(), 0, self.time + MAX_TASK_TIME);
         loop {
             let batches = self.run(compute_time)?;

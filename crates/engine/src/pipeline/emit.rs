@@ -11,7 +11,7 @@ use datafusion::common::{JoinType, Result};
 use manylane_common::batch::record_batch;
 use manylane_common::encoding::{decode, one_nan};
 use manylane_kernel::Emitted;
-use manylane_lower::{Output, RowLayout, gives_only_build};
+use manylane_lower::{OutputColumn, RowLayout, gives_only_build};
 
 use crate::batch::arrays::{array, decimal_array};
 use crate::batch::encoded;
@@ -28,7 +28,7 @@ pub(super) struct RowEmitter {
     /// For each relation.
     pub sources: Vec<SourceEvaluator>,
     pub matches: Matches,
-    pub leaders: Option<TopKThreshold>,
+    pub top_k: Option<TopKThreshold>,
     pub batch_rows: usize,
     pub pending: Option<PendingRows>,
 }
@@ -40,7 +40,7 @@ type KeptRows = (RecordBatch, RowSelection, usize);
 pub(super) struct PendingRows {
     pieces: VecDeque<KeptRows>,
     written: usize,
-    sunk: SinkColumns,
+    sink: SinkColumns,
     /// For each output that was emitted.
     computed: Vec<Option<ArrayRef>>,
     comes_out: Option<BooleanBuffer>,
@@ -67,16 +67,16 @@ impl RowSelection {
 struct SinkColumns(Vec<Buffer>, usize);
 
 impl SinkColumns {
-    fn bits(&self, place: usize) -> BooleanBuffer {
-        BooleanBuffer::new(self.0[place].clone(), 0, self.1)
+    fn bits(&self, position: usize) -> BooleanBuffer {
+        BooleanBuffer::new(self.0[position].clone(), 0, self.1)
     }
 
-    fn rows(&self, place: usize) -> ScalarBuffer<u32> {
-        ScalarBuffer::new(self.0[place].clone(), 0, self.1)
+    fn rows(&self, position: usize) -> ScalarBuffer<u32> {
+        ScalarBuffer::new(self.0[position].clone(), 0, self.1)
     }
 
-    fn words(&self, place: usize) -> &[u64] {
-        &self.0[place].typed_data()[..self.1]
+    fn words(&self, position: usize) -> &[u64] {
+        &self.0[position].typed_data()[..self.1]
     }
 
     fn array(
@@ -117,43 +117,43 @@ impl RowEmitter {
             .columns
             .into_iter()
             .map(|c| Buffer::from_vec(c.words));
-        let mut sunk = SinkColumns(columns.collect(), emitted.rows);
+        let mut sink = SinkColumns(columns.collect(), emitted.rows);
         let mut comes_out = None;
         if let (Some(ending), Some(side)) = (layout.ending, builds.last()) {
-            if let Some([passes, is_last]) = ending.pairs.map(|pairs| pairs.map(|at| sunk.bits(at)))
+            if let Some([passes, is_last]) = ending.pairs.map(|pairs| pairs.map(|at| sink.bits(at)))
             {
                 let kind = *side.join.join_type();
                 comes_out = Some(self.matches.settle(kind, &passes, &is_last));
                 let row_places = [ending.marks, layout.rows[builds.len()]];
                 let is_outer = matches!(kind, JoinType::Right | JoinType::Full);
-                if let Some(place) = row_places.into_iter().flatten().find(|_| is_outer) {
-                    let rows = sunk.rows(place);
+                if let Some(position) = row_places.into_iter().flatten().find(|_| is_outer) {
+                    let rows = sink.rows(position);
                     let rows = rows.iter().zip(&passes);
                     let rows = rows.map(|(&row, passes)| if passes { row } else { side.keys.rows });
-                    sunk.0[place] = rows.collect();
+                    sink.0[position] = rows.collect();
                 }
             }
-            if let Some(place) = ending.marks {
-                self.matches.mark(side, &sunk.rows(place));
+            if let Some(position) = ending.marks {
+                self.matches.mark(side, &sink.rows(position));
             }
             if gives_only_build(&side.join) {
                 return Ok(());
             }
         }
-        if let (Some(place), Some(leaders)) = (layout.order, &mut self.leaders) {
-            comes_out = Some(leaders.admit(sunk.words(place)));
+        if let (Some(position), Some(top_k)) = (layout.order, &mut self.top_k) {
+            comes_out = Some(top_k.admit(sink.words(position)));
         }
-        if sunk.1 == 0 {
+        if sink.1 == 0 {
             return Ok(());
         }
 
         let computed = layout.outputs.iter().zip(self.schema.fields());
         let computed = computed.map(|(output, field)| match *output {
-            Output::Emitted {
+            OutputColumn::Emitted {
                 values,
                 high,
                 validity,
-            } => sunk
+            } => sink
                 .array(field.data_type(), [Some(values), high, validity])
                 .map(Some),
             _ => Ok(None),
@@ -163,9 +163,9 @@ impl RowEmitter {
             .kept
             .map(|kept| BooleanBuffer::new(Buffer::from_vec(kept.words), 0, kept.rows));
         self.pending = Some(PendingRows {
-            pieces: pieces(layout, inputs, range, kept, &sunk, self.batch_rows),
+            pieces: pieces(layout, inputs, range, kept, &sink, self.batch_rows),
             written: 0,
-            sunk,
+            sink,
             computed,
             comes_out,
         });
@@ -182,39 +182,39 @@ impl RowEmitter {
         let Some(mut pending) = self.pending.take() else {
             return Ok(None);
         };
-        let Some((input, choice, rows)) = pending.pieces.pop_front() else {
+        let Some((input, selection, rows)) = pending.pieces.pop_front() else {
             return Ok(None);
         };
         let start = pending.written;
-        let of_build = layout.rows[1..].iter().map(|place| {
-            let listed = place.map(|at| pending.sunk.rows(at).slice(start, rows));
+        let of_build = layout.rows[1..].iter().map(|position| {
+            let listed = position.map(|at| pending.sink.rows(at).slice(start, rows));
             listed.map_or(RowSelection::All, |rows| {
                 RowSelection::Listed(UInt32Array::new(rows, None))
             })
         });
-        let choices: Vec<RowSelection> = [choice].into_iter().chain(of_build).collect();
+        let selections: Vec<RowSelection> = [selection].into_iter().chain(of_build).collect();
         let outputs = layout.outputs.iter().zip(&pending.computed);
         let columns = outputs.map(|(output, computed)| match (output, computed) {
-            (Output::Source(source), _) => {
+            (OutputColumn::Source(source), _) => {
                 let relation = source.relation;
                 let columns = relation
                     .checked_sub(1)
                     .map_or(input.columns(), |at| &builds[at].columns);
-                let column = |index: usize| choices[relation].of(&columns[index]);
+                let column = |index: usize| selections[relation].of(&columns[index]);
                 let values = self.sources[relation].get(source, rows, column)?;
                 match self.keeps_compact && source.expr.is_none() {
                     true => Ok(values),
                     false => decode(&values, &source.ty),
                 }
             }
-            (Output::Literal(value), _) => value.to_array_of_size(rows),
+            (OutputColumn::Literal(value), _) => value.to_array_of_size(rows),
             (_, computed) => Ok(computed
                 .as_ref()
                 .expect("it was accepted")
                 .slice(start, rows)),
         });
         let mut columns: Vec<ArrayRef> = columns.collect::<Result<_>>()?;
-        if self.leaders.is_some() {
+        if self.top_k.is_some() {
             // DataFusion orders these rows, and goes by the sign of a NaN.
             columns = columns.iter().map(one_nan).collect();
         }
@@ -240,19 +240,20 @@ fn pieces(
     inputs: &[RecordBatch],
     range: Range<usize>,
     kept: Option<BooleanBuffer>,
-    sunk: &SinkColumns,
+    sink: &SinkColumns,
     batch_rows: usize,
 ) -> VecDeque<KeptRows> {
     let passing = layout.outputs.iter();
-    let passing = passing.filter(|o| matches!(o, Output::Source(source) if source.relation == 0));
+    let passing =
+        passing.filter(|o| matches!(o, OutputColumn::Source(source) if source.relation == 0));
     let (passing, listed) = (
         passing.count(),
-        layout.rows[0].map(|place| sunk.rows(place)),
+        layout.rows[0].map(|position| sink.rows(position)),
     );
     if passing == 0 {
-        let lengths = (0..sunk.1)
+        let lengths = (0..sink.1)
             .step_by(batch_rows)
-            .map(|start| batch_rows.min(sunk.1 - start));
+            .map(|start| batch_rows.min(sink.1 - start));
         return lengths
             .map(|rows| (inputs[0].clone(), RowSelection::All, rows))
             .collect();

@@ -1,22 +1,21 @@
 //! [`FusedExec`], the operator that runs a pipeline as one kernel.
 //!
 //! It keeps the DataFusion operators that it replaces, as its *steps*. They say what its ordering,
-//! partitioning and statistics are, and they word the error when a row fails.
+//! partitioning and statistics are, and they word the error when a row fails. Limits and dynamic filters pass
+//! through it to the scan.
+//!
+//! Each partition pulls its own batches, and none waits for another to be polled. A morsel counts whole or
+//! not at all, so one that a GPU fails on can be run again on the CPU. Columns that the kernel does not read
+//! never reach a device: its bitmap of kept rows filters them.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `stream`, `driver`, `lanes` | One partition: its output, its morsels under way, and who takes the next |
-//! | `worker`, `runner` | The kernel on one device |
+//! | `stream`, `driver`, `dispatcher` | One partition: its output, its morsels, and which device takes the next |
+//! | `source`, `emit` | Gathers the input into morsels, and turns a kernel's rows into batches |
+//! | `worker`, `runner` | The kernel on one device, and the fallback to the CPU |
 //! | `scheduler`, `sample` | Brings GPUs in under `auto`, and drops them |
-//! | `source`, `series`, `parquet`, `late`, `feed`, `resident` | What goes into a kernel |
-//! | `build`, `outer`, `pushdown` | The build sides of joins, their unmatched rows and their filters |
-//! | `sieve`, `relay` | A join's keys as a filter on an aggregate below it |
-//! | `rows`, `top`, `totals`, `grouping`, `groups`, `batch` | What comes out of a kernel |
-//! | `sort`, `window`, `group_top` | The operators that see more than a row at a time |
-//! | `vector` | Those that make vectors, or join by them |
-//! | `pool`, `rank` | Their devices, and their normalised keys |
-//! | `compact`, `rendezvous` | What passes between operators, and between partitions |
-//! | `usage`, `decision_log`, `display` | What `EXPLAIN` shows |
+//! | `pushdown`, `semi_join` | A join's keys as a filter on the scan, and on an aggregate below it |
+//! | `display` | What `EXPLAIN` shows |
 
 mod dispatcher;
 mod display;
@@ -24,7 +23,7 @@ mod driver;
 mod emit;
 mod pushdown;
 mod runner;
-pub(crate) mod sample;
+mod sample;
 mod scheduler;
 mod semi_join;
 mod source;
@@ -104,7 +103,7 @@ impl FusedExec {
     ) -> Lowered<Self> {
         let fused = Self::unchecked(steps, open_input, placement);
         let variant = Variant {
-            is_trial: true,
+            is_dry_run: true,
             ..fused.plain_variant()
         };
         lower(&fused.steps, &variant)?;
@@ -193,10 +192,13 @@ impl FusedExec {
     }
 
     /// Whether it ends in an aggregate.
+    #[doc(hidden)]
     pub fn reduces(&self) -> bool {
         self.top().is::<AggregateExec>()
     }
 
+    /// Whether it ends in a top-k filter.
+    #[doc(hidden)]
     pub fn ends_in_top(&self) -> bool {
         self.top().is::<TopKFilterExec>()
     }
@@ -313,10 +315,10 @@ impl ExecutionPlan for FusedExec {
             .collect()
     }
 
-    // `maintains_input_order` is left false although rows keep their order, as `properties` says:
-    // DataFusion would take it as leave to move a sort below, by column numbers that differ there.
+    // `maintains_input_order` is left false although rows keep their order, as `properties` says: DataFusion
+    // would take it as permission to move a sort below, by column numbers that differ there.
 
-    /// Dealing batches round costs more than most kernels, and would lose the order of the rows.
+    /// Round-robin repartitioning costs more than most kernels, and would lose the order of the rows.
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
         let is_split = self.series().is_some() || TableScan::of(self.input()).is_some();
         let mut benefits = vec![false; self.children().len()];

@@ -19,11 +19,11 @@ use crate::join::key_range::{KeyRangeFilter, is_named_once};
 /// A filter for each of the pipeline's joins that can have one.
 pub(super) fn own_filters(fused: &FusedExec) -> Vec<Option<KeyRangeFilter>> {
     let steps = fused.steps.iter().enumerate();
-    let filters = steps.filter_map(|(place, step)| {
+    let filters = steps.filter_map(|(position, step)| {
         let join = step.downcast_ref()?;
         Some(KeyRangeFilter::new(
             join,
-            &fused.steps[..place],
+            &fused.steps[..position],
             fused.input(),
         ))
     });
@@ -62,7 +62,7 @@ pub(super) fn describe(
             let is_float = schema.field(index).data_type().is_floating();
             is_named_once(child, index) && (wants_least || !is_float)
         };
-        let column = |place: usize| match origins.get(place) {
+        let column = |position: usize| match origins.get(position) {
             Some(&Some((of, index))) if of == relation && is_safe && is_fit(index) => Some(index),
             _ => None,
         };

@@ -1,7 +1,7 @@
 //! A worker's device, with the current kernel on it.
 //!
-//! A run on a GPU counts whole or not at all, and leaves nothing there. So after a failure the seat
-//! simply moves to the CPU, which repeats the run.
+//! A run on a GPU counts whole or not at all, and leaves nothing there. So after a failure the runner simply
+//! falls back to the CPU, which repeats the run.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,10 +14,10 @@ use manylane_placement::{DeviceId, Placement};
 
 use super::worker::BoundKernel;
 use crate::device::column_cache::ColumnCache;
-use crate::device::fatal;
+use crate::error::fatal;
 use crate::metrics::{DeviceMetrics, Usage};
 
-/// What the seats of one partition share.
+/// What the runners of one partition share.
 #[derive(Clone)]
 pub(super) struct PartitionContext {
     pub placement: Placement,
@@ -37,7 +37,7 @@ impl PartitionContext {
     }
 }
 
-/// Why a seat has left its GPU.
+/// Why a runner has left its GPU.
 #[derive(Debug)]
 pub(super) enum FallbackReason {
     /// Under `auto`, no row waits for a compiler.
@@ -86,7 +86,7 @@ impl DeviceRunner {
     }
 
     /// Moves to the CPU, if the placement lets that take over.
-    pub(super) fn leave(&mut self, fallback: FallbackReason) -> Result<()> {
+    pub(super) fn fall_back(&mut self, fallback: FallbackReason) -> Result<()> {
         match fallback {
             FallbackReason::Error(error)
                 if self.device == DeviceId::CPU || !self.partition_context.placement.has_cpu() =>
@@ -122,7 +122,7 @@ impl DeviceRunner {
             });
         match runner {
             Ok((runner, gpu)) => (self.runner, self.gpu) = (Some(runner), Some(gpu)),
-            Err(fallback) => return self.leave(fallback),
+            Err(fallback) => return self.fall_back(fallback),
         }
         self.note_start(bound, started);
         Ok(())

@@ -28,7 +28,7 @@ impl KernelSample {
     /// `columns` are the kernel's, for the input's `batch`.
     pub(super) fn new(
         bound: Arc<BoundKernel>,
-        facts: HashMap<Source, ObservedProperties>,
+        observed: HashMap<Source, ObservedProperties>,
         (batch, columns): (&RecordBatch, Vec<KernelColumn>),
     ) -> Self {
         let (lowering, tables) = &*bound;
@@ -47,7 +47,7 @@ impl KernelSample {
         let shape = KernelShape {
             keepable_bytes: lowering.inputs.iter().enumerate().filter_map(size).sum(),
             cost: lowering.kernel.cost(),
-            facts,
+            observed,
             keepable: lowering
                 .inputs
                 .iter()
@@ -87,10 +87,10 @@ impl KernelSample {
 
 /// The variant of the kernel that the data called for.
 #[derive(Debug)]
-pub(crate) struct KernelShape {
+pub(super) struct KernelShape {
     pub cost: Cost,
     /// What was seen in the input. A worker that starts from it needs no other kernel.
-    pub facts: HashMap<Source, ObservedProperties>,
+    pub observed: HashMap<Source, ObservedProperties>,
     /// The inputs that a GPU could keep, as the column and its part.
     pub keepable: Vec<(usize, ColumnPart)>,
     /// The size of a row in those.

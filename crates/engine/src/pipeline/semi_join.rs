@@ -1,8 +1,9 @@
-//! Spares an aggregate the groups that a join above it would drop.
+//! Semi-join reduction: spares an aggregate the groups that a join above it would drop.
 //!
-//! A correlated subquery becomes a `GROUP BY` of a whole table, joined to the few rows that want its
-//! groups. Here the keys of those rows are [relayed](super::relay) to the grouping pipeline, which probes
-//! them first.
+//! A correlated subquery becomes a `GROUP BY` of a whole table, joined to the few rows that want its groups.
+//! If those rows are few, also beside any memory limit, their keys filter the aggregate's input. They are
+//! [collected](crate::join::keys) as the join is built, and the grouping pipeline probes them before it makes
+//! any group.
 
 use std::sync::Arc;
 
@@ -16,18 +17,19 @@ use manylane_lower::step_input;
 
 use super::{FusedExec, rebuild};
 use crate::join::key_range::droppable_keys;
-use crate::join::keys::relay;
+use crate::join::keys::collect_join_keys;
 use crate::plan::{build_input, estimated_rows, merged, with_input};
 
 /// The aggregate must have this many rows for each of the build side's, to repay a second index of those.
 /// DataFusion guesses that a filter keeps a fifth of its rows.
 const MIN_ROWS_PER_KEY: usize = 4;
 
-/// A sieve cannot spill as groups do. At up to 128 bytes a key, this keeps it to a sixteenth of a limit.
+/// The semi-join's index cannot spill as groups do. At up to 128 bytes a key, this keeps it to a sixteenth of
+/// a limit.
 const LIMIT_BYTES_PER_KEY: usize = 16 * 128;
 
 impl FusedExec {
-    /// This pipeline with a sieve before the aggregate that it reads, if its last step is a join that
+    /// This pipeline with a semi-join before the aggregate that it reads, if its last step is a join that
     /// allows one and is expected to gain by it.
     pub(crate) fn with_semi_join_reduction(&self) -> Option<Plan> {
         let (join, before) = self.steps.split_last()?;
@@ -48,9 +50,9 @@ impl FusedExec {
         }
         let groups = first.group_expr().expr();
         let keys = droppable_keys(join, before, self.input()).into_iter();
-        let keys = keys.filter_map(|(place, column)| {
+        let keys = keys.filter_map(|(position, column)| {
             Some((
-                join.on()[place].0.clone(),
+                join.on()[position].0.clone(),
                 groups.get(column.index())?.0.clone(),
             ))
         });
@@ -58,25 +60,25 @@ impl FusedExec {
         if built.is_empty() {
             return None;
         }
-        let (build, keys) = relay(build_input(join).clone(), built).ok()?;
+        let (build, keys) = collect_join_keys(build_input(join).clone(), built).ok()?;
         let fields = keys.schema().fields().clone();
         let columns = (fields.iter().enumerate())
             .map(|(index, field)| Arc::new(Column::new(field.name(), index)) as ExprRef);
         let rows = step_input(below.top()).clone();
-        let sieve = HashJoinExecBuilder::new(
+        let semi_join = HashJoinExecBuilder::new(
             merged(keys),
             rows,
             columns.zip(probed).collect(),
             JoinType::RightSemi,
         );
-        let sieve = sieve
+        let semi_join = semi_join
             .with_partition_mode(PartitionMode::CollectLeft)
             .build_exec()
             .ok()?;
 
         let mut steps = below.steps.clone();
-        let grouping = with_input(&steps.pop()?, sieve.clone()).ok()?;
-        steps.extend([sieve, grouping]);
+        let grouping = with_input(&steps.pop()?, semi_join.clone()).ok()?;
+        steps.extend([semi_join, grouping]);
         let below = Self::try_new(steps, self.open_input, self.placement.clone()).ok()?;
         let mut children: Vec<Plan> = self.children().into_iter().cloned().collect();
         children[0] = with_input(self.input(), Arc::new(below)).ok()?;

@@ -14,8 +14,7 @@ use manylane_common::batch::{Batches, batch_bytes, record_batch};
 
 use super::worker::MorselWork;
 use crate::scan::OpenInput;
-use crate::scan::series;
-use crate::scan::series::{RUN_ROWS, SeriesExec};
+use crate::scan::series::{self, RUN_ROWS, SeriesExec};
 use crate::table::cursor::{Cursor, WorkStealing};
 use crate::table::scan::TableScan;
 use crate::table::segment::Segment;
@@ -65,7 +64,8 @@ impl MorselSource {
         }
     }
 
-    /// A pipeline that reduces has a `stealing`, since its rows may come in any order and any number at once.
+    /// A pipeline that reduces uses work `stealing`, since its rows may come in any order and any number at
+    /// once.
     pub(super) fn open(
         plan: &Plan,
         open_input: OpenInput,
@@ -110,25 +110,25 @@ impl MorselSource {
     }
 
     /// For a table in memory, the segment of the next row, and its position there.
-    pub(super) fn place(&self) -> Option<(&Segment, usize)> {
+    pub(super) fn location(&self) -> Option<(&Segment, usize)> {
         match &self.input {
-            Some(SourceKind::Stored(cursor)) => cursor.place(),
+            Some(SourceKind::Stored(cursor)) => cursor.location(),
             _ => None,
         }
     }
 
     /// The next morsel, which may have no batches. It keeps to one segment.
     pub(super) async fn gather(&mut self, size: MorselSize, is_for_gpu: bool) -> MorselWork {
-        let place = self.place().filter(|_| is_for_gpu);
+        let location = self.location().filter(|_| is_for_gpu);
         let mut wanted = if self.gathers { size.rows } else { 1 };
-        wanted = place.map_or(wanted, |(segment, row)| wanted.min(segment.rows() - row));
+        wanted = location.map_or(wanted, |(segment, row)| wanted.min(segment.rows() - row));
         let first_row = match &self.input {
             Some(SourceKind::Series { rows, .. }) => rows.start,
             _ => 0,
         };
         let mut work = MorselWork::new(
             first_row,
-            place.map(|(segment, row)| (segment.clone(), row)),
+            location.map(|(segment, row)| (segment.clone(), row)),
         );
         let (mut rows, mut len_bytes) = (0, 0);
         while let Some(input) = &mut self.input {
@@ -136,7 +136,7 @@ impl MorselSource {
                 Some(Ok(batch)) if batch.num_rows() == 0 => continue,
                 Some(Ok(batch)) => batch,
                 // Those rows lie elsewhere, so they are for the next morsel.
-                None if input.takes_over() => break,
+                None if input.steals() => break,
                 end => {
                     (self.error, self.input) = (end.and_then(Result::err), None);
                     break;
@@ -170,9 +170,9 @@ impl MorselSource {
 }
 
 impl SourceKind {
-    fn takes_over(&mut self) -> bool {
+    fn steals(&mut self) -> bool {
         match self {
-            Self::Stored(cursor) => cursor.take_over(),
+            Self::Stored(cursor) => cursor.steal(),
             _ => false,
         }
     }

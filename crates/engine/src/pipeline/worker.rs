@@ -2,6 +2,9 @@
 //!
 //! The kernel follows the data. It is lowered when the first morsel arrives, and again whenever one
 //! has NULLs or long decimals where those before had none.
+//!
+//! A probe is resumable: when the output buffer fills, the kernel returns the row and the match that it
+//! reached, and the next run starts there.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,7 +32,7 @@ use super::sample::KernelSample;
 use crate::aggregate::flush::GroupFlusher;
 use crate::aggregate::groups;
 use crate::aggregate::totals::Totals;
-use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, facts};
+use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, observed_properties};
 use crate::device::column_cache::{dictionary, keepable};
 use crate::join::build::Builds;
 use crate::join::outer::Matches;
@@ -40,7 +43,7 @@ use crate::topk::threshold::TopKThreshold;
 /// be cancelled.
 const AGGREGATE_ROOM: usize = 1 << 20;
 
-/// A run that takes up a row again first goes over the turns that it has given. So the room grows
+/// A probe that resumes within a row first skips the matches that it has given. So the output buffer grows
 /// with those, up to this many times its usual size.
 const MAX_ROOM_GROWTH: usize = 64;
 
@@ -52,7 +55,7 @@ pub(super) struct MorselWork {
     /// For a series, the position of the first row in it.
     pub first_row: u64,
     /// For a GPU's rows of a table in memory, their segment and the position there of the first.
-    place: Option<(Segment, usize)>,
+    location: Option<(Segment, usize)>,
     /// The first row that is known to fail. The rows before it still count, since a `LIMIT` above
     /// may be satisfied with them.
     pub failed_row: Option<usize>,
@@ -65,10 +68,10 @@ pub(super) struct MorselWork {
 }
 
 impl MorselWork {
-    pub(super) fn new(first_row: u64, place: Option<(Segment, usize)>) -> Self {
+    pub(super) fn new(first_row: u64, location: Option<(Segment, usize)>) -> Self {
         Self {
             first_row,
-            place,
+            location,
             ..Self::default()
         }
     }
@@ -111,17 +114,17 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    /// It assumes that the input has at least these `facts`.
+    /// It assumes that the input has at least the `observed` properties.
     pub(super) fn new(
         spec: &Arc<PipelineSpec>,
         device: DeviceId,
-        facts: HashMap<Source, ObservedProperties>,
+        observed: HashMap<Source, ObservedProperties>,
     ) -> Self {
         let max_groups = spec.partition_context.placement.max_groups;
         Self {
             spec: spec.clone(),
             variant: Variant {
-                facts,
+                observed,
                 ..spec.variant.clone()
             },
             first: None,
@@ -138,7 +141,7 @@ impl Worker {
                     .collect(),
                 keeps_compact: spec.keeps_compact,
                 matches: Default::default(),
-                leaders: spec.top_rows.map(TopKThreshold::new),
+                top_k: spec.top_rows.map(TopKThreshold::new),
                 batch_rows: spec.context.session_config().batch_size(),
                 pending: None,
             },
@@ -156,14 +159,14 @@ impl Worker {
     pub(super) fn sample(&self, work: &MorselWork) -> Option<KernelSample> {
         let of_input = self
             .variant
-            .facts
+            .observed
             .iter()
             .filter(|(source, _)| source.relation == 0);
-        let facts = of_input.map(|(source, &facts)| (source.clone(), facts));
+        let observed = of_input.map(|(source, &observed)| (source.clone(), observed));
         let first = (work.batches.first()?, work.columns.first()?.clone());
         Some(KernelSample::new(
             self.current.clone()?,
-            facts.collect(),
+            observed.collect(),
             first,
         ))
     }
@@ -211,7 +214,7 @@ impl Worker {
                 self.totals.add(totals, reductions, &results);
             }
             (Outcome::Grouped(groups), ..) => {
-                self.hand_on(&groups, &mut output)?;
+                self.emit_groups(&groups, &mut output)?;
                 if self
                     .grouping
                     .is_full(work.rest.row - start.row, self.runner.held())
@@ -249,17 +252,16 @@ impl Worker {
                 columns: columns.iter().map(KernelColumn::column).collect(),
             });
             let whole = Morsel {
-                threshold: (self.rows.leaders.as_ref())
-                    .map_or(u64::MAX, |leaders| leaders.threshold),
+                threshold: (self.rows.top_k.as_ref()).map_or(u64::MAX, |top_k| top_k.threshold),
                 room: (work.rest.skip as usize).clamp(room, room.saturating_mul(MAX_ROOM_GROWTH)),
                 resident: work.resident.clone(),
-                resident_row: work.place.as_ref().map_or(0, |place| place.1),
+                resident_row: work.location.as_ref().map_or(0, |location| location.1),
                 ..Morsel::new(work.first_row, chunks.collect())
             };
             let morsel = whole.part(lowering.kernel.columns(), work.rest, end);
             match self.runner.run(bound, &morsel) {
                 Ok(outcome) => return Ok(outcome),
-                Err(error) => self.runner.leave(FallbackReason::Error(error))?,
+                Err(error) => self.runner.fall_back(FallbackReason::Error(error))?,
             }
             let resident = std::mem::take(&mut work.resident);
             for (index, input) in lowering.inputs.iter().enumerate() {
@@ -298,10 +300,10 @@ impl Worker {
     fn flush(&mut self, output: &mut Vec<RecordBatch>) -> Result<()> {
         let held = self.runner.flush();
         held.iter()
-            .try_for_each(|groups| self.hand_on(groups, output))
+            .try_for_each(|groups| self.emit_groups(groups, output))
     }
 
-    fn hand_on(&self, groups: &Groups, output: &mut Vec<RecordBatch>) -> Result<()> {
+    fn emit_groups(&self, groups: &Groups, output: &mut Vec<RecordBatch>) -> Result<()> {
         if let Some(Finish::Groups(layout)) = self.current.as_ref().map(|current| &current.0.finish)
         {
             let strings =
@@ -351,7 +353,7 @@ impl Worker {
         };
         let inputs = &current.0.inputs;
         self.runner.start(&current)?;
-        let resident = self.copies(inputs, work.place.as_ref(), &arrays)?;
+        let resident = self.copies(inputs, work.location.as_ref(), &arrays)?;
         let columns = (0..batches.len()).map(|batch| {
             let part = |(index, input): (usize, &KernelInput)| match resident.get(index) {
                 Some(Some(_)) => Ok(KernelColumn::AllTrue),
@@ -368,12 +370,12 @@ impl Worker {
     fn copies(
         &mut self,
         inputs: &[KernelInput],
-        place: Option<&(Segment, usize)>,
+        location: Option<&(Segment, usize)>,
         arrays: &HashMap<Source, Vec<ArrayRef>>,
     ) -> Result<Vec<Option<Resident>>> {
         let mut copies = Vec::new();
         for (index, input) in inputs.iter().enumerate() {
-            let (Some((segment, _)), Some(cache)) = (place, self.runner.cache()) else {
+            let (Some((segment, _)), Some(cache)) = (location, self.runner.cache()) else {
                 break;
             };
             let arrays = &arrays[&input.source];
@@ -396,7 +398,7 @@ impl Worker {
                 Err(error) => {
                     return self
                         .runner
-                        .leave(FallbackReason::Error(error))
+                        .fall_back(FallbackReason::Error(error))
                         .map(|()| Vec::new());
                 }
             }
@@ -414,7 +416,7 @@ impl Worker {
     ) -> Result<bool> {
         let mut has_grown = false;
         for source in sources {
-            let known = self.variant.facts.get(source).copied();
+            let known = self.variant.observed.get(source).copied();
             let mut seen = known.unwrap_or_default();
             if let Some(join) = source.relation.checked_sub(1).filter(|_| known.is_none()) {
                 seen = self.spec.builds[join].source(source)?.1;
@@ -426,12 +428,12 @@ impl Worker {
                 let computed = batches.iter().map(of_batch).collect::<Result<Vec<_>>>()?;
                 seen = computed
                     .iter()
-                    .fold(seen, |seen, array| seen.or(facts(array)));
+                    .fold(seen, |seen, array| seen.or(observed_properties(array)));
                 arrays.insert(source.clone(), computed);
             }
             has_grown |= seen != known.unwrap_or_default();
             if known != Some(seen) {
-                self.variant.facts.insert(source.clone(), seen);
+                self.variant.observed.insert(source.clone(), seen);
             }
         }
         Ok(has_grown)

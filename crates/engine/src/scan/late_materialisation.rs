@@ -1,8 +1,10 @@
-//! Has a Parquet scan filter for itself where the filter keeps very few rows, so that it decodes the other
-//! columns only for those.
+//! Late materialisation: where a filter keeps very few rows, the Parquet scan applies it, and decodes the
+//! other columns only for those rows.
 //!
-//! That costs more than it saves unless whole runs of rows go, so the first batch decides. The kernel still
-//! applies the filter, and the scan need only keep every row that the kernel would.
+//! That costs more than it saves unless whole runs of rows go, so the first batch decides. If plain
+//! comparisons on at most half of the columns keep fewer than one of its rows in 256, the file is opened
+//! again with the filter inside the scan. The kernel still applies the filter, and the scan need only keep
+//! every row that the kernel would.
 
 use std::sync::Arc;
 
@@ -31,10 +33,10 @@ const MIN_SAMPLE_ROWS: usize = 8192;
 const ROWS_PER_MATCH: usize = 256;
 
 pub(super) struct LateMaterialisation {
-    /// The scan's predicate over `inputs`, which are the columns at `places` in the scan's output.
+    /// The scan's predicate over `inputs`, which are the columns at `positions` in the scan's output.
     predicate: ExprRef,
     inputs: SchemaRef,
-    places: Vec<usize>,
+    positions: Vec<usize>,
 }
 
 impl LateMaterialisation {
@@ -45,12 +47,12 @@ impl LateMaterialisation {
         let predicate = (source.filter()).filter(|it| !is_filtered && is_simple(it, table))?;
         let (projection, columns) = (source.projection()?, collect_columns(&predicate));
         let columns = Vec::from_iter(columns);
-        let place = |column: &Column| {
+        let position = |column: &Column| {
             let mut items = projection.iter();
             items.position(|item| item.expr.downcast_ref() == Some(column))
         };
-        let places = columns.iter().map(place).collect::<Option<Vec<_>>>()?;
-        if places.is_empty() || 2 * places.len() > output.fields().len() {
+        let positions = columns.iter().map(position).collect::<Option<Vec<_>>>()?;
+        if positions.is_empty() || 2 * positions.len() > output.fields().len() {
             return None;
         }
         let renumber = |expr: ExprRef| {
@@ -64,8 +66,8 @@ impl LateMaterialisation {
         };
         Some(Self {
             predicate: predicate.transform_up(renumber).data().ok()?,
-            inputs: Arc::new(output.project(&places).ok()?),
-            places,
+            inputs: Arc::new(output.project(&positions).ok()?),
+            positions,
         })
     }
 
@@ -73,7 +75,7 @@ impl LateMaterialisation {
     pub(super) fn is_rare_in(&self, batch: &RecordBatch) -> bool {
         let rows = batch.num_rows();
         let matches = || {
-            let columns = self.places.iter().zip(self.inputs.fields());
+            let columns = self.positions.iter().zip(self.inputs.fields());
             let columns = columns.map(|(&at, field)| decode(batch.column(at), field.data_type()));
             let columns = columns.collect::<Result<_, _>>().ok()?;
             let sample = record_batch(&self.inputs, columns, rows).ok()?;

@@ -1,4 +1,10 @@
 //! The inputs of pipelines, other than tables in memory.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `parquet`, `late_materialisation` | Has a Parquet scan give compact forms, or filter before it decodes |
+//! | `series` | `range` and `generate_series`, which a kernel computes for itself |
+//! | `in_order` | Merges a scan's partitions in their order |
 
 pub(crate) mod in_order;
 mod late_materialisation;

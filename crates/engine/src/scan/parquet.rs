@@ -1,8 +1,10 @@
-//! Has DataFusion's Parquet scan give a kernel [compact forms](crate::encoding): strings as the file's own
-//! dictionaries, and decimals as the integers that it stores.
+//! Has DataFusion's Parquet scan give a kernel [compact forms](manylane_common::encoding): strings as the
+//! file's own dictionaries, and decimals as the integers that it stores.
 //!
 //! Each file is opened as a scan of its own, which is told other types for those columns. DataFusion takes
 //! that for a file whose schema differs from the table's, so it prunes and filters as it always does.
+//!
+//! Files are read and not mapped, since a mapped file that another program shortens would kill the process.
 
 use std::sync::Arc;
 
@@ -34,7 +36,7 @@ const MAX_DICTIONARY_BYTES: i64 = 1 << 19;
 
 /// A partition of `plan`, if that is a Parquet scan with a column that could be compact, or with a
 /// [`LateMaterialisation`]. All partitions get the same answer, since these take no files from each other.
-pub fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Option<Batches> {
+pub fn open_parquet(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Option<Batches> {
     let scan: &FileScanConfig = plan
         .downcast_ref::<DataSourceExec>()?
         .data_source()
@@ -71,7 +73,7 @@ struct ParquetOpener {
     context: Arc<TaskContext>,
     declared: SchemaRef,
     late: Option<LateMaterialisation>,
-    /// Whether the needle was rare in some file, from which on the scan filters for itself.
+    /// Whether few rows of some file passed the filter. From that file on, the scan filters for itself.
     filters: bool,
 }
 
@@ -148,12 +150,12 @@ async fn compact(
         let column = item.expr.downcast_ref::<Column>();
         let column = column.filter(|column| column.index() < scan.file_schema().fields().len());
         if let Some(ty) = compact_type(field.data_type())
-            && let Some((place, own)) =
+            && let Some((position, own)) =
                 column.and_then(|column| stored.column_with_name(column.name()))
             && compact_type(own.data_type()).as_ref() == Some(&ty)
             && is_stored_compactly(&metadata, &stored, own)
         {
-            fields[place] = Arc::new(own.clone().with_data_type(ty.clone()));
+            fields[position] = Arc::new(own.clone().with_data_type(ty.clone()));
             expr = Arc::new(CastExpr::new(expr, ty, None));
         }
         items.push(ProjectionExpr::new(expr, field.name()));

@@ -79,8 +79,8 @@ impl Series {
     }
 }
 
-/// A [`FusedExec`](super::FusedExec) directly above computes the values in its kernel; any other operator gets
-/// ordinary batches.
+/// Gives a [`Series`]. A [`FusedExec`](crate::FusedExec) directly above computes the values in its kernel;
+/// any other operator gets ordinary batches.
 #[derive(Clone, Debug)]
 pub struct SeriesExec {
     start: i64,
@@ -90,6 +90,7 @@ pub struct SeriesExec {
 }
 
 impl SeriesExec {
+    /// How many values all its partitions have.
     pub fn rows(&self) -> u64 {
         self.ranges.iter().map(|rows| rows.end - rows.start).sum()
     }

@@ -1,6 +1,7 @@
-//! Rows dealt into buckets, each of which is sorted when it is asked for.
+//! Rows distributed into buckets, each of which is sorted when it is asked for.
 //!
-//! Dealing only reorders each batch within itself, so a bucket is a stretch of every batch.
+//! Distributing only reorders each batch within itself, so a bucket is a range of every batch. A bucket that
+//! is already in order, wholly or within each of a window's partitions, is only checked.
 
 use std::cell::LazyCell;
 use std::ops::Range;
@@ -26,23 +27,23 @@ use crate::batch::encoded;
 use crate::batch::ranks::normalise;
 use crate::device::pool::DeviceLease;
 
-/// With more, a batch's stretches would be too short to copy fast.
+/// With more, a batch's ranges would be too short to copy fast.
 const MAX_BUCKETS: usize = 1024;
 
 /// A bucket is a batch on the CPU, and so many on a GPU.
 const GPU_BATCHES: usize = 32;
 
 pub(super) struct Buckets {
-    pieces: Vec<BucketedBatch>,
-    /// For each column that the pieces have only the keys of.
+    batches: Vec<BucketedBatch>,
+    /// For each column that the batches have only the keys of.
     dictionaries: Vec<Option<ArrayRef>>,
     /// See [`Splitters::depths`].
     depths: Vec<usize>,
-    job: SortContext,
+    sort_context: SortContext,
     _reservations: Vec<MemoryReservation>,
 }
 
-/// A batch that has been dealt.
+/// A batch that is in the order of its buckets.
 struct BucketedBatch {
     columns: Vec<ArrayRef>,
     /// Where each bucket starts, and where the last ends.
@@ -50,7 +51,7 @@ struct BucketedBatch {
 }
 
 impl BucketedBatch {
-    fn deal(
+    fn distribute(
         lease: &mut DeviceLease,
         raws: Vec<RawColumn>,
         splitters: Option<&Splitters>,
@@ -81,52 +82,66 @@ impl BucketedBatch {
         Ok(Self { columns, bounds })
     }
 
-    fn stretch(&self, bucket: usize) -> Range<usize> {
+    fn row_range(&self, bucket: usize) -> Range<usize> {
         self.bounds[bucket] as usize..self.bounds[bucket + 1] as usize
     }
 }
 
 impl Buckets {
     /// Each of `batches` has rows.
-    pub(super) async fn deal(
+    pub(super) async fn distribute(
         batches: Vec<RecordBatch>,
-        job: &SortContext,
+        sort_context: &SortContext,
         reservations: Vec<MemoryReservation>,
     ) -> Result<Self> {
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
         let (mut raws, mut dictionaries) = (vec![Vec::new(); batches.len()], Vec::new());
-        for column in (0..job.schema.fields().len()).filter(|_| rows > 0) {
+        for column in (0..sort_context.schema.fields().len()).filter(|_| rows > 0) {
             let arrays = batches.iter().map(|batch| batch.column(column).clone());
-            let (parts, dictionary) = unify(arrays.collect(), column, job).await?;
+            let (parts, dictionary) = unify(arrays.collect(), column, sort_context).await?;
             raws.iter_mut()
                 .zip(parts)
                 .for_each(|(raws, part)| raws.push(part));
             dictionaries.push(dictionary);
         }
         drop(batches);
-        let batch_rows = job.context.session_config().batch_size();
-        let bucket_rows = batch_rows * if job.pool.has_gpu() { GPU_BATCHES } else { 1 };
+        let batch_rows = sort_context.context.session_config().batch_size();
+        let bucket_rows = batch_rows
+            * if sort_context.pool.has_gpu() {
+                GPU_BATCHES
+            } else {
+                1
+            };
         let wanted = rows.div_ceil(bucket_rows).min(MAX_BUCKETS);
-        let splitters = (wanted > 1).then(|| Splitters::choose(&raws, rows, wanted, job));
+        let splitters = (wanted > 1).then(|| Splitters::choose(&raws, rows, wanted, sort_context));
         let splitters = splitters.transpose()?;
         let depths = splitters.as_ref().map_or(vec![0], Splitters::depths);
         let count = depths.len();
-        let at_once = if count > 1 { 4 * job.threads - 3 } else { 1 };
-        let deal =
-            move |lease: &mut _, raws| BucketedBatch::deal(lease, raws, splitters.as_ref(), count);
+        let at_once = if count > 1 {
+            4 * sort_context.threads - 3
+        } else {
+            1
+        };
+        let distribute = move |lease: &mut _, raws| {
+            BucketedBatch::distribute(lease, raws, splitters.as_ref(), count)
+        };
         Ok(Self {
-            pieces: job.pool.map(raws, at_once, deal).try_collect().await?,
+            batches: sort_context
+                .pool
+                .map(raws, at_once, distribute)
+                .try_collect()
+                .await?,
             dictionaries,
             depths,
-            job: job.clone(),
+            sort_context: sort_context.clone(),
             _reservations: reservations,
         })
     }
 
     fn rows(&self, bucket: usize) -> usize {
-        self.pieces
+        self.batches
             .iter()
-            .map(|piece| piece.stretch(bucket).len())
+            .map(|batch| batch.row_range(bucket).len())
             .sum()
     }
 
@@ -138,7 +153,7 @@ impl Buckets {
         let total = sizes.iter().sum::<usize>().max(1);
         let (mut own, mut own_rows, mut passed, mut owner) = (Vec::new(), 0, 0, 0);
         for (bucket, (&rows, &depth)) in sizes.iter().zip(&self.depths).enumerate() {
-            if depth <= self.job.keys.partition.len() {
+            if depth <= self.sort_context.keys.partition.len() {
                 owner = passed * partitions / total;
             }
             if owner == partition && rows > 0 {
@@ -148,9 +163,9 @@ impl Buckets {
             passed += rows;
         }
         // A partition with more than a thread's share of the rows has other threads sort ahead.
-        let threads = (own_rows * self.job.threads + total / 2) / total;
+        let threads = (own_rows * self.sort_context.threads + total / 2) / total;
         let at_once = if threads > 1 { 4 * threads } else { 1 };
-        let pool = self.job.pool.clone();
+        let pool = self.sort_context.pool.clone();
         let sorted = pool.map(own, at_once, move |lease, bucket| self.sort(lease, bucket));
         let batches = sorted.map_ok(|batches| futures::stream::iter(batches).map(Ok));
         batches.try_flatten().boxed()
@@ -164,21 +179,21 @@ impl Buckets {
             );
         }
         lease.rows = len;
-        let stretches = self
-            .pieces
+        let ranges = self
+            .batches
             .iter()
-            .map(|piece| (piece, piece.stretch(bucket)));
-        let stretches: Vec<_> = stretches.filter(|(_, rows)| !rows.is_empty()).collect();
+            .map(|batch| (batch, batch.row_range(bucket)));
+        let ranges: Vec<_> = ranges.filter(|(_, rows)| !rows.is_empty()).collect();
         let origins = LazyCell::new(|| {
-            let stretches = stretches.iter().enumerate();
-            let rows = stretches.flat_map(|(at, (_, rows))| rows.clone().map(move |row| (at, row)));
+            let ranges = ranges.iter().enumerate();
+            let rows = ranges.flat_map(|(at, (_, rows))| rows.clone().map(move |row| (at, row)));
             rows.collect::<Vec<_>>()
         });
         let columns = (0..self.dictionaries.len()).map(|column| {
-            let parts = stretches.iter().map(|(piece, _)| &*piece.columns[column]);
+            let parts = ranges.iter().map(|(batch, _)| &*batch.columns[column]);
             let parts: Vec<&dyn Array> = parts.collect();
             match parts[0].data_type().primitive_width() {
-                Some(width) => join(&parts, stretches.iter().map(|(_, rows)| rows), width, len),
+                Some(width) => join(&parts, ranges.iter().map(|(_, rows)| rows), width, len),
                 None => Ok(with_own_text(interleave(&parts, &origins)?)),
             }
         });
@@ -193,7 +208,7 @@ impl Buckets {
             }
         }
         // A bucket of about the size that was meant stays whole, and so do its partitions.
-        let most_rows = 2 * self.job.context.session_config().batch_size();
+        let most_rows = 2 * self.sort_context.context.session_config().batch_size();
         Ok(encoded::slices(encoded::batch(columns, len)?, most_rows).collect())
     }
 
@@ -203,8 +218,8 @@ impl Buckets {
             normalise(keys.iter().map(|key| (&columns[key.column], key.options)))
         };
         let (partition, order) = (
-            words(&self.job.keys.partition)?,
-            words(&self.job.keys.order)?,
+            words(&self.sort_context.keys.partition)?,
+            words(&self.sort_context.keys.order)?,
         );
         let all: Vec<&[u64]> = partition
             .iter()
@@ -228,7 +243,7 @@ impl Buckets {
         if let Some(rows) = partitioned.filter(is_done) {
             return Ok(Some(rows));
         }
-        self.job.sorted_rows.add(len);
+        self.sort_context.sorted_rows.add(len);
         lease.sort(&all).map(Some)
     }
 }
@@ -253,10 +268,10 @@ fn are_in_order(keys: &[&[u64]], rows: impl Iterator<Item = usize>) -> bool {
     }
 }
 
-/// A stretch of each of `parts`, whose values have this `width`, as one array of `len` rows.
+/// A range of each of `parts`, whose values have this `width`, as one array of `len` rows.
 fn join<'a>(
     parts: &[&dyn Array],
-    stretches: impl Iterator<Item = &'a Range<usize>>,
+    ranges: impl Iterator<Item = &'a Range<usize>>,
     width: usize,
     len: usize,
 ) -> Result<ArrayRef> {
@@ -264,7 +279,7 @@ fn join<'a>(
         MutableBuffer::with_capacity(len * width),
         NullBufferBuilder::new(len),
     );
-    for (part, rows) in parts.iter().zip(stretches) {
+    for (part, rows) in parts.iter().zip(ranges) {
         let all = bytes(*part).expect("the values have a fixed width");
         values.extend_from_slice(&all[rows.start * width..rows.end * width]);
         match part.nulls() {

@@ -68,37 +68,43 @@ impl SortContext {
 }
 
 impl PartitionInput {
-    async fn fill(mut self, input: Plan, job: SortContext) -> Result<Self> {
-        let mut batches = (job.open_input)(&input, self.partition, &job.context)?;
-        let row_bytes = ROW_BYTES + KEY_BYTES * job.keys.all().count();
+    async fn fill(mut self, input: Plan, sort_context: SortContext) -> Result<Self> {
+        let mut batches = (sort_context.open_input)(&input, self.partition, &sort_context.context)?;
+        let row_bytes = ROW_BYTES + KEY_BYTES * sort_context.keys.all().count();
         while let Some(batch) = batches.try_next().await? {
             let len_bytes = 2 * batch_bytes(&batch) + row_bytes * batch.num_rows();
             let is_refused = self.reservation.try_grow(len_bytes).is_err();
             self.batches.extend((batch.num_rows() > 0).then_some(batch));
             if is_refused {
-                self = self.spill(job.clone()).await?;
+                self = self.spill(sort_context.clone()).await?;
             }
         }
         Ok(self)
     }
 
-    async fn spill(mut self, job: SortContext) -> Result<Self> {
+    async fn spill(mut self, sort_context: SortContext) -> Result<Self> {
         let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
         if rows == 0 {
             return Ok(self);
         }
-        let job = SortContext { threads: 1, ..job };
-        let buckets = Buckets::deal(std::mem::take(&mut self.batches), &job, Vec::new());
+        let sort_context = SortContext {
+            threads: 1,
+            ..sort_context
+        };
+        let buckets =
+            Buckets::distribute(std::mem::take(&mut self.batches), &sort_context, Vec::new());
         let mut sorted = Arc::new(buckets.await?).share((0, 1));
-        let mut file = job.spill_manager().create_in_progress_file("a sort")?;
+        let mut file = sort_context
+            .spill_manager()
+            .create_in_progress_file("a sort")?;
         let number = (self.partition << 32 | self.runs.len()) as u64;
-        let (schema, most_rows) = (job.run_schema(), rows.div_ceil(BATCHES_PER_RUN));
+        let (schema, most_rows) = (sort_context.run_schema(), rows.div_ceil(BATCHES_PER_RUN));
         let mut most_bytes = 0;
         while let Some(batch) = sorted.try_next().await? {
             for start in (0..batch.num_rows()).step_by(most_rows) {
                 let len = most_rows.min(batch.num_rows() - start);
                 let (_, mut columns, _) =
-                    decoded(&batch.slice(start, len), &job.schema)?.into_parts();
+                    decoded(&batch.slice(start, len), &sort_context.schema)?.into_parts();
                 columns.push(Arc::new(UInt64Array::from_value(number, len)));
                 most_bytes =
                     most_bytes.max(file.append_batch(&record_batch(&schema, columns, len)?)?);
@@ -117,31 +123,42 @@ impl SortInput {
     pub(super) async fn read(
         input: Plan,
         partitions: Range<usize>,
-        job: SortContext,
+        sort_context: SortContext,
     ) -> Result<Self> {
         // All are registered before any grows, so that their shares are even.
-        let pile = |partition| PartitionInput {
+        let partition_input = |partition| PartitionInput {
             partition,
             batches: Vec::new(),
             runs: Vec::new(),
-            reservation: job.reservation(),
+            reservation: sort_context.reservation(),
         };
-        let piles: Vec<PartitionInput> = partitions.map(pile).collect();
-        let fill = |pile: PartitionInput| spawn(pile.fill(input.clone(), job.clone()));
-        let piles = try_join_all(piles.into_iter().map(fill)).await?;
-        if piles.iter().all(|pile| pile.runs.is_empty()) {
-            let parts = piles
+        let inputs: Vec<PartitionInput> = partitions.map(partition_input).collect();
+        let fill = |partition_input: PartitionInput| {
+            spawn(partition_input.fill(input.clone(), sort_context.clone()))
+        };
+        let inputs = try_join_all(inputs.into_iter().map(fill)).await?;
+        if inputs
+            .iter()
+            .all(|partition_input| partition_input.runs.is_empty())
+        {
+            let parts = inputs
                 .into_iter()
-                .map(|pile| (pile.batches, pile.reservation));
+                .map(|partition_input| (partition_input.batches, partition_input.reservation));
             let (batches, reservations): (Vec<_>, _) = parts.unzip();
-            let buckets =
-                Buckets::deal(batches.into_iter().flatten().collect(), &job, reservations);
+            let buckets = Buckets::distribute(
+                batches.into_iter().flatten().collect(),
+                &sort_context,
+                reservations,
+            );
             return Ok(Self::Held(Arc::new(buckets.await?)));
         }
-        let spill = |pile: PartitionInput| spawn(pile.spill(job.clone()));
-        let piles = try_join_all(piles.into_iter().map(spill)).await?;
-        let runs = piles.into_iter().flat_map(|pile| pile.runs);
-        Ok(Self::Spilled(Mutex::new(runs.collect()), job))
+        let spill =
+            |partition_input: PartitionInput| spawn(partition_input.spill(sort_context.clone()));
+        let inputs = try_join_all(inputs.into_iter().map(spill)).await?;
+        let runs = inputs
+            .into_iter()
+            .flat_map(|partition_input| partition_input.runs);
+        Ok(Self::Spilled(Mutex::new(runs.collect()), sort_context))
     }
 
     /// The sorted rows of one of so many partitions.
@@ -149,31 +166,37 @@ impl SortInput {
         match self {
             Self::Held(buckets) => Ok(buckets.clone().share(share)),
             Self::Spilled(..) if share.0 > 0 => Ok(futures::stream::empty().boxed()),
-            Self::Spilled(runs, job) => merge(std::mem::take(&mut lock(runs)), job),
+            Self::Spilled(runs, sort_context) => {
+                merge(std::mem::take(&mut lock(runs)), sort_context)
+            }
         }
     }
 }
 
-fn merge(runs: Vec<SortedSpillFile>, job: &SortContext) -> Result<Batches> {
-    let schema = job.run_schema();
+fn merge(runs: Vec<SortedSpillFile>, sort_context: &SortContext) -> Result<Batches> {
+    let schema = sort_context.run_schema();
     let number = SortKey {
-        column: job.schema.fields().len(),
+        column: sort_context.schema.fields().len(),
         options: Default::default(),
     };
-    let keys = job.keys.all().chain([&number]).map(|key| key.expr(&schema));
+    let keys = sort_context
+        .keys
+        .all()
+        .chain([&number])
+        .map(|key| key.expr(&schema));
     let keys = LexOrdering::new(keys).expect("the number of the run is a key");
     // The merge takes all of its share of memory. This keeps a share for the operators above it.
-    let spared = job.reservation();
-    let spilled_rows = job.spills.spilled_rows.value() / runs.len().max(1);
-    let batch_rows = job.context.session_config().batch_size();
+    let spared = sort_context.reservation();
+    let spilled_rows = sort_context.spills.spilled_rows.value() / runs.len().max(1);
+    let batch_rows = sort_context.context.session_config().batch_size();
     let merged = StreamingMergeBuilder::new()
         .with_batch_size((spilled_rows / 4).clamp(1, batch_rows))
         .with_sorted_spill_files(runs)
-        .with_spill_manager(job.spill_manager())
+        .with_spill_manager(sort_context.spill_manager())
         .with_schema(schema)
         .with_expressions(&keys)
         .with_metrics(BaselineMetrics::new(&Default::default(), 0))
-        .with_reservation(job.reservation())
+        .with_reservation(sort_context.reservation())
         .build()?;
     let keep_share = move |_: &_| {
         let _ = &spared;

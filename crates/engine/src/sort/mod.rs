@@ -1,15 +1,20 @@
 //! [`FusedSortExec`], which orders rows for an `ORDER BY`, or partitions and orders them for windows.
 //!
-//! It deals the rows into *buckets* by ranges of their keys, and then sorts each bucket while that is in the
-//! cache. So nothing is merged unless it has spilled. Ties keep the order of the input, one partition after
-//! another, on any device and any number of threads.
+//! It is a sample sort: it distributes the rows into *buckets* by ranges of their keys, and then sorts each
+//! bucket while that is in the cache. So nothing is merged unless it has spilled, and then DataFusion merges
+//! the runs. Ties keep the order of the input, one partition after another, on any device and any number of
+//! threads.
+//!
+//! A sort sees many rows at once, so it is made of a device's
+//! [primitives](manylane_kernel::ordered::Primitives) and not of a kernel. Those work on [normalised
+//! keys](crate::batch::ranks). A kernel below computes any key that is an expression.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `intake` | Reads the input, and spills and merges runs if memory is short |
-//! | `form` | Gives each column one form in all batches, and strings codes that sort as they do |
+//! | `input` | Reads the input, and spills and merges runs if memory is short |
+//! | `unify` | Gives each column one form in all batches, and strings codes that sort as they do |
 //! | `splitters` | Chooses the buckets' ranges from a sample, and finds each row's |
-//! | `buckets` | Deals the rows, and sorts a bucket |
+//! | `buckets` | Distributes the rows, and sorts a bucket |
 
 mod buckets;
 mod input;
@@ -171,7 +176,7 @@ impl FusedSortExec {
 
     pub(crate) fn open(&self, partition: usize, context: &Arc<TaskContext>) -> Batches {
         let metrics = BaselineMetrics::new(&self.metrics, partition);
-        let job = SortContext {
+        let sort_context = SortContext {
             keys: Arc::new(self.keys.clone()),
             schema: self.input.schema(),
             open_input: self.open_input,
@@ -192,18 +197,21 @@ impl FusedSortExec {
             self.input.clone(),
             self.properties.partitioning.partition_count(),
         );
-        let (taken, share) = match self.scope {
+        let (sort_input, share) = match self.scope {
             SortScope::Whole => {
                 let partitions = 0..input.output_partitioning().partition_count();
-                let taken = SortInput::read(input, partitions, job).map_ok(Arc::new);
-                (self.rendezvous.join(outputs, taken), (partition, outputs))
+                let sort_input = SortInput::read(input, partitions, sort_context).map_ok(Arc::new);
+                (
+                    self.rendezvous.join(outputs, sort_input),
+                    (partition, outputs),
+                )
             }
             SortScope::Each => {
-                let taken = SortInput::read(input, partition..partition + 1, job);
-                (taken.map_ok(Arc::new).boxed(), (0, 1))
+                let sort_input = SortInput::read(input, partition..partition + 1, sort_context);
+                (sort_input.map_ok(Arc::new).boxed(), (0, 1))
             }
         };
-        let batches = taken.map(move |taken| taken?.share(share));
+        let batches = sort_input.map(move |sort_input| sort_input?.share(share));
         let columns: Vec<usize> = (0..self.schema().fields().len()).collect();
         (batches.try_flatten_stream())
             .map(move |batch| Ok(batch?.project(&columns)?.record_output(&metrics)))
@@ -240,7 +248,7 @@ impl ExecutionPlan for FusedSortExec {
         vec![&self.input]
     }
 
-    /// Dealing batches round would lose the order of ties.
+    /// Round-robin repartitioning would lose the order of ties.
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
         vec![false]
     }

@@ -10,8 +10,7 @@ use manylane_kernel::table::mix;
 
 use super::SortContext;
 use super::unify::RawColumn;
-use crate::batch::ranks;
-use crate::batch::ranks::{crowded_place, dense_ranks, has_fixed_ranks, normalise};
+use crate::batch::ranks::{self, dense_ranks, has_fixed_ranks, normalise, saturated_place};
 
 /// The rows in the sample, for each bucket.
 const OVERSAMPLING: usize = 16;
@@ -20,8 +19,8 @@ const OVERSAMPLING: usize = 16;
 const CELL_BITS: u32 = 13;
 
 pub(super) struct Splitters {
-    scales: Vec<Scale>,
-    /// Each splitter's [places](rank::places).
+    encoders: Vec<KeyEncoder>,
+    /// Each splitter's [places](ranks::places).
     rows: Vec<Vec<u64>>,
     /// The first place of each.
     firsts: Vec<u64>,
@@ -31,23 +30,23 @@ pub(super) struct Splitters {
 }
 
 /// Gives one key's places.
-struct Scale {
+struct KeyEncoder {
     column: usize,
     options: SortOptions,
     /// For a type without fixed ranks, the splitters' distinct values, in order. A place then says which of
     /// them a value is, or lies between.
-    marks: Option<ArrayRef>,
+    boundaries: Option<ArrayRef>,
 }
 
-impl Scale {
+impl KeyEncoder {
     fn places(&self, column: &dyn Array) -> Result<Vec<u64>> {
-        let Some(marks) = &self.marks else {
+        let Some(boundaries) = &self.boundaries else {
             return Ok(ranks::places(column, self.options).expect("the type has fixed ranks"));
         };
-        let compare = make_comparator(marks, column, self.options)?;
-        let indices: Vec<usize> = (0..marks.len()).collect();
-        let place = |row| match indices.binary_search_by(|&mark| compare(mark, row)) {
-            Ok(mark) => 2 * mark as u64 + 3,
+        let compare = make_comparator(boundaries, column, self.options)?;
+        let indices: Vec<usize> = (0..boundaries.len()).collect();
+        let place = |row| match indices.binary_search_by(|&boundary| compare(boundary, row)) {
+            Ok(boundary) => 2 * boundary as u64 + 3,
             Err(next) => 2 * next as u64 + 2,
         };
         Ok((0..column.len()).map(place).collect())
@@ -60,43 +59,52 @@ impl Splitters {
         batches: &[Vec<RawColumn>],
         rows: usize,
         buckets: usize,
-        job: &SortContext,
+        sort_context: &SortContext,
     ) -> Result<Self> {
-        let sample = sample(batches, rows, rows.min(buckets * OVERSAMPLING), job)?;
-        let words = normalise(sample.iter().zip(job.keys.all().map(|key| key.options)))?;
+        let sample = sample(
+            batches,
+            rows,
+            rows.min(buckets * OVERSAMPLING),
+            sort_context,
+        )?;
+        let words = normalise(
+            sample
+                .iter()
+                .zip(sort_context.keys.all().map(|key| key.options)),
+        )?;
         let words: Vec<&[u64]> = words.iter().map(|(word, _)| &word[..]).collect();
         let order = match words.is_empty() {
             true => Vec::new(),
-            false => job.pool.host().sort(&words)?,
+            false => sort_context.pool.host().sort(&words)?,
         };
         let chosen = order
             .iter()
             .copied()
             .step_by(order.len().div_ceil(buckets).max(1));
         let chosen = UInt32Array::from_iter_values(chosen);
-        let (mut scales, mut places) = (Vec::new(), Vec::new());
-        for (key, column) in job.keys.all().zip(&sample) {
+        let (mut encoders, mut places) = (Vec::new(), Vec::new());
+        for (key, column) in sort_context.keys.all().zip(&sample) {
             let column = take(column, &chosen, None)?;
             let is_fixed = has_fixed_ranks(column.data_type());
-            let scale = Scale {
+            let encoder = KeyEncoder {
                 column: key.column,
                 options: key.options,
-                marks: (!is_fixed)
-                    .then(|| marks(&column, key.options))
+                boundaries: (!is_fixed)
+                    .then(|| boundaries(&column, key.options))
                     .transpose()?,
             };
-            places.push(scale.places(&column)?);
-            scales.push(scale);
+            places.push(encoder.places(&column)?);
+            encoders.push(encoder);
         }
         let shorten = |row: usize| {
             let differs = |key: &usize| places[*key][row] != places[*key][row - 1];
             let last = (0..places.len()).find(differs)?;
-            let is_exact = |key: usize| places[key][row] != crowded_place(scales[key].options);
+            let is_exact = |key: usize| places[key][row] != saturated_place(encoders[key].options);
             let kept = places[..=last].iter().map(|key| key[row]);
             (0..last).all(is_exact).then(|| kept.collect())
         };
         let rows: Vec<Vec<u64>> = (1..chosen.len()).filter_map(shorten).collect();
-        scales.truncate(rows.iter().map(Vec::len).max().unwrap_or(0));
+        encoders.truncate(rows.iter().map(Vec::len).max().unwrap_or(0));
         let firsts: Vec<u64> = rows.iter().map(|row| row[0]).collect();
         let span = firsts.last().map_or(0, |last| last - firsts[0]);
         let cell_shift = (u64::BITS - span.leading_zeros()).saturating_sub(CELL_BITS);
@@ -106,7 +114,7 @@ impl Splitters {
             cells: (0..=(span >> cell_shift) + 1)
                 .map(|cell| before(cell) as u16)
                 .collect(),
-            scales,
+            encoders,
             rows,
             firsts,
             cell_shift,
@@ -123,9 +131,9 @@ impl Splitters {
     /// The bucket of each row, unless there is only one.
     pub(super) fn buckets(&self, columns: &[ArrayRef]) -> Result<Option<Vec<u16>>> {
         let places = self
-            .scales
+            .encoders
             .iter()
-            .map(|scale| scale.places(&columns[scale.column]));
+            .map(|encoder| encoder.places(&columns[encoder.column]));
         let places = places.collect::<Result<Vec<_>>>()?;
         let (Some(first), Some(&least)) = (places.first(), self.firsts.first()) else {
             return Ok(None);
@@ -162,16 +170,17 @@ impl Splitters {
     }
 }
 
-/// The keys of `count` rows. Each is from its own stretch of the input, at a place that no period foretells.
+/// The keys of `count` rows. Each is from its own stratum of the input, at a pseudo-random offset, so that
+/// periodic data cannot bias it.
 fn sample(
     batches: &[Vec<RawColumn>],
     rows: usize,
     count: usize,
-    job: &SortContext,
+    sort_context: &SortContext,
 ) -> Result<Vec<ArrayRef>> {
     let pick = |n: usize| n * rows / count + (mix(n as u64) >> 32) as usize % (rows / count);
     let (mut picks, mut start) = ((0..count).map(pick).peekable(), 0);
-    let mut parts = vec![Vec::new(); job.keys.all().count()];
+    let mut parts = vec![Vec::new(); sort_context.keys.all().count()];
     for batch in batches {
         let end = start + batch[0].array.len();
         let own = std::iter::from_fn(|| picks.next_if(|&row| row < end));
@@ -179,7 +188,7 @@ fn sample(
             UInt32Array::from_iter_values(own.map(|row| (row - start) as u32).collect::<Vec<_>>());
         for (parts, key) in parts
             .iter_mut()
-            .zip(job.keys.all())
+            .zip(sort_context.keys.all())
             .filter(|_| !own.is_empty())
         {
             parts.push(batch[key.column].sample(&own)?);
@@ -192,7 +201,7 @@ fn sample(
 }
 
 /// The distinct values of `column`, in the order of `options`.
-fn marks(column: &ArrayRef, options: SortOptions) -> Result<ArrayRef> {
+fn boundaries(column: &ArrayRef, options: SortOptions) -> Result<ArrayRef> {
     let (mut rows, compare) = (
         dense_ranks(column)?.1,
         make_comparator(column, column, options)?,

@@ -69,10 +69,10 @@ pub(super) type UnifiedColumn = (Vec<RawColumn>, Option<ArrayRef>);
 pub(super) async fn unify(
     mut arrays: Vec<ArrayRef>,
     column: usize,
-    job: &SortContext,
+    sort_context: &SortContext,
 ) -> Result<UnifiedColumn> {
-    let ty = job.schema.field(column).data_type();
-    let is_key = job.keys.all().any(|key| key.column == column);
+    let ty = sort_context.schema.field(column).data_type();
+    let is_key = sort_context.keys.all().any(|key| key.column == column);
     let are_all_alike = arrays.iter().all(|array| are_alike(array, &arrays[0]));
     let shared = arrays[0]
         .as_any_dictionary_opt()
@@ -80,8 +80,8 @@ pub(super) async fn unify(
     let values = shared.map(|shared| shared.values().clone());
     let change = match ty {
         _ if shared.is_some() => Conversion::Keys,
-        _ if is_key && is_text(ty) => match code(&arrays, ty, job).await? {
-            Some(form) => return Ok(form),
+        _ if is_key && is_text(ty) => match code(&arrays, ty, sort_context).await? {
+            Some(unified) => return Ok(unified),
             None => Conversion::Decode(DataType::Utf8View),
         },
         _ if is_key && ty.is_floating() => Conversion::OneNan,
@@ -106,18 +106,18 @@ pub(super) async fn unify(
 async fn code(
     arrays: &[ArrayRef],
     ty: &DataType,
-    job: &SortContext,
+    sort_context: &SortContext,
 ) -> Result<Option<UnifiedColumn>> {
     let rows: usize = arrays.iter().map(|array| array.len()).sum();
     let most = FREE_VALUES.max(rows / ROWS_PER_VALUE);
     let shares = arrays
-        .chunks(arrays.len().div_ceil(job.threads))
+        .chunks(arrays.len().div_ceil(sort_context.threads))
         .map(<[_]>::to_vec);
-    let most_each = FREE_VALUES.max(most / job.threads);
+    let most_each = FREE_VALUES.max(most / sort_context.threads);
     let encode = move |_: &mut _, share| as_dictionaries(share, most_each);
-    let shares: Vec<_> = (job
+    let shares: Vec<_> = (sort_context
         .pool
-        .map(shares.collect(), job.threads, encode)
+        .map(shares.collect(), sort_context.threads, encode)
         .try_collect())
     .await?;
     let Some(arrays) = shares
@@ -129,7 +129,9 @@ async fn code(
     };
     let runs: Vec<&[ArrayRef]> = arrays.chunk_by(|a, b| are_alike(a, b)).collect();
     let dictionaries = || runs.iter().map(|run| run[0].as_any_dictionary().values());
-    if dictionaries().map(|values| values.len()).sum::<usize>() > most + FREE_VALUES * job.threads {
+    if dictionaries().map(|values| values.len()).sum::<usize>()
+        > most + FREE_VALUES * sort_context.threads
+    {
         return Ok(None);
     }
     let all = dictionaries().map(|values| decode(values, &DataType::Utf8View));

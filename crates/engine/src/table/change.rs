@@ -63,14 +63,14 @@ impl TableChange {
     /// Gives the count of the rows.
     async fn make(self, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let mut contents = self.table.contents.lock().await;
-        let (copy, mut meter) = (contents.reservation.new_empty(), MemoryCounter::default());
+        let (copy, mut counter) = (contents.reservation.new_empty(), MemoryCounter::default());
         // Only the columns that must be decoded take more room.
         for batch in contents.batches() {
-            meter.add(batch.columns());
+            counter.add(batch.columns());
         }
         let plain = contents.batches().iter().map(|batch| {
             let plain = decoded(batch, &self.table.schema)?;
-            copy.try_grow(meter.add(plain.columns()))?;
+            copy.try_grow(counter.add(plain.columns()))?;
             Ok(plain)
         });
         let plain = MemTable::try_new(self.table.schema(), vec![plain.collect::<Result<_>>()?])?;

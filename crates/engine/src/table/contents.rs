@@ -1,7 +1,8 @@
 //! A table's rows, and what is done to a column when a query first reads it.
 //!
-//! It is given its compact form then, so that a result which is only stored or copied out does not
-//! pay for that. It also gets statistics, by which DataFusion builds each join on the smaller side.
+//! It is given its compact form then, so that a result which is only stored or copied out does not pay for
+//! that. It also gets statistics, with the range of each integer and date, by which DataFusion builds each
+//! join on the smaller side.
 
 use std::sync::Arc;
 
@@ -106,7 +107,7 @@ impl Contents {
             for (index, arrays) in shrunk.iter().enumerate() {
                 arrays.iter().for_each(|arrays| rows.renew(index, arrays));
             }
-            for (place, batch) in rows.batches.iter_mut().enumerate() {
+            for (position, batch) in rows.batches.iter_mut().enumerate() {
                 let columns = self
                     .schema
                     .fields()
@@ -116,7 +117,7 @@ impl Contents {
                 *batch = RecordBatch::try_from_iter(columns.map(|((field, old), new)| {
                     (
                         field.name(),
-                        new.as_ref().map_or(old, |new| &new[place]).clone(),
+                        new.as_ref().map_or(old, |new| &new[position]).clone(),
                     )
                 }))?;
             }
@@ -136,8 +137,11 @@ fn rows(batches: Vec<RecordBatch>) -> Arc<Snapshot> {
 }
 
 fn len_bytes(batches: &[RecordBatch]) -> usize {
-    let mut meter = MemoryCounter::default();
-    batches.iter().map(|batch| meter.add(batch.columns())).sum()
+    let mut counter = MemoryCounter::default();
+    batches
+        .iter()
+        .map(|batch| counter.add(batch.columns()))
+        .sum()
 }
 
 fn statistics(arrays: &[ArrayRef], ty: &DataType) -> Result<ColumnStatistics> {

@@ -1,7 +1,7 @@
 //! One partition's way through a table's batches.
 //!
-//! Where the order of the rows is of no account, partitions form a [`WorkStealing`]. One that has finished takes
-//! over the end of another's batches, so that no core waits for a slower one.
+//! Where the order of the rows does not matter, as under an aggregate, partitions use [`WorkStealing`]. One
+//! that has finished steals the end of another's batches, so that no core waits for a slower one.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
@@ -70,8 +70,9 @@ impl Cursor {
         }
     }
 
-    /// Once it has ended, takes the later half of the longest share in its team. Returns whether there was one.
-    pub(crate) fn take_over(&mut self) -> bool {
+    /// Once it has ended, steals the later half of the longest share of its query. Returns whether there was
+    /// one.
+    pub(crate) fn steal(&mut self) -> bool {
         let half_of_longest = |(stealing, query): &(Arc<WorkStealing>, usize)| {
             let shares = lock(&stealing.0);
             let ours = shares.iter().filter(|(other, _)| other == query);
@@ -90,7 +91,7 @@ impl Cursor {
     }
 
     /// The segment of the next batch, and the position there of its first row.
-    pub(crate) fn place(&self) -> Option<(&Segment, usize)> {
+    pub(crate) fn location(&self) -> Option<(&Segment, usize)> {
         (!lock(&self.share).is_empty()).then_some((&self.segment, self.row))
     }
 }
@@ -128,7 +129,7 @@ mod tests {
     use crate::table::segment::Snapshot;
 
     #[test]
-    fn a_team_gives_each_batch_once_and_only_to_its_own_query() {
+    fn work_stealing_gives_each_batch_once_and_only_to_its_own_query() {
         let batch = |n| {
             RecordBatch::try_from_iter([("n", Arc::new(Int32Array::from(vec![n; 3])) as ArrayRef)])
         };
@@ -159,13 +160,13 @@ mod tests {
                 .collect()
         };
         assert_eq!(numbers(&mut quick), [0]);
-        assert!(quick.take_over());
-        assert_eq!(quick.place().map(|place| place.1), Some(15));
+        assert!(quick.steal());
+        assert_eq!(quick.location().map(|location| location.1), Some(15));
         assert_eq!(
             [numbers(&mut quick), numbers(&mut slow)],
             [vec![5, 6, 7], vec![1, 2, 3, 4]]
         );
-        assert!(!quick.take_over());
+        assert!(!quick.steal());
         assert_eq!(numbers(&mut stranger).len(), 8);
     }
 }

@@ -1,5 +1,13 @@
-//! A table in memory. It keeps its columns in their [compact forms](crate::encoding), and their size
-//! reserved from the memory pool.
+//! A table in memory. It keeps its columns in their [compact forms](manylane_common::encoding), and their
+//! size reserved from the memory pool.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `contents`, `compact` | The rows, and the statistics and compact form that a column gets when it is first read |
+//! | `segment` | Snapshots of the rows, in the units that a GPU caches |
+//! | `scan`, `cursor` | Reads a snapshot, with work stealing between partitions |
+//! | `change` | `UPDATE` and `DELETE` |
+//! | `pieces` | A table that its caller assembles from immutable pieces |
 
 mod change;
 mod compact;
@@ -34,6 +42,7 @@ use change::TableChange;
 use contents::Contents;
 use scan::TableScan;
 
+/// A table that `CREATE TABLE` has made. A scan reads a snapshot, which later changes leave as it is.
 #[derive(Clone, Debug)]
 pub struct MemoryTable {
     /// With its catalog and schema.

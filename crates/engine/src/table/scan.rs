@@ -24,6 +24,7 @@ use manylane_common::{ExprRef, Plan, join};
 use super::cursor::Cursor;
 use super::segment::{Segment, Snapshot};
 
+/// The data source of a [`MemoryTable`](crate::MemoryTable) or of [`Pieces`](crate::Pieces).
 #[derive(Clone, Debug)]
 pub struct TableScan {
     schema: SchemaRef,
@@ -70,12 +71,14 @@ impl TableScan {
         })
     }
 
+    /// The source of `plan`, if that scans a table in memory.
     pub fn of(plan: &Plan) -> Option<&Self> {
         plan.downcast_ref::<DataSourceExec>()?
             .data_source()
             .downcast_ref()
     }
 
+    /// The batches of `partition`, with their columns in compact forms.
     pub fn stored(&self, partition: usize) -> Cursor {
         Cursor::new(
             self.first.clone(),

@@ -1,7 +1,7 @@
 //! Cuts a table's rows into segments, whose columns GPUs may keep.
 //!
-//! A column's copies hang on its [`CacheEntries`]. Whatever changes the rows puts a new shelf in its place,
-//! so a copy cannot be stale, and it is freed with the last scan that could read it.
+//! The GPUs' copies of a column belong to its [`CacheEntries`]. Whatever changes the rows replaces those, so
+//! a copy cannot be stale, and it is freed with the last scan that could read it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -33,7 +33,7 @@ pub(super) struct Snapshot {
 pub(super) struct SegmentSpan {
     pub batches: Range<usize>,
     pub rows: usize,
-    /// Whether it is of a [`Piece`](super::Piece) that no earlier table had.
+    /// Whether it is of a [`Piece`](crate::Piece) that no earlier table had.
     is_new: bool,
     /// For each column.
     cached: Vec<CacheEntries>,
@@ -68,7 +68,7 @@ impl Snapshot {
         }
     }
 
-    /// Adds the segments of `other` as they are, with their shelves.
+    /// Adds the segments of `other` as they are, with their cache entries.
     pub(super) fn share(&mut self, other: &Self, is_new: bool) {
         let start = self.batches.len();
         self.batches.extend_from_slice(&other.batches);

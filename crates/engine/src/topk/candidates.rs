@@ -23,7 +23,7 @@ use super::grouped::GroupTopK;
 use crate::batch::arrays::array;
 use crate::batch::encoded;
 use crate::batch::kernel_columns::pack;
-use crate::batch::ranks::{crowded_place, places};
+use crate::batch::ranks::{places, saturated_place};
 
 /// It gives up if, after so many rows, it holds more than one in so many.
 const TRIAL_ROWS: usize = 1 << 20;
@@ -39,13 +39,13 @@ pub(super) struct GroupCandidates {
     schema: SchemaRef,
     /// Absent once it has given up.
     numbering: Option<GroupIds>,
-    /// For each group, the last standing that may still lead.
-    bars: Vec<RowRank>,
-    /// For each group, if more than one row is wanted, the standings up to its bar.
+    /// For each group, the last rank that may still lead.
+    thresholds: Vec<RowRank>,
+    /// For each group, if more than one row is wanted, the ranks up to its threshold.
     heaps: Vec<BinaryHeap<RowRank>>,
     held: Vec<HeldBatch>,
     seen_rows: usize,
-    /// The rows that are held, and that were after the last review.
+    /// The rows that are held, and that were after the last pruning.
     held_rows: [usize; 2],
     held_bytes: usize,
     reservation: MemoryReservation,
@@ -67,7 +67,7 @@ impl GroupCandidates {
             numbering: Some(GroupIds::new(&top.groups, &schema)?),
             top,
             schema,
-            bars: Vec::new(),
+            thresholds: Vec::new(),
             heaps: Vec::new(),
             held: Vec::new(),
             seen_rows: 0,
@@ -93,11 +93,11 @@ impl GroupCandidates {
             .map(|key| evaluate(key, &batch, &self.schema));
         let groups = numbering.number(keys.collect::<Result<_>>()?, batch.num_rows())?;
         let (count, numbering_bytes) = numbering.size();
-        self.bars.resize(count, LAST);
+        self.thresholds.resize(count, LAST);
         self.admit(batch, &groups)?;
         let is_due = self.held_rows[0] > 2 * self.held_rows[1] + TRIAL_ROWS / 16;
         if is_due {
-            self.review()?;
+            self.prune()?;
         }
         let len_bytes = self.held_bytes + numbering_bytes + 40 * count + 64 * self.held_rows[0];
         let is_futile = is_due
@@ -136,43 +136,42 @@ impl GroupCandidates {
             values = Arc::new(wide.unary::<_, Int64Type>(nearest));
         }
         let places = places(&values, key.options).expect("the key has fixed ranks");
-        Ok((places, Some(crowded_place(key.options))))
+        Ok((places, Some(saturated_place(key.options))))
     }
 
     fn admit(&mut self, batch: RecordBatch, groups: &[u32]) -> Result<()> {
-        let (places, crowded) = self.places(&batch)?;
+        let (places, saturated) = self.places(&batch)?;
         let (first, keeps_ties) = (self.seen_rows as u64 + 1, self.top.keeps_ties);
-        let standing = |row: usize| match places[row] {
-            place if keeps_ties || Some(place) == crowded => (place, 0),
+        let rank = |row: usize| match places[row] {
+            place if keeps_ties || Some(place) == saturated => (place, 0),
             place => (place, first + row as u64),
         };
-        let (bars, len, wanted) = (&mut self.bars[..], groups.len(), self.top.rows);
-        self.heaps
-            .resize_with(if wanted > 1 { bars.len() } else { 0 }, BinaryHeap::new);
-        // From its better end, few rows of input that is in order pass the bar.
+        let (thresholds, len, wanted) = (&mut self.thresholds[..], groups.len(), self.top.rows);
+        self.heaps.resize_with(
+            if wanted > 1 { thresholds.len() } else { 0 },
+            BinaryHeap::new,
+        );
+        // From its better end, few rows of input that is in order pass the threshold.
         let is_rising = places[0] <= places[len - 1];
         let mut passed = Vec::new();
         for step in 0..len {
             let row = if is_rising { step } else { len - 1 - step };
             let group = groups[row] as usize;
-            if places[row] > bars[group].0 || standing(row) > bars[group] {
+            if places[row] > thresholds[group].0 || rank(row) > thresholds[group] {
                 continue;
             }
             passed.push(row);
-            bars[group] = match self.heaps.get_mut(group) {
-                Some(heap) => enter(heap, standing(row), wanted),
-                None => standing(row),
+            thresholds[group] = match self.heaps.get_mut(group) {
+                Some(heap) => push_bounded(heap, rank(row), wanted),
+                None => rank(row),
             };
         }
         self.seen_rows += len;
-        passed.retain(|&row| standing(row) <= bars[groups[row] as usize]);
+        passed.retain(|&row| rank(row) <= thresholds[groups[row] as usize]);
         if !is_rising {
             passed.reverse();
         }
-        let rows = passed
-            .iter()
-            .map(|&row| (groups[row], standing(row)))
-            .collect();
+        let rows = passed.iter().map(|&row| (groups[row], rank(row))).collect();
         let mut kept = vec![false; len];
         passed.iter().for_each(|&row| kept[row] = true);
         self.hold(&batch, pack(&kept), rows)
@@ -203,10 +202,10 @@ impl GroupCandidates {
     }
 
     /// Drops the rows that later ones have passed.
-    fn review(&mut self) -> Result<()> {
+    fn prune(&mut self) -> Result<()> {
         (self.held_rows[0], self.held_bytes) = (0, 0);
         for HeldBatch { batch, mut rows } in std::mem::take(&mut self.held) {
-            let leads = |&(group, standing): &(u32, RowRank)| standing <= self.bars[group as usize];
+            let leads = |&(group, rank): &(u32, RowRank)| rank <= self.thresholds[group as usize];
             let kept = BooleanBuffer::collect_bool(rows.len(), |row| leads(&rows[row]));
             rows.retain(leads);
             rows.shrink_to_fit();
@@ -218,19 +217,19 @@ impl GroupCandidates {
 
     /// Gives up all that it holds. Later rows pass straight through.
     fn release(&mut self) -> Result<Vec<RecordBatch>> {
-        self.review()?;
-        (self.numbering, self.bars, self.heaps) = Default::default();
+        self.prune()?;
+        (self.numbering, self.thresholds, self.heaps) = Default::default();
         self.reservation.free();
         Ok(self.held.drain(..).map(|held| held.batch).collect())
     }
 }
 
-/// Adds `standing` to the best of a group, and gives the group's bar.
-fn enter(heap: &mut BinaryHeap<RowRank>, standing: RowRank, wanted: usize) -> RowRank {
+/// Adds `rank` to the best of a group, and gives the group's threshold.
+fn push_bounded(heap: &mut BinaryHeap<RowRank>, rank: RowRank, wanted: usize) -> RowRank {
     if heap.len() < wanted {
-        heap.push(standing);
+        heap.push(rank);
     } else if let Some(mut last) = heap.peek_mut() {
-        *last = standing;
+        *last = rank;
     }
     heap.peek()
         .copied()

@@ -69,13 +69,13 @@ impl GroupTopKExec {
 
     pub(crate) fn open(&self, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
         let metrics = BaselineMetrics::new(&self.metrics, partition);
-        let mut leaders = GroupCandidates::new(self.top.clone(), self.schema(), context)?;
+        let mut candidates = GroupCandidates::new(self.top.clone(), self.schema(), context)?;
         let batches = (self.open_input)(&self.input, partition, context)?;
         let time = metrics.elapsed_compute().clone();
         let step = move |batch: Option<Result<_>>| {
             let _timer = time.timer();
             let batches = batch.map_or_else(|| Ok(None), |batch| batch.map(Some));
-            batches.and_then(|batch| leaders.take(batch))
+            batches.and_then(|batch| candidates.take(batch))
         };
         let steps = batches
             .map(Some)
@@ -123,7 +123,7 @@ impl ExecutionPlan for GroupTopKExec {
         vec![&self.input]
     }
 
-    /// Dealing batches round would lose the order of ties.
+    /// Round-robin repartitioning would lose the order of ties.
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
         vec![false]
     }

@@ -1,6 +1,9 @@
 //! Keeps a Parquet scan from skipping the rows with NaN that a kernel would keep.
 //!
 //! A file's minimum and maximum leave NaN out, so `x > 5` may hold for a row group whose maximum is 1.
+//!
+//! DataFusion 55 prunes that row group: <https://github.com/apache/datafusion/issues/15812>. This module can
+//! go when the test `datafusion_prunes_a_row_group_with_nan` fails.
 
 use std::sync::Arc;
 
@@ -78,4 +81,16 @@ fn bounded_above(test: &ExprRef) -> Option<&Column> {
     };
     let value = value.downcast_ref().map_or(value, CastExpr::expr);
     value.downcast_ref().filter(|_| is_number(bound))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::upstream::stock::{MENDED, first_column, parquet_with_nan};
+
+    #[tokio::test]
+    async fn datafusion_prunes_a_row_group_with_nan() {
+        let context = parquet_with_nan().await;
+        let rows = first_column(&context, "SELECT x FROM t WHERE x > 5").await;
+        assert!(rows.is_empty(), "{MENDED}");
+    }
 }

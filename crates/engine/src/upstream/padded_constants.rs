@@ -2,6 +2,8 @@
 //!
 //! Version 55 carries what it knows of a side through any join. After `LEFT JOIN (... WHERE k = 1)` it would
 //! therefore leave `k` out of a sort.
+//!
+//! This module can go when the test `datafusion_takes_a_padded_column_for_a_constant` fails.
 
 use std::sync::Arc;
 
@@ -77,4 +79,23 @@ fn is_known_to_equal_more(side: &Plan) -> bool {
                 .iter()
                 .any(|expr| !expr.is::<Column>() && has_columns(expr))
         })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::upstream::stock::{MENDED, context};
+
+    #[tokio::test]
+    async fn datafusion_takes_a_padded_column_for_a_constant() {
+        let sql = "WITH l(a) AS (VALUES (1), (2)), r(b, k) AS (VALUES (1, 1), (2, 2))
+                   SELECT a, k FROM l LEFT JOIN (SELECT * FROM r WHERE k = 1) AS ones ON a = b";
+        let query = context().sql(sql).await.unwrap();
+        let plan = query.create_physical_plan().await.unwrap();
+        let constants = plan.equivalence_properties().constants();
+        let mut columns = constants
+            .iter()
+            .filter_map(|constant| constant.expr.downcast_ref::<Column>());
+        assert!(columns.any(|column| column.name() == "k"), "{MENDED}");
+    }
 }

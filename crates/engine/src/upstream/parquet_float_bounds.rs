@@ -2,6 +2,10 @@
 //!
 //! Those leave out NaN and blur the sign of zero. Taken as exact, they give a wrong `max`, and turn a column
 //! of one number and some NaNs into a constant.
+//!
+//! DataFusion 55 takes them as exact. The same statistics cause
+//! <https://github.com/apache/datafusion/issues/15812>. This module can go when the test
+//! `datafusion_answers_max_from_bounds_without_nan` fails.
 
 use std::sync::Arc;
 
@@ -67,4 +71,16 @@ fn loosened(plan: &Plan) -> Option<Plan> {
         .with_statistics(loosen(&scan.statistics()))
         .build();
     Some(Arc::new(exec.clone().with_data_source(Arc::new(scan))))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::upstream::stock::{MENDED, first_column, parquet_with_nan};
+
+    #[tokio::test]
+    async fn datafusion_answers_max_from_bounds_without_nan() {
+        let context = parquet_with_nan().await;
+        let max = first_column(&context, "SELECT max(x) FROM t").await;
+        assert_eq!(max, ["2.0"], "{MENDED}");
+    }
 }

@@ -2,6 +2,9 @@
 //!
 //! In version 55 it hands a sort down through a limit with the rows that the limit gives, and forgets those that it
 //! skips. An outer `ORDER BY` on `... ORDER BY x LIMIT 5 OFFSET 2` then has three rows.
+//!
+//! The fix upstream is <https://github.com/apache/datafusion/pull/24958>. This module can go when the test
+//! `datafusion_loses_rows_below_an_offset` fails.
 
 use std::fmt;
 use std::sync::Arc;
@@ -132,5 +135,20 @@ impl ExecutionPlan for OffsetBarrierExec {
         args: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
         self.limit.statistics_from_inputs(inputs, args)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::upstream::stock::{MENDED, context, first_column};
+
+    #[tokio::test]
+    async fn datafusion_loses_rows_below_an_offset() {
+        let context = context();
+        let table = "CREATE TABLE t AS SELECT (value * 7) % 25 AS v FROM range(25)";
+        first_column(&context, table).await;
+        let sql = "SELECT * FROM (SELECT v FROM t ORDER BY v LIMIT 5 OFFSET 2) ORDER BY v";
+        let rows = first_column(&context, sql).await;
+        assert_ne!(rows, ["2", "3", "4", "5", "6"], "{MENDED}");
     }
 }

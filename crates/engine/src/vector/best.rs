@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-/// A measured pair, numbered within its slab and its piece.
+/// A measured pair, numbered within its block of queries and its piece.
 pub(super) struct ScoredPair {
     pub query: u32,
     pub row: u32,
@@ -20,13 +20,10 @@ pub(super) fn prune(found: &mut Vec<ScoredPair>, k: usize, limits: &mut [f64]) {
             .then(a.row.cmp(&b.row))
     });
     let (mut query, mut rank) = (u32::MAX, 0);
-    found.retain(|finding| {
-        (query, rank) = (
-            finding.query,
-            if finding.query == query { rank + 1 } else { 1 },
-        );
+    found.retain(|pair| {
+        (query, rank) = (pair.query, if pair.query == query { rank + 1 } else { 1 });
         if rank == k {
-            limits[query as usize] = finding.cost;
+            limits[query as usize] = pair.cost;
         }
         rank <= k
     });
@@ -110,19 +107,19 @@ impl BestItems {
         &mut self,
         first: usize,
         position: u64,
-        findings: &[ScoredPair],
+        pairs: &[ScoredPair],
         batch: u32,
     ) -> Vec<u32> {
         let mut rows = Vec::new();
         let mut slots = vec![
             None;
-            findings
+            pairs
                 .iter()
-                .map(|finding| finding.row as usize + 1)
+                .map(|pair| pair.row as usize + 1)
                 .max()
                 .unwrap_or(0)
         ];
-        for &ScoredPair { query, row, cost } in findings {
+        for &ScoredPair { query, row, cost } in pairs {
             let (heap, position) = (
                 &mut self.heaps[first + query as usize],
                 position + u64::from(row),

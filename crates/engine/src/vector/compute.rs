@@ -83,7 +83,7 @@ pub(super) fn evaluate(
     expr: &ExprRef,
     piece: &InputRows,
     lease: &mut DeviceLease,
-    effect: &mut WorkDone,
+    work_done: &mut WorkDone,
 ) -> Result<ColumnarValue> {
     if !has_work(expr) {
         return expr.evaluate(&piece.batch);
@@ -92,7 +92,7 @@ pub(super) fn evaluate(
     let operands = operands(expr, schema);
     let values = operands
         .iter()
-        .map(|child| evaluate(child, piece, lease, effect));
+        .map(|child| evaluate(child, piece, lease, work_done));
     let values = values.collect::<Result<Vec<_>>>()?;
     let Some(function) = function(expr) else {
         let mut columns = Vec::new();
@@ -116,7 +116,7 @@ pub(super) fn evaluate(
         let stored = column
             .filter(|_| call.is_whole)
             .and_then(|column| piece.stored(column, call.element()));
-        effect.call(lease, call.cost(), stored, |device, copy, stats| {
+        work_done.call(lease, call.cost(), stored, |device, copy, stats| {
             call.run(device, copy, stats)
         })
     });

@@ -31,7 +31,7 @@ use manylane_kernel::vector::{Element, Floats};
 use manylane_lower::{ColumnPart, VectorCall, element_of};
 
 use crate::device::column_cache::SegmentRows;
-use crate::device::device_error;
+use crate::error::device_error;
 use crate::metrics::DeviceMetrics;
 use crate::table::scan::TableScan;
 use crate::table::segment::Segment;
@@ -43,20 +43,20 @@ use project::VectorProjectionExec;
 struct InputRows {
     batch: RecordBatch,
     /// For a table in memory, their segment and the position there of the first.
-    place: Option<(Segment, usize)>,
+    location: Option<(Segment, usize)>,
 }
 
 impl InputRows {
     fn slice(&self, rows: Range<usize>) -> Self {
         Self {
             batch: self.batch.slice(rows.start, rows.len()),
-            place: (self.place.clone()).map(|(segment, row)| (segment, row + rows.start)),
+            location: (self.location.clone()).map(|(segment, row)| (segment, row + rows.start)),
         }
     }
 
     /// Where the vectors of `column` lie, if they are a table's and are stored as `element`s.
     fn stored(&self, column: usize, element: Element) -> Option<SegmentRows<'_>> {
-        let (segment, row) = self.place.as_ref()?;
+        let (segment, row) = self.location.as_ref()?;
         let is_stored = element_of(self.batch.column(column).data_type()) == Some(element);
         is_stored.then_some(SegmentRows {
             segment,
@@ -67,7 +67,7 @@ impl InputRows {
 }
 
 /// A partition of `plan`, a batch at a time.
-fn pieces(
+fn read_partition(
     plan: &Plan,
     partition: usize,
     context: &Arc<TaskContext>,
@@ -78,18 +78,20 @@ fn pieces(
             .map(|batch| {
                 Ok(InputRows {
                     batch: batch?,
-                    place: None,
+                    location: None,
                 })
             })
             .boxed());
     };
     let (mut cursor, schema) = (table.stored(partition), plan.schema());
     let next = move || {
-        let place = cursor.place().map(|(segment, row)| (segment.clone(), row));
+        let location = cursor
+            .location()
+            .map(|(segment, row)| (segment.clone(), row));
         Some(cursor.next()?.and_then(|batch| {
             Ok(InputRows {
                 batch: decoded(&batch, &schema)?,
-                place,
+                location,
             })
         }))
     };
@@ -104,6 +106,6 @@ pub(crate) fn device_metrics_of(node: &Plan) -> Option<&Arc<DeviceMetrics>> {
 }
 
 /// Runs a call that stands outside manylane's operators.
-pub fn run_on_cpu(call: &VectorCall<'_>) -> Result<Floats> {
+pub fn run_vector_call(call: &VectorCall<'_>) -> Result<Floats> {
     (call.run(&Cpu::default(), None, &mut RunStats::default())).map_err(device_error)
 }

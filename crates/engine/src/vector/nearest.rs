@@ -31,20 +31,28 @@ use crate::metrics::explain_line::ExplainLine;
 pub enum ColumnOrigin {
     /// The queries or the items, and the column there.
     Side(usize, usize),
+    /// The pair's distance or similarity.
     Score,
+    /// The item's rank among the matches of its query, from 1.
     Rank,
 }
 
+/// What a call of `nearest` asks for.
 #[derive(Debug)]
 pub struct SimilarityJoin {
+    /// The most items for each query.
     pub k: usize,
+    /// How a pair is scored.
     pub metric: Metric,
+    /// One for each column of `schema`.
     pub origins: Vec<ColumnOrigin>,
+    /// The columns of the result.
     pub schema: SchemaRef,
     /// What the inputs were planned for.
     pub context: Arc<TaskContext>,
 }
 
+/// An exact k-nearest-neighbour join, with one partition of output.
 #[derive(Clone, Debug)]
 pub struct NearestExec {
     join: Arc<SimilarityJoin>,
@@ -59,6 +67,7 @@ pub struct NearestExec {
 }
 
 impl NearestExec {
+    /// `inputs` are finished plans of the queries and the items, each with its vectors as the last column.
     pub fn new(join: SimilarityJoin, inputs: [Plan; 2], placement: Placement) -> Self {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(join.schema.clone()),

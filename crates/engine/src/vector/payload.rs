@@ -22,7 +22,7 @@ const BYTES_PER_ITEM: usize = 16;
 #[derive(Default)]
 pub(super) struct Payload {
     batches: Vec<Vec<ArrayRef>>,
-    meter: MemoryCounter,
+    counter: MemoryCounter,
     len_bytes: usize,
     swept_bytes: usize,
 }
@@ -62,7 +62,7 @@ impl Payload {
         let columns = columns
             .map(|column| Ok(detached(column?)))
             .collect::<Result<Vec<_>>>()?;
-        self.len_bytes += self.meter.add(&columns) + columns.len() * size_of::<UInt32Array>();
+        self.len_bytes += self.counter.add(&columns) + columns.len() * size_of::<UInt32Array>();
         self.batches.push(columns);
         Ok(())
     }

@@ -29,7 +29,7 @@ use manylane_placement::{DeviceId, Placement};
 
 use super::compute::{evaluate, function, has_work, hosted, walk, width};
 use super::scheduler::VectorScheduler;
-use super::{InputRows, pieces};
+use super::{InputRows, read_partition};
 use crate::device::pool::DevicePool;
 use crate::metrics::DeviceMetrics;
 use crate::metrics::explain_line::{ExplainLine, describe};
@@ -222,7 +222,7 @@ impl ExecutionPlan for VectorProjectionExec {
             metrics.elapsed_compute(),
         );
         let parts = self.parts();
-        let cutter = BatchSplitter {
+        let splitter = BatchSplitter {
             has_product: parts
                 .iter()
                 .any(|part| function(part) == Some(VectorFunction::Matmul)),
@@ -239,21 +239,21 @@ impl ExecutionPlan for VectorProjectionExec {
         };
         let cut = move |whole: Result<InputRows>| {
             Ok::<_, datafusion::common::DataFusionError>(
-                futures::stream::iter(cutter.cut(whole?)?).map(Ok),
+                futures::stream::iter(splitter.cut(whole?)?).map(Ok),
             )
         };
         let (exprs, schema) = (self.exprs.clone(), self.schema());
         let start = move |piece: InputRows| {
             let (exprs, schema, rows) = (exprs.clone(), schema.clone(), piece.batch.num_rows());
-            scheduler.start(&pool, rows, move |lease, effect| {
+            scheduler.start(&pool, rows, move |lease, work_done| {
                 let columns = exprs
                     .iter()
-                    .map(|expr| evaluate(expr, &piece, lease, effect)?.into_array(rows));
+                    .map(|expr| evaluate(expr, &piece, lease, work_done)?.into_array(rows));
                 record_batch(&schema, columns.collect::<Result<_>>()?, rows)
             })
         };
         let at_once = 1 + threads.div_ceil(input.output_partitioning().partition_count().max(1));
-        let batches = pieces(input, partition, &context)?
+        let batches = read_partition(input, partition, &context)?
             .map(cut)
             .try_flatten()
             .map_ok(start)

@@ -1,8 +1,8 @@
 //! Gives each piece of work on vectors its device.
 //!
-//! Under `auto` the CPU starts, and is timed. The [policy](crate::placement::policy) then says which GPUs are
-//! worth getting ready, and which of the ready ones should take pieces. Time that they would have saved
-//! earlier queries counts against the cost of getting ready.
+//! Under `auto` the CPU starts, and is timed. The [cost model](manylane_placement::choose) then says which
+//! GPUs are worth getting ready, and which of the ready ones should take pieces. Time that they would have
+//! saved earlier queries counts against the cost of getting ready.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -78,8 +78,8 @@ struct VectorSchedulerState {
     on_cpu: [f64; 3],
     grants: Vec<VectorGrant>,
     gpus: BTreeMap<DeviceId, ObservedRates>,
-    /// The addresses of the berths that an upload has been started for.
-    stocked: HashSet<usize>,
+    /// The addresses of the cache entries that an upload has been started for.
+    uploads_started: HashSet<usize>,
 }
 
 #[derive(Debug)]
@@ -126,12 +126,12 @@ impl VectorScheduler {
         F: FnOnce(&mut DeviceLease, &mut WorkDone) -> Result<T> + Send + 'static,
     {
         let work = move |lease: &mut DeviceLease| {
-            let (started, mut effect) = (Instant::now(), WorkDone::default());
+            let (started, mut work_done) = (Instant::now(), WorkDone::default());
             lease.rows = rows;
-            let result = work(lease, &mut effect)?;
+            let result = work(lease, &mut work_done)?;
             Ok((
                 result,
-                effect,
+                work_done,
                 lease.device(),
                 started.elapsed().as_secs_f64(),
             ))
@@ -141,13 +141,13 @@ impl VectorScheduler {
             if !scheduler.placement.is_adaptive() {
                 return Ok(pool.run(work).await?.0);
             }
-            let (chosen, pass) = scheduler.choose();
-            let tasks_in_flight = pass.as_ref().map_or(1, Permit::tasks_in_flight);
-            let (result, effect, device, seconds) = pool.run_on(chosen, work).await?;
-            drop(pass);
+            let (chosen, permit) = scheduler.choose();
+            let tasks_in_flight = permit.as_ref().map_or(1, Permit::tasks_in_flight);
+            let (result, work_done, device, seconds) = pool.run_on(chosen, work).await?;
+            drop(permit);
             scheduler.note(
                 rows as f64,
-                effect,
+                work_done,
                 (device == chosen).then_some(device),
                 seconds,
                 tasks_in_flight,
@@ -157,8 +157,8 @@ impl VectorScheduler {
     }
 
     fn choose(&self) -> (DeviceId, Option<Permit>) {
-        let (state, traffic) = (lock(&self.state), &self.placement.registry.admission);
-        let enter = |insists: bool| {
+        let (state, admission) = (lock(&self.state), &self.placement.registry.admission);
+        let try_acquire = |must_run: bool| {
             state.grants.iter().find_map(|grant| {
                 let is_timed = state
                     .gpus
@@ -169,17 +169,17 @@ impl VectorScheduler {
                 } else {
                     (1, false)
                 };
-                let pass = traffic.enter(
+                let permit = admission.try_acquire(
                     grant.device,
                     std::ptr::from_ref(self).addr(),
                     queues,
-                    insists && is_sole,
+                    must_run && is_sole,
                 )?;
-                Some((grant.device, Some(pass)))
+                Some((grant.device, Some(permit)))
             })
         };
-        enter(false)
-            .or_else(|| enter(true))
+        try_acquire(false)
+            .or_else(|| try_acquire(true))
             .unwrap_or((DeviceId::CPU, None))
     }
 
@@ -187,15 +187,15 @@ impl VectorScheduler {
     fn note(
         &self,
         rows: f64,
-        effect: WorkDone,
+        work_done: WorkDone,
         device: Option<DeviceId>,
         seconds: f64,
         tasks_in_flight: usize,
     ) {
-        let (state, operations) = (&mut *lock(&self.state), effect.cost.operations());
+        let (state, operations) = (&mut *lock(&self.state), work_done.cost.operations());
         state.done += rows;
         if device == Some(DeviceId::CPU) {
-            let more = [effect.seconds, seconds - effect.seconds, operations];
+            let more = [work_done.seconds, seconds - work_done.seconds, operations];
             state
                 .on_cpu
                 .iter_mut()
@@ -207,22 +207,22 @@ impl VectorScheduler {
             .find(|grant| Some(grant.device) == device)
         {
             let gpu = state.gpus.entry(grant.device).or_default();
-            (gpu.pieces, gpu.kept_bytes) = (gpu.pieces + 1, effect.resident_bytes / rows);
+            (gpu.pieces, gpu.kept_bytes) = (gpu.pieces + 1, work_done.resident_bytes / rows);
             // Its first piece also loads the programs and allocates.
             if gpu.pieces > 1 {
                 gpu.calibration.observe(
-                    effect.seconds,
+                    work_done.seconds,
                     grant
                         .part
-                        .terms
+                        .row_cost
                         .morsel_seconds(rows, tasks_in_flight as f64),
                 );
             }
             let device = grant.device;
-            effect
+            work_done
                 .stored
                 .into_iter()
-                .for_each(|stored| self.stock(state, device, stored));
+                .for_each(|stored| self.cache_column(state, device, stored));
         }
         let [kernel, other, counted] = state.on_cpu;
         if operations > 0.0 && counted > 0.0 {
@@ -233,7 +233,7 @@ impl VectorScheduler {
                 threads: self.threads as f64,
                 kernel: kernel / counted * operations / rows,
                 other: other / counted * operations / rows,
-                cost: Cost::default().plus(effect.cost, 1.0 / rows),
+                cost: Cost::default().plus(work_done.cost, 1.0 / rows),
             };
             self.review(state, &job, rows);
         } else {
@@ -247,46 +247,46 @@ impl VectorScheduler {
     fn review(&self, state: &mut VectorSchedulerState, job: &RemainingWork, rows: f64) {
         let registry = &self.placement.registry;
         let cards = registry
-            .cards()
+            .known_gpus()
             .unwrap_or_else(|| Arc::new(vec![KnownGpu::unknown()]));
         let usable = cards
             .iter()
             .filter(|card| card.failure().is_none() && !self.device_metrics.has_failed(card.name));
         let (cards, mut statistics) = (Vec::from_iter(usable), lock(&registry.vectors));
-        let stage = |card: &KnownGpu| {
+        let readiness = |card: &KnownGpu| {
             statistics
-                .stages
+                .readiness
                 .get(&card.name)
                 .copied()
                 .unwrap_or_default()
         };
         let (ready, cold): (Vec<&KnownGpu>, Vec<&KnownGpu>) = cards
             .iter()
-            .partition(|card| stage(card) == Readiness::Ready);
-        let offers = |cards: &[&KnownGpu], credit: f64| {
+            .partition(|card| readiness(card) == Readiness::Ready);
+        let gpu_states = |cards: &[&KnownGpu], credit: f64| {
             Vec::from_iter(
                 cards
                     .iter()
-                    .map(|card| self.offer(state, card, stage(card), credit)),
+                    .map(|card| self.gpu_state(state, card, readiness(card), credit)),
             )
         };
         let (present, all) = (
-            choose(job, &offers(&ready, 0.0)),
-            offers(&cards, statistics.missed),
+            choose(job, &gpu_states(&ready, 0.0)),
+            gpu_states(&cards, statistics.regret),
         );
-        let (profile_or_best, free) = (
+        let (best_case, free) = (
             choose(job, &all),
             choose(&RemainingWork { rows: 1e15, ..*job }, &all),
         );
-        let wanted = profile_or_best
+        let wanted = best_case
             .parts
             .iter()
-            .map(|part| cards[part.offer])
-            .filter(|card| stage(card) == Readiness::Cold);
+            .map(|part| cards[part.candidate])
+            .filter(|card| readiness(card) == Readiness::Cold);
         let wanted: Vec<&KnownGpu> = wanted.collect();
         let grants = present.parts.iter().map(|&part| VectorGrant {
-            device: ready[part.offer].name,
-            queues: self.queues(ready[part.offer]),
+            device: ready[part.candidate].name,
+            queues: self.queues(ready[part.candidate]),
             part,
         });
         let (grants, mut decision_log): (Vec<_>, _) =
@@ -302,26 +302,26 @@ impl VectorScheduler {
                 grant.device
             ));
         }
-        decision_log.verdict = Some(match profile_or_best.runner_up {
+        decision_log.verdict = Some(match best_case.runner_up {
             _ if cards.is_empty() => Decision::NoGpu,
-            Some((offer, with_gpu)) => Decision::TooLittleGain {
+            Some((index, with_gpu)) => Decision::TooLittleGain {
                 rows: job.rows + state.done,
                 on_cpu: RemainingWork {
                     rows: job.rows + state.done,
                     ..*job
                 }
                 .on_cpu(),
-                gpu: cards[offer].name,
-                is_measured: cards[offer].profile.is_some(),
+                gpu: cards[index].name,
+                is_measured: cards[index].profile.is_some(),
                 with_gpu: with_gpu
                     + RemainingWork {
                         rows: state.done,
                         ..*job
                     }
                     .on_cpu(),
-                setup: all[offer].setup,
+                setup: all[index].setup,
             },
-            None if profile_or_best.parts.is_empty() => Decision::TooLight(job.cost),
+            None if best_case.parts.is_empty() => Decision::TooLight(job.cost),
             None => Decision::LeftOut("the work ended before a GPU was ready".to_owned()),
         });
         drop(decision_log);
@@ -330,13 +330,13 @@ impl VectorScheduler {
             .for_each(|grant| _ = state.gpus.entry(grant.device).or_default());
         state.grants = grants;
         if !cold.is_empty() {
-            statistics.missed += rows * (present.per_row - free.per_row).max(0.0);
+            statistics.regret += rows * (present.per_row - free.per_row).max(0.0);
         }
         for card in wanted {
             if !registry.has_listed() {
                 background::list(self.placement.clone());
             } else if self.prepare(card.name) {
-                statistics.stages.insert(card.name, Readiness::Preparing);
+                statistics.readiness.insert(card.name, Readiness::Preparing);
             }
         }
     }
@@ -351,16 +351,16 @@ impl VectorScheduler {
         .queues
     }
 
-    fn offer(
+    fn gpu_state(
         &self,
         state: &VectorSchedulerState,
         card: &KnownGpu,
-        stage: Readiness,
+        readiness: Readiness,
         credit: f64,
     ) -> GpuState {
         let (profile, gpu) = (card.profile_or_best(), state.gpus.get(&card.name));
         let setup = f64::from(!card.is_open) * profile.open
-            + f64::from(stage != Readiness::Ready) * profile.compile;
+            + f64::from(readiness != Readiness::Ready) * profile.compile;
         GpuState {
             profile,
             queues: self.queues(card) as f64,
@@ -387,7 +387,7 @@ impl VectorScheduler {
                 placement.warn(&format!("auto leaves out {device}: {error}"));
             }
             let mut statistics = lock(&placement.registry.vectors);
-            statistics.stages.insert(
+            statistics.readiness.insert(
                 device,
                 if result.is_ok() {
                     Readiness::Ready
@@ -395,12 +395,12 @@ impl VectorScheduler {
                     Readiness::Cold
                 },
             );
-            statistics.missed = 0.0;
+            statistics.regret = 0.0;
         })
     }
 
     /// Uploads a column of a table in the background, if the settings have it stay on a GPU.
-    fn stock(
+    fn cache_column(
         &self,
         state: &mut VectorSchedulerState,
         device: DeviceId,
@@ -415,7 +415,9 @@ impl VectorScheduler {
             || placement.keep_on_gpu == KeepOnGpu::Reused && segment.is_reused();
         if is_wanted
             && !cache_entry.is_filled()
-            && state.stocked.insert(Arc::as_ptr(&cache_entry).addr())
+            && state
+                .uploads_started
+                .insert(Arc::as_ptr(&cache_entry).addr())
         {
             background::spawn(move || {
                 let copy = placement.registry.open(device).and_then(|gpu| {

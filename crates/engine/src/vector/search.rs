@@ -1,7 +1,8 @@
 //! One run of a similarity join.
 //!
-//! The queries are cut into *slabs*, and the items into pieces. A task takes one of each: a device sifts their
-//! pairs against what each query has found so far, and the host measures those that are left. Pieces start small
+//! The queries are cut into blocks of up to 1,024, and the items into pieces. A task takes one of each. A
+//! device runs the candidate [`Prefilter`]: it gives one bit for each pair that could beat the query's `k`th
+//! best so far, allowing for the worst rounding. The host measures those pairs exactly. Pieces start small
 //! and grow with the items seen, so each query has about `k` pairs measured whenever those double.
 
 use std::sync::Arc;
@@ -26,12 +27,12 @@ use super::best::{BestItems, ScoredPair, prune};
 use super::nearest::{ColumnOrigin, SimilarityJoin};
 use super::payload::{Payload, fetch};
 use super::scheduler::{VectorScheduler, WorkDone};
-use super::{InputRows, pieces};
+use super::{InputRows, read_partition};
 use crate::device::pool::{DeviceLease, DevicePool};
 use crate::metrics::DeviceMetrics;
 use crate::plan::estimated_rows;
 
-/// The most queries in a slab, and the most numbers.
+/// The most queries in a block, and the most numbers.
 const BLOCK_QUERIES: usize = 1024;
 const BLOCK_NUMBERS: usize = 1 << 20;
 
@@ -63,7 +64,7 @@ struct Queries {
     len: usize,
 }
 
-/// Consecutive queries, as a sieve takes them.
+/// Consecutive queries, as the prefilter takes them.
 struct QueryBlock {
     first: usize,
     numbers: Vec<f32>,
@@ -110,7 +111,7 @@ impl Queries {
         self.vectors[batch].lists().get(row)
     }
 
-    fn slab(&self, metric: Metric, queries: std::ops::Range<usize>) -> QueryBlock {
+    fn query_block(&self, metric: Metric, queries: std::ops::Range<usize>) -> QueryBlock {
         let mut numbers = Vec::with_capacity(queries.len() * self.len);
         QueryBlock {
             first: queries.start,
@@ -122,19 +123,19 @@ impl Queries {
     }
 }
 
-/// One slab and one piece.
+/// One block of queries and one piece of the items.
 struct SearchTask {
     join: Arc<SimilarityJoin>,
     cpu: Cpu,
     queries: Arc<Queries>,
-    slab: Arc<QueryBlock>,
+    query_block: Arc<QueryBlock>,
     limits: Vec<f64>,
     items: InputRows,
 }
 
 impl SearchTask {
     /// The pairs that may be among the best, with at most `k` for each query.
-    fn run(mut self, lease: &mut DeviceLease, effect: &mut WorkDone) -> Result<Vec<ScoredPair>> {
+    fn run(mut self, lease: &mut DeviceLease, work_done: &mut WorkDone) -> Result<Vec<ScoredPair>> {
         let (SimilarityJoin { k, metric, .. }, len, vectors) = (
             &*self.join,
             self.queries.len,
@@ -153,13 +154,13 @@ impl SearchTask {
                 "nearest needs vectors of one length, and has a query of {len} numbers and an item of {other}"
             );
         }
-        let sieve = Prefilter {
+        let prefilter = Prefilter {
             metric: *metric,
-            queries: &self.slab.numbers,
-            squares: &self.slab.squares,
+            queries: &self.query_block.numbers,
+            squares: &self.query_block.squares,
             limits: &self.limits,
         };
-        let (rows, item_bytes) = (lists.rows() as f64, sieve.item_bytes());
+        let (rows, item_bytes) = (lists.rows() as f64, prefilter.item_bytes());
         let cost = Cost {
             input_bytes: rows * (len * lists.element().len_bytes()) as f64,
             output_bytes: rows * item_bytes as f64,
@@ -167,8 +168,8 @@ impl SearchTask {
             ..Cost::default()
         };
         let stored = self.items.stored(column, lists.element());
-        let kept = effect.call(lease, cost, stored, |device, copy, stats| {
-            device.prefilter(VectorRows { lists, len, copy }, sieve, stats)
+        let kept = work_done.call(lease, cost, stored, |device, copy, stats| {
+            device.prefilter(VectorRows { lists, len, copy }, prefilter, stats)
         })?;
 
         // A query or an item that has no score with anything is not measured.
@@ -186,11 +187,14 @@ impl SearchTask {
             });
             let pairs =
                 rows.flat_map(|(row, bits)| set_bits(bits, count).map(move |query| (query, row)));
-            let pairs = pairs.filter(|&(query, _)| has_scores(self.slab.squares[query]));
+            let pairs = pairs.filter(|&(query, _)| has_scores(self.query_block.squares[query]));
             let pairs = pairs.map(|(query, row)| {
                 (
                     (query, row),
-                    [self.queries.vector(self.slab.first + query), lists.get(row)],
+                    [
+                        self.queries.vector(self.query_block.first + query),
+                        lists.get(row),
+                    ],
                 )
             });
             self.cpu.measure(*metric, pairs, |(query, row), score| {
@@ -236,33 +240,34 @@ impl Search {
             )
             .max(1);
         let (own, metric) = (queries.clone(), join.metric);
-        let slabs = self.pool.on_cpu().map(
+        let query_blocks = self.pool.on_cpu().map(
             (0..count).step_by(block_queries).collect(),
             threads,
             move |_, first| {
-                Ok(Arc::new(
-                    own.slab(metric, first..count.min(first + block_queries)),
-                ))
+                Ok(Arc::new(own.query_block(
+                    metric,
+                    first..count.min(first + block_queries),
+                )))
             },
         );
-        let slabs: Vec<Arc<QueryBlock>> = slabs.try_collect().await?;
+        let query_blocks: Vec<Arc<QueryBlock>> = query_blocks.try_collect().await?;
 
         let found = MemoryConsumer::new("the matches of nearest").register(context.memory_pool());
         let (mut best, mut payload) = (BestItems::new(count, join.k), Payload::default());
-        let all_rows = estimated_rows(&self.inputs[1]).map(|rows| rows * slabs.len());
+        let all_rows = estimated_rows(&self.inputs[1]).map(|rows| rows * query_blocks.len());
         let scheduler =
             VectorScheduler::new(&self.placement, &self.device_metrics, threads, all_rows);
         let most_items = (TASK_PRODUCTS / queries.len).min(TASK_PAIRS) / block_queries;
         let (mut items, mut tasks, mut seen) = (self.items(count > 0)?, FuturesUnordered::new(), 0);
         let mut settle = |best: &mut BestItems,
-                          (first, position, piece, findings): (
+                          (first, position, piece, pairs): (
             usize,
             u64,
             InputRows,
             Vec<ScoredPair>,
         )| {
             let columns = piece.batch.columns();
-            let rows = best.admit(first, position, &findings, payload.next_batch());
+            let rows = best.admit(first, position, &pairs, payload.next_batch());
             payload.add(&columns[..columns.len() - 1], rows, best)?;
             found
                 .try_resize(best.len_bytes() + payload.len_bytes())
@@ -271,30 +276,36 @@ impl Search {
         while let Some((position, whole)) = items.try_next().await? {
             let (rows, mut start) = (whole.batch.num_rows(), 0);
             while start < rows {
-                let end = rows.min(start + (seen / slabs.len()).min(most_items).max(FIRST_ITEMS));
-                for slab in &slabs {
+                let end =
+                    rows.min(start + (seen / query_blocks.len()).min(most_items).max(FIRST_ITEMS));
+                for query_block in &query_blocks {
                     while tasks.len() >= 2 * threads
                         && let Some(ended) = tasks.try_next().await?
                     {
                         seen += settle(&mut best, ended)?;
                     }
-                    let (piece, first, position) =
-                        (whole.slice(start..end), slab.first, position + start as u64);
+                    let (piece, first, position) = (
+                        whole.slice(start..end),
+                        query_block.first,
+                        position + start as u64,
+                    );
                     let task = SearchTask {
                         join: join.clone(),
                         cpu: self.placement.cpu,
                         queries: queries.clone(),
-                        slab: slab.clone(),
-                        limits: best.limits(first..first + slab.squares.len()),
+                        query_block: query_block.clone(),
+                        limits: best.limits(first..first + query_block.squares.len()),
                         items: piece.clone(),
                     };
-                    tasks.push(
-                        scheduler.start(&self.pool, end - start, move |lease, effect| {
-                            // An item counts once, however many slabs there are.
+                    tasks.push(scheduler.start(
+                        &self.pool,
+                        end - start,
+                        move |lease, work_done| {
+                            // An item counts once, however many blocks of queries there are.
                             lease.rows *= usize::from(first == 0);
-                            Ok((first, position, piece, task.run(lease, effect)?))
-                        }),
-                    );
+                            Ok((first, position, piece, task.run(lease, work_done)?))
+                        },
+                    ));
                 }
                 start = end;
             }
@@ -317,11 +328,12 @@ impl Search {
         let partitions = (0..plan.output_partitioning().partition_count()).filter(|_| are_wanted);
         let streams = partitions.map(|partition| {
             let mut next = (partition as u64) << PARTITION_BITS;
-            let numbered = pieces(plan, partition, &self.join.context)?.map_ok(move |piece| {
-                let position = next;
-                next += piece.batch.num_rows() as u64;
-                (position, piece)
-            });
+            let numbered =
+                read_partition(plan, partition, &self.join.context)?.map_ok(move |piece| {
+                    let position = next;
+                    next += piece.batch.num_rows() as u64;
+                    (position, piece)
+                });
             Ok(ahead(numbered.boxed(), 1))
         });
         Ok(select_all(streams.collect::<Result<Vec<_>>>()?).boxed())

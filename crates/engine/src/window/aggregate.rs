@@ -1,4 +1,7 @@
 //! Aggregates over frames: each value becomes a state, a device folds those, and each total becomes a value.
+//!
+//! Frames only move forwards, so a fold combines a backward scan with a forward one. That costs the same at
+//! any width, and nothing is ever subtracted.
 
 use std::borrow::Cow;
 
@@ -81,11 +84,11 @@ impl WindowAggregate {
     pub(super) fn totals(
         self,
         lease: &mut DeviceLease,
-        terms: &AggregateInput<'_>,
+        input: &AggregateInput<'_>,
         frames: &Frames,
     ) -> Result<FrameTotals> {
-        let counts = terms.counts(lease, frames, self == Self::Count)?;
-        let Some(values) = terms.values.filter(|_| self != Self::Count) else {
+        let counts = input.counts(lease, frames, self == Self::Count)?;
+        let Some(values) = input.values.filter(|_| self != Self::Count) else {
             let states = Vec::new();
             return Ok(FrameTotals { counts, states });
         };
@@ -105,13 +108,13 @@ impl WindowAggregate {
             _ => (Combine::AddInt, Cow::Borrowed(words.typed_data())),
         };
         let width = combine.words();
-        if let Some(nulls) = terms.nulls() {
+        if let Some(nulls) = input.nulls() {
             let states = states.to_mut();
             (!nulls.inner())
                 .set_indices()
                 .for_each(|row| states[row * width..][..width].fill(0));
         }
-        if let Some(first) = terms.first {
+        if let Some(first) = input.first {
             states.to_mut()[..width].copy_from_slice(&first.states);
         }
         let states = lease.fold(combine, &states, frames)?;
@@ -201,13 +204,13 @@ pub(super) fn extremes(
     is_max: bool,
     frames: &Frames,
 ) -> Result<ArrayRef> {
-    let terms = AggregateInput {
+    let input = AggregateInput {
         values: Some(values),
         rows: values.len(),
         first: None,
     };
     let (ty, flip) = (values.data_type(), if is_max { 0 } else { u64::MAX });
-    let nulls = enough(&terms.counts(lease, frames, false)?, 1);
+    let nulls = enough(&input.counts(lease, frames, false)?, 1);
     let mut best = |mut ranks: Vec<u64>| {
         fill_nulls(values, &mut ranks, 0);
         lease.fold(Combine::Max, &ranks, frames)

@@ -36,7 +36,7 @@ pub(crate) struct WindowCall {
 #[derive(Debug)]
 pub(super) enum WindowFunction {
     Ranking(Ranking),
-    Pick(ValueFunction),
+    Value(ValueFunction),
     Aggregate(WindowAggregate),
 }
 
@@ -89,7 +89,7 @@ impl WindowCall {
         let mut label = format!("{name}({})", join(shown, ", "));
         if matches!(
             function,
-            WindowFunction::Pick(ValueFunction {
+            WindowFunction::Value(ValueFunction {
                 ignores_nulls: true,
                 ..
             })
@@ -116,12 +116,12 @@ impl WindowCall {
             _ if self.uses_peers() => None,
             (_, _, ScalarValue::UInt64(Some(rows))) => usize::try_from(*rows).ok(),
             (
-                WindowFunction::Pick(pick),
+                WindowFunction::Value(value_function),
                 WindowFrameBound::Following(ScalarValue::UInt64(Some(1))),
                 _,
-            ) => usize::try_from(pick.nth)
+            ) => usize::try_from(value_function.nth)
                 .ok()
-                .filter(|_| !pick.ignores_nulls),
+                .filter(|_| !value_function.ignores_nulls),
             _ => None,
         }
     }
@@ -147,7 +147,7 @@ impl WindowCall {
     pub(super) fn waits_for_end(&self) -> bool {
         match &self.function {
             WindowFunction::Ranking(ranking) => ranking.needs_size(),
-            WindowFunction::Pick(pick) if pick.nth > 0 => false,
+            WindowFunction::Value(value_function) if value_function.nth > 0 => false,
             _ => self.frame.end_bound.is_unbounded(),
         }
     }
@@ -202,13 +202,13 @@ fn standard_function(
     use WindowFrameBound::{CurrentRow, Following, Preceding};
     let is = |known: Arc<WindowUDF>| known == *call.fun();
     let no_form = || NotFused::no_form(format_args!("the window function {}", call.fun().name()));
-    let constant = |place: usize| {
+    let constant = |position: usize| {
         call.args()
-            .get(place)
+            .get(position)
             .map(|arg| literal(arg).ok_or_else(no_form))
     };
-    let number = |place: usize| -> Lowered<i64> {
-        let Some(value) = constant(place).transpose()? else {
+    let number = |position: usize| -> Lowered<i64> {
+        let Some(value) = constant(position).transpose()? else {
             return Ok(1);
         };
         match value.cast_to(&DataType::Int64)? {
@@ -234,37 +234,37 @@ fn standard_function(
         *frame = rows(CurrentRow, CurrentRow);
         return Ok(WindowFunction::Ranking(ranking));
     }
-    let mut pick = ValueFunction {
+    let mut value_function = ValueFunction {
         nth: 1,
         ignores_nulls: !ends_with(call, "ignore_nulls: false"),
         default: None,
     };
     if is(lead_lag::lag_udwf()) || is(lead_lag::lead_udwf()) {
         // A row so far ahead is the one so far into the frame of all later rows.
-        pick.nth = number(1)? * if is(lead_lag::lag_udwf()) { -1 } else { 1 };
+        value_function.nth = number(1)? * if is(lead_lag::lag_udwf()) { -1 } else { 1 };
         let default = constant(2).transpose()?.filter(|value| !value.is_null());
-        pick.default = default.map(|value| value.cast_to(ty)).transpose()?;
+        value_function.default = default.map(|value| value.cast_to(ty)).transpose()?;
         let (one, all) = (ScalarValue::UInt64(Some(1)), ScalarValue::UInt64(None));
-        *frame = match pick.nth {
+        *frame = match value_function.nth {
             1.. => rows(Following(one), Following(all)),
             ..0 => rows(Preceding(all), Preceding(one)),
             0 => {
-                (pick.nth, pick.default) = (1, None);
+                (value_function.nth, value_function.default) = (1, None);
                 rows(CurrentRow, CurrentRow)
             }
         };
     } else if is(nth_value::last_value_udwf()) {
-        pick.nth = -1;
+        value_function.nth = -1;
     } else if is(nth_value::nth_value_udwf()) {
-        pick.nth = number(1)?;
+        value_function.nth = number(1)?;
     } else if !is(nth_value::first_value_udwf()) {
         return Err(no_form());
     }
-    match pick.nth == 0
+    match value_function.nth == 0
         || ty.is_null()
         || matches!(ty, DataType::Union(..) | DataType::RunEndEncoded(..))
     {
         true => Err(no_form()),
-        false => Ok(WindowFunction::Pick(pick)),
+        false => Ok(WindowFunction::Value(value_function)),
     }
 }

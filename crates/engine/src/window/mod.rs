@@ -1,13 +1,15 @@
 //! [`FusedWindowExec`], which computes window functions on rows that come in the order of their keys.
 //!
-//! The host finds the bounds of partitions, peers and frames. A device does the scans and gathers.
+//! The host finds the bounds of partitions, peers and frames. A device does the scans and gathers. Kernels
+//! compute the keys and arguments before, and any expressions after. A window whose input comes from one with
+//! the same keys needs no sort of its own.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `call` | Which of DataFusion's functions have a form here |
-//! | `stream` | Cuts the input into stretches, and carries a partition from one to the next |
+//! | `stream` | Cuts the input into chunks, and carries a partition from one to the next |
 //! | `chunk`, `range` | The partitions, peers and frames of some rows |
-//! | `ranking`, `pick`, `aggregate` | The three kinds of function |
+//! | `ranking`, `value`, `aggregate` | The three kinds of function |
 
 mod aggregate;
 pub(crate) mod call;
@@ -69,7 +71,8 @@ impl WindowSpec {
     }
 }
 
-/// If it has keys, its input is a [`SortExec`](super::SortExec) on them, or keeps the order of one.
+/// If it has keys, its input is a [`FusedSortExec`](crate::sort::FusedSortExec) on them, or keeps the order
+/// of one.
 #[derive(Debug)]
 pub(crate) struct FusedWindowExec {
     input: Plan,

@@ -143,8 +143,8 @@ impl FrameBound<'_> {
             });
             return Ok(moved.collect());
         }
-        let lease = if adds { numeric::add } else { numeric::sub };
-        let moved = |key: &ArrayRef| lease(key, &distance).ok().map(|moved| numbers(&moved));
+        let shift = if adds { numeric::add } else { numeric::sub };
+        let moved = |key: &ArrayRef| shift(key, &distance).ok().map(|moved| numbers(&moved));
         Ok(match moved(key) {
             Some(targets) => targets.into_iter().map(Some).collect(),
             None => (0..key.len())

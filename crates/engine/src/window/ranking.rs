@@ -19,7 +19,7 @@ pub(super) enum Ranking {
     Ntile(u64),
 }
 
-/// What came before a stretch, of its first partition.
+/// What came before a chunk, of its first partition.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct RankCarry {
     pub rows: u64,

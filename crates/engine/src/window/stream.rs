@@ -1,8 +1,8 @@
-//! Computes windows a stretch of rows at a time, holding only what their frames need.
+//! Computes windows a chunk of rows at a time, holding only what their frames need.
 //!
-//! A stretch is whole partitions where it can be. Of a longer partition, the rows whose results are settled go
+//! A chunk is whole partitions where it can be. Of a longer partition, the rows whose results are settled go
 //! out. Those that later frames reach back to are kept, and the first of them stands in for all before it. The next
-//! stretch is at least twice what was kept, so the work for a row does not depend on the width of a frame.
+//! chunk is at least twice what was kept, so the work for a row does not depend on the width of a frame.
 
 use std::sync::Arc;
 
@@ -24,14 +24,13 @@ use super::chunk::WindowChunk;
 use super::range::is_steady;
 use super::ranking::RankCarry;
 use super::value::CountedRows;
-use crate::batch::encoded;
-use crate::batch::encoded::concat_batches;
+use crate::batch::encoded::{self, concat_batches};
 use crate::device::pool::{DeviceLease, DevicePool};
 
-/// A stretch for a GPU has so many batches, unless memory is short.
+/// A chunk for a GPU has so many batches, unless memory is short.
 const GPU_BATCHES: usize = 32;
 
-/// Beside its rows and their copy, a stretch has about these bytes for each row and call.
+/// Beside its rows and their copy, a chunk has about these bytes for each row and call.
 const CALL_BYTES: usize = 32;
 
 pub(super) fn compute(
@@ -58,7 +57,7 @@ pub(super) fn compute(
         schema,
         window,
         held: Vec::new(),
-        earlier: Earlier::default(),
+        earlier: PartitionCarry::default(),
     };
     let step = move |both: Option<(ChunkReader, WindowState)>| {
         let pool = pool.clone();
@@ -92,7 +91,7 @@ struct ChunkReader {
 }
 
 impl ChunkReader {
-    /// Reads the rest of the next stretch. Returns whether that is known to end with a partition.
+    /// Reads the rest of the next chunk. Returns whether that is known to end with a partition.
     async fn fill(&mut self, state: &mut WindowState) -> Result<bool> {
         let call_bytes = CALL_BYTES * state.window.calls.len();
         let size = |batch: &RecordBatch| {
@@ -154,12 +153,12 @@ struct WindowState {
     schema: SchemaRef,
     window: Arc<WindowSpec>,
     held: Vec<RecordBatch>,
-    earlier: Earlier,
+    earlier: PartitionCarry,
 }
 
-/// What is known of the first partition that is held, from earlier stretches.
+/// What is known of the first partition that is held, from earlier chunks.
 #[derive(Default)]
-struct Earlier {
+struct PartitionCarry {
     /// The held rows that have gone out.
     done: usize,
     passed: RankCarry,
@@ -225,20 +224,20 @@ impl WindowState {
             });
         }
         let earlier = std::mem::take(&mut self.earlier);
-        let mut runs = Vec::new();
+        let mut contexts = Vec::new();
         for (index, (call, frames)) in window.calls.iter().zip(&frames).enumerate() {
             let carry = earlier.carries.get(index).and_then(Option::as_ref);
             let ty = window
                 .schema
                 .field(window.passed_columns() + index)
                 .data_type();
-            runs.push(CallContext::new(lease, call, ty, &chunk, frames, carry)?);
+            contexts.push(CallContext::new(lease, call, ty, &chunk, frames, carry)?);
         }
         let mut ready = chunk.len();
         if is_whole {
             self.held.extend(open);
         } else {
-            ready = runs
+            ready = contexts
                 .iter()
                 .map(CallContext::settled_rows)
                 .fold(ready - 1, usize::min)
@@ -248,9 +247,9 @@ impl WindowState {
                 .order
                 .first()
                 .map(|key| self.schema.field(key.column).data_type());
-            let mut first = runs
+            let mut first = contexts
                 .iter()
-                .map(|run| run.first_needed(ready, key))
+                .map(|context| context.first_needed(ready, key))
                 .fold(ready, usize::min);
             let mut passed = earlier.passed;
             if window.calls.iter().any(WindowCall::uses_peers) {
@@ -260,12 +259,12 @@ impl WindowState {
             passed.rows += first as u64;
             self.held
                 .push(chunk.batch.slice(first, chunk.len() - first));
-            self.earlier = Earlier {
+            self.earlier = PartitionCarry {
                 done: ready - first,
                 passed,
-                carries: runs
+                carries: contexts
                     .iter()
-                    .map(|run| run.carry(lease, first))
+                    .map(|context| context.carry(lease, first))
                     .collect::<Result<_>>()?,
             };
         }
@@ -274,12 +273,12 @@ impl WindowState {
             return Ok(None);
         }
         let mut columns = chunk.batch.columns()[..window.passed_columns()].to_vec();
-        for run in &runs {
-            columns.push(match &run.call.function {
+        for context in &contexts {
+            columns.push(match &context.call.function {
                 WindowFunction::Ranking(ranking) => {
                     ranking.evaluate(lease, &chunk, earlier.passed)?
                 }
-                _ => run.evaluate(lease, run.frames)?,
+                _ => context.evaluate(lease, context.frames)?,
             });
         }
         Ok(Some(
@@ -288,7 +287,7 @@ impl WindowState {
     }
 }
 
-/// One call on one stretch.
+/// One call on one chunk.
 struct CallContext<'a> {
     call: &'a WindowCall,
     ty: &'a DataType,
@@ -319,8 +318,8 @@ impl<'a> CallContext<'a> {
             (Some(Carry::Totals(totals)), _) => first = Some(totals),
             _ => {}
         }
-        if let (WindowFunction::Pick(pick), Some(values)) = (&call.function, &values) {
-            candidates = Some(pick.candidates(lease, values)?);
+        if let (WindowFunction::Value(value_function), Some(values)) = (&call.function, &values) {
+            candidates = Some(value_function.candidates(lease, values)?);
         }
         Ok(Self {
             call,
@@ -342,19 +341,19 @@ impl<'a> CallContext<'a> {
         aggregate: WindowAggregate,
         frames: &Frames,
     ) -> Result<FrameTotals> {
-        let terms = AggregateInput {
+        let input = AggregateInput {
             values: self.values.as_ref(),
             rows: self.len(),
             first: self.first,
         };
-        aggregate.totals(lease, &terms, frames)
+        aggregate.totals(lease, &input, frames)
     }
 
     /// For any call but a ranking.
     fn evaluate(&self, lease: &mut DeviceLease, frames: &Frames) -> Result<ArrayRef> {
         match (&self.call.function, &self.values, &self.candidates) {
-            (WindowFunction::Pick(pick), Some(values), Some(candidates)) => {
-                pick.evaluate(lease, values, candidates, frames)
+            (WindowFunction::Value(value_function), Some(values), Some(candidates)) => {
+                value_function.evaluate(lease, values, candidates, frames)
             }
             (WindowFunction::Aggregate(WindowAggregate::Extreme { is_max }), Some(values), _) => {
                 extremes(lease, values, *is_max, frames)
@@ -363,7 +362,7 @@ impl<'a> CallContext<'a> {
                 let of = values.as_ref().map(|values| values.data_type());
                 aggregate.finish(self.totals(lease, *aggregate, frames)?, of, self.ty)
             }
-            _ => unreachable!("a ranking has no frames, and a pick has values"),
+            _ => unreachable!("a ranking has no frames, and a value function has values"),
         }
     }
 
@@ -389,8 +388,7 @@ impl<'a> CallContext<'a> {
 
     /// Whether all frames start with the partition, and one row can stand in for many.
     fn carries(&self) -> bool {
-        let is_summed_up =
-            !matches!(&self.call.function, WindowFunction::Pick(pick) if pick.nth != 1);
+        let is_summed_up = !matches!(&self.call.function, WindowFunction::Value(value_function) if value_function.nth != 1);
         is_summed_up && self.call.frame.start_bound.is_unbounded()
     }
 
@@ -400,7 +398,7 @@ impl<'a> CallContext<'a> {
         match (&self.call.function, &self.candidates) {
             _ if key.is_some_and(|key| !is_steady(&self.call.frame, key)) => 0,
             _ if self.carries() => frame.end.saturating_sub(1),
-            (WindowFunction::Pick(pick), Some(candidates)) if pick.nth < 0 => {
+            (WindowFunction::Value(value_function), Some(candidates)) if value_function.nth < 0 => {
                 candidates.earliest(frame)
             }
             _ => frame.start,
@@ -412,7 +410,7 @@ impl<'a> CallContext<'a> {
         let so_far = Frames::new(vec![0], vec![row as u32 + 1]);
         Ok(match self.call.function {
             _ if !self.carries() => None,
-            WindowFunction::Pick(_)
+            WindowFunction::Value(_)
             | WindowFunction::Aggregate(WindowAggregate::Extreme { .. }) => {
                 Some(Carry::Value(self.evaluate(lease, &so_far)?))
             }

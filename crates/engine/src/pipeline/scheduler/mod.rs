@@ -1,13 +1,14 @@
 //! Brings GPUs into a running pipeline under `auto`, and drops them.
 //!
-//! Partitions report what their rows cost, and the [policy](crate::placement::policy) is asked again
-//! and again with the latest figures. No row waits for a GPU: it is opened, compiled for and stocked in
-//! the background, and gets a [`Grant`] only once it is ready. It loses that when it is predicted to
-//! save too little, or when the total rate is measured to be no better than the CPU's alone.
+//! Partitions report what their rows cost, and the [cost model](manylane_placement::choose) is asked again
+//! and again with the latest figures. No row waits for a GPU: it is opened, compiled for and given its
+//! columns in the background (its *warm-up*), and gets a [`Grant`] only once it is ready. It loses that when
+//! it is predicted to save too little, or when the total rate is measured to be no better than the CPU's
+//! alone.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `review` | Puts the question to the policy |
+//! | `review` | Asks the cost model, and acts on its answers |
 //! | `warm_up` | What is done in the background |
 
 mod review;
@@ -26,12 +27,12 @@ use manylane_placement::{
 };
 
 use super::FusedExec;
-use super::dispatcher::GpuTask;
+use super::dispatcher::MorselReport;
 use super::sample::{KernelSample, KernelShape};
 use crate::metrics::DeviceMetrics;
 use crate::table::scan::TableScan;
 use crate::table::segment::Segment;
-use warm_up::{WarmUp, set_aside};
+use warm_up::{WarmUp, exclude};
 
 /// The least time between two reviews.
 const REVIEW_TIME: Duration = Duration::from_millis(1);
@@ -43,7 +44,7 @@ const SURE_TIME: Duration = Duration::from_millis(10);
 /// next pause comes at twice the age.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 
-/// Leave for a GPU to take morsels.
+/// Permission for a GPU to take morsels.
 #[derive(Clone, Debug)]
 pub(super) struct Grant {
     pub device: DeviceId,
@@ -58,12 +59,12 @@ pub(super) struct Grant {
 impl Grant {
     /// Whether it is for rows of `segment`, or of an input that has none.
     pub(super) fn covers(&self, segment: Option<&Segment>) -> bool {
-        self.part.terms.way == InputMode::Streamed
+        self.part.row_cost.mode == InputMode::Streamed
             || segment.is_some_and(|segment| segment.is_kept(&self.shape.keepable, self.device))
     }
 }
 
-/// What a partition did in a stretch of time.
+/// What a partition did in an interval.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Throughput {
     pub wall: Duration,
@@ -104,8 +105,8 @@ pub(super) struct AdaptiveScheduler {
     segments: Vec<Segment>,
     /// Whether its rows cost what they did last time, so that a GPU can start at once.
     is_predictable: bool,
-    /// What tells its notes from those of the same kernel elsewhere.
-    setting: u64,
+    /// What tells its runtime statistics from those of the same kernel elsewhere.
+    input_hash: u64,
     state: Mutex<Option<SchedulerState>>,
 }
 
@@ -120,7 +121,7 @@ struct SchedulerState {
     counted: f64,
     /// The partitions that have no more rows.
     ended: f64,
-    /// The CPU alone: undisturbed, and while errands were running.
+    /// The CPU alone: undisturbed, and while warm-ups were running.
     alone: [Throughput; 2],
     is_disturbed: bool,
     /// The CPU alone in a pause that is under way, and the age at which the next is due.
@@ -186,17 +187,17 @@ impl AdaptiveScheduler {
             is_predictable: fused.reduces()
                 && fused.joins().next().is_none()
                 && (table.is_some() || series.is_some()),
-            setting: hasher.finish(),
+            input_hash: hasher.finish(),
             state: Mutex::new(None),
         }
     }
 
-    /// Finds the notes on the pipeline, by its plainest kernel.
+    /// Finds the runtime statistics of the pipeline, by its plainest kernel.
     pub(super) fn begin(&self, lowering: &Lowering) -> Vec<Grant> {
         let mut state = lock(&self.state);
         let state = state.get_or_insert_with(|| {
             let mut hasher = DefaultHasher::new();
-            (self.setting, &lowering.kernel, &lowering.inputs).hash(&mut hasher);
+            (self.input_hash, &lowering.kernel, &lowering.inputs).hash(&mut hasher);
             let key = hasher.finish();
             let mut state = SchedulerState {
                 key,
@@ -236,18 +237,18 @@ impl AdaptiveScheduler {
     }
 
     /// What a GPU's worker is to assume of the input, so as to need the kernel that is compiled.
-    pub(super) fn facts(&self) -> HashMap<Source, ObservedProperties> {
+    pub(super) fn observed(&self) -> HashMap<Source, ObservedProperties> {
         self.with_state(|_, statistics| {
             statistics
                 .shape::<KernelShape>()
                 .iter()
-                .flat_map(|shape| shape.facts.clone())
+                .flat_map(|shape| shape.observed.clone())
                 .collect()
         })
     }
 
     /// Takes a sample from the CPU, unless it has one.
-    pub(super) fn offer(&self, sample: impl FnOnce() -> Option<KernelSample>) {
+    pub(super) fn offer_sample(&self, sample: impl FnOnce() -> Option<KernelSample>) {
         self.with_state(|state, statistics| {
             if state.sample.is_none() {
                 state.sample = sample().map(Arc::new);
@@ -256,7 +257,7 @@ impl AdaptiveScheduler {
                 if statistics
                     .gpus
                     .values()
-                    .all(|record| record.stage == Readiness::Cold)
+                    .all(|record| record.readiness == Readiness::Cold)
                 {
                     statistics.set_shape(shape);
                 }
@@ -301,17 +302,17 @@ impl AdaptiveScheduler {
         self.with_state(|state, _| state.ended += 1.0);
     }
 
-    pub(super) fn note_task(&self, gpu_task: &GpuTask) {
+    pub(super) fn note_task(&self, gpu_task: &MorselReport) {
         self.with_state(|state, statistics| {
             let grant = state
                 .grants
                 .iter()
                 .find(|grant| grant.device == gpu_task.device);
             if let Some((grant, record)) = grant.zip(statistics.gpus.get_mut(&gpu_task.device)) {
-                let terms = &grant.part.terms;
+                let row_cost = &grant.part.row_cost;
                 let predicted =
-                    terms.morsel_seconds(gpu_task.rows as f64, gpu_task.tasks_in_flight as f64);
-                record.calibrations[terms.way as usize]
+                    row_cost.morsel_seconds(gpu_task.rows as f64, gpu_task.tasks_in_flight as f64);
+                record.calibrations[row_cost.mode as usize]
                     .observe(gpu_task.time.as_secs_f64(), predicted);
             }
         });
@@ -320,7 +321,7 @@ impl AdaptiveScheduler {
     pub(super) fn fail(&self, device: DeviceId, error: &DeviceError) {
         self.with_state(|state, statistics| {
             state.grants.retain(|grant| grant.device != device);
-            set_aside(&self.placement.registry, statistics, device, error);
+            exclude(&self.placement.registry, statistics, device, error);
         });
     }
 
@@ -329,8 +330,8 @@ impl AdaptiveScheduler {
         self.with_state(|state, statistics| {
             state.grants.retain(|grant| grant.device != device);
             let record = statistics.gpus.get_mut(&device);
-            if let Some(record) = record.filter(|record| record.stage == Readiness::Ready) {
-                record.stage = Readiness::Cold;
+            if let Some(record) = record.filter(|record| record.readiness == Readiness::Ready) {
+                record.readiness = Readiness::Cold;
                 statistics.set_shape(Some(sample.shape.clone()));
                 state.sample = Some(Arc::new(sample));
                 state.kept.clear();
@@ -345,7 +346,7 @@ impl AdaptiveScheduler {
         }
     }
 
-    fn tell(&self, event: String) {
+    fn log_event(&self, event: String) {
         lock(&self.device_metrics.decision_log).add(event);
     }
 }
@@ -355,9 +356,9 @@ impl Drop for AdaptiveScheduler {
         let registry = &self.placement.registry;
         self.with_state(|state, statistics| {
             self.review(state, statistics);
-            for card in registry.cards().iter().flat_map(|cards| cards.iter()) {
+            for card in registry.known_gpus().iter().flat_map(|cards| cards.iter()) {
                 if let Some(record) = statistics.gpus.get_mut(&card.name) {
-                    registry.save_record(state.key, card, record);
+                    registry.save_statistics(state.key, card, record);
                 }
             }
         });

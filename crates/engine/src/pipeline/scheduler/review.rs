@@ -1,9 +1,9 @@
-//! Asks the policy three questions: which GPUs should take morsels now, which are worth getting ready
-//! for the rows ahead, and which would have been worth it for the rows behind.
+//! Asks the cost model three questions: which GPUs should take morsels now, which are worth getting ready for
+//! the rows ahead, and which would have been worth it for the rows behind.
 //!
-//! The last serves queries that are too short to repay a GPU, but come again and again. The time that
-//! they would have saved is added up, and spent once it equals the cost. Whatever comes next, that
-//! loses at most as much as has been lost already.
+//! The last serves queries that are too short to repay a GPU, but come again and again. This is the
+//! ski-rental rule: the time that they would have saved, the *regret*, is added up, and the GPU is warmed up
+//! once that equals the cost. Whatever comes next, that loses at most as much as has been lost already.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -26,16 +26,19 @@ const TRIAL_ROWS: usize = 1 << 18;
 const FIRST_TIME: f64 = 0.002;
 
 /// A GPU that may be used.
-struct Candidate<'a> {
+struct GpuCandidate<'a> {
     card: &'a KnownGpu,
-    offer: GpuState,
+    gpu_state: GpuState,
     is_ready: bool,
     /// Whether nothing is being done for it.
     is_idle: bool,
 }
 
-fn offers(candidates: &[&Candidate<'_>]) -> Vec<GpuState> {
-    candidates.iter().map(|candidate| candidate.offer).collect()
+fn gpu_states(candidates: &[&GpuCandidate<'_>]) -> Vec<GpuState> {
+    candidates
+        .iter()
+        .map(|candidate| candidate.gpu_state)
+        .collect()
 }
 
 impl AdaptiveScheduler {
@@ -57,11 +60,11 @@ impl AdaptiveScheduler {
             other: rates.other,
             cost: shape.cost,
         };
-        let cards = (self.placement.registry.cards())
+        let cards = (self.placement.registry.known_gpus())
             .unwrap_or_else(|| Arc::new(vec![KnownGpu::unknown()]));
         let (mut all, mut left_out) = (Vec::new(), Vec::new());
         for card in cards.iter() {
-            let load = || self.placement.registry.load_record(state.key, card);
+            let load = || self.placement.registry.load_statistics(state.key, card);
             let record = statistics.gpus.entry(card.name).or_insert_with(load);
             match card.failure().or(record.refusal()) {
                 Some(why) => left_out.push(format!("{} is left out: {why}", card.name)),
@@ -74,22 +77,22 @@ impl AdaptiveScheduler {
             all.iter().filter(|c| c.is_ready).collect(),
         );
 
-        let present = choose(&job, &offers(&ready));
+        let present = choose(&job, &gpu_states(&ready));
         self.grant(state, statistics, &job, &present, &ready);
-        let profile_or_best = choose(&job, &offers(&all));
+        let best_case = choose(&job, &gpu_states(&all));
         let is_sure = state.alone.iter().any(|alone| alone.wall >= SURE_TIME);
-        for gpu in profile_or_best.parts.iter().map(|part| all[part.offer]) {
+        for gpu in best_case.parts.iter().map(|part| all[part.candidate]) {
             if is_sure
                 && gpu.is_idle
                 && !gpu.is_ready
                 && self.prepare(state, statistics, gpu.card, false)
             {
-                self.tell(format!(
+                self.log_event(format!(
                     "{} was made ready from {} on, to cut the {} ahead to {}",
                     gpu.card.name,
                     Seconds(state.started.elapsed().as_secs_f64()),
                     Seconds(job.on_cpu()),
-                    Seconds(profile_or_best.seconds)
+                    Seconds(best_case.seconds)
                 ));
             }
         }
@@ -98,10 +101,10 @@ impl AdaptiveScheduler {
             threads: self.threads,
             ..job
         };
-        if profile_or_best.parts.is_empty() || !state.joined.is_empty() || !is_sure {
+        if best_case.parts.is_empty() || !state.joined.is_empty() || !is_sure {
             self.explain(&whole, &all, left_out);
         }
-        self.look_back(state, statistics, &whole, &all, &ready);
+        self.add_regret(state, statistics, &whole, &all, &ready);
     }
 
     fn candidate<'a>(
@@ -111,9 +114,9 @@ impl AdaptiveScheduler {
         record: &GpuStatistics,
         shape: &KernelShape,
         left_out: &mut Vec<String>,
-    ) -> Candidate<'a> {
-        let (profile, is_ready) = (card.profile_or_best(), record.stage == Readiness::Ready);
-        let is_idle = record.stage != Readiness::Preparing && !record.is_caching;
+    ) -> GpuCandidate<'a> {
+        let (profile, is_ready) = (card.profile_or_best(), record.readiness == Readiness::Ready);
+        let is_idle = record.readiness != Readiness::Preparing && !record.is_caching;
         if !is_idle {
             state.kept.remove(&card.name);
         }
@@ -152,7 +155,7 @@ impl AdaptiveScheduler {
             }
             None => calibration.slowdown().unwrap_or(1.0),
         });
-        let offer = GpuState {
+        let gpu_state = GpuState {
             profile,
             queues: self.shares(card).queues as f64,
             kept_bytes: shape.keepable_bytes,
@@ -161,9 +164,9 @@ impl AdaptiveScheduler {
             slowdown,
             has_joined,
         };
-        Candidate {
+        GpuCandidate {
             card,
-            offer,
+            gpu_state,
             is_ready,
             is_idle,
         }
@@ -195,18 +198,18 @@ impl AdaptiveScheduler {
         statistics: &RuntimeStatistics,
         job: &RemainingWork,
         choice: &DeviceChoice,
-        ready: &[&Candidate<'_>],
+        ready: &[&GpuCandidate<'_>],
     ) {
         let grants = choice.parts.iter().filter_map(|part| {
-            let device = ready[part.offer].card.name;
-            let is_timed = statistics.gpus[&device].calibrations[part.terms.way as usize]
+            let device = ready[part.candidate].card.name;
+            let is_timed = statistics.gpus[&device].calibrations[part.row_cost.mode as usize]
                 .slowdown()
                 .is_some();
             Some(Grant {
                 device,
                 is_sole: is_timed && part.is_sole,
                 first_rows: match is_timed && self.is_predictable {
-                    true => (FIRST_TIME / part.terms.device) as usize,
+                    true => (FIRST_TIME / part.row_cost.device) as usize,
                     false => TRIAL_ROWS,
                 },
                 most_rows: part.most_rows as usize,
@@ -219,10 +222,10 @@ impl AdaptiveScheduler {
         for grant in &state.grants {
             if !state.joined.contains(&grant.device) {
                 state.joined.push(grant.device);
-                self.tell(format!(
+                self.log_event(format!(
                     "{} joined at {now}{}, to cut the {} ahead to {}",
                     grant.device,
-                    if grant.part.terms.way == InputMode::Resident {
+                    if grant.part.row_cost.mode == InputMode::Resident {
                         " with the table on it"
                     } else {
                         ""
@@ -235,16 +238,16 @@ impl AdaptiveScheduler {
         // Near the end, a GPU leaves only because a morsel would not be back in time.
         let is_gone = |old: &&Grant| state.grants.iter().all(|new| new.device != old.device);
         for gone in old.iter().filter(is_gone) {
-            let endless = choose(&RemainingWork { rows: 1e15, ..*job }, &offers(ready));
+            let endless = choose(&RemainingWork { rows: 1e15, ..*job }, &gpu_states(ready));
             let calibration =
-                statistics.gpus[&gone.device].calibrations[gone.part.terms.way as usize];
+                statistics.gpus[&gone.device].calibrations[gone.part.row_cost.mode as usize];
             if endless
                 .parts
                 .iter()
-                .all(|part| ready[part.offer].card.name != gone.device)
+                .all(|part| ready[part.candidate].card.name != gone.device)
                 && let Some(slowdown) = calibration.slowdown()
             {
-                self.tell(format!(
+                self.log_event(format!(
                     "{} was dropped at {now}, as it took {slowdown:.1} times as long as its profile says",
                     gone.device
                 ));
@@ -265,8 +268,8 @@ impl AdaptiveScheduler {
         if let Some(slowest) = state.grants.pop()
             && let Some(record) = statistics.gpus.get_mut(&slowest.device)
         {
-            record.calibrations[slowest.part.terms.way as usize].drop_at(speed_up);
-            self.tell(format!(
+            record.calibrations[slowest.part.row_cost.mode as usize].drop_at(speed_up);
+            self.log_event(format!(
                 "{} was dropped at {}, as the rate with it was {speed_up:.2} times the CPU's alone",
                 slowest.device,
                 Seconds(state.started.elapsed().as_secs_f64())
@@ -302,23 +305,23 @@ impl AdaptiveScheduler {
     }
 
     /// Notes why the job as a whole does not repay a GPU.
-    fn explain(&self, whole: &RemainingWork, all: &[&Candidate<'_>], left_out: Vec<String>) {
+    fn explain(&self, whole: &RemainingWork, all: &[&GpuCandidate<'_>], left_out: Vec<String>) {
         let cost = whole.cost;
-        let choice = choose(whole, &offers(all));
+        let choice = choose(whole, &gpu_states(all));
         let best = choice
             .parts
             .first()
-            .map(|part| (part.offer, choice.seconds));
+            .map(|part| (part.candidate, choice.seconds));
         let verdict = match choice.runner_up.or(best) {
             _ if !left_out.is_empty() => Decision::LeftOut(join(left_out, "; ")),
             _ if all.is_empty() => Decision::NoGpu,
-            Some((offer, with_gpu)) => Decision::TooLittleGain {
+            Some((index, with_gpu)) => Decision::TooLittleGain {
                 rows: whole.rows,
                 on_cpu: whole.on_cpu(),
-                gpu: all[offer].card.name,
-                is_measured: all[offer].card.profile.is_some(),
+                gpu: all[index].card.name,
+                is_measured: all[index].card.profile.is_some(),
                 with_gpu,
-                setup: all[offer].offer.setup,
+                setup: all[index].gpu_state.setup,
             },
             None if is_worth_copying(&cost, cost.input_bytes + cost.output_bytes) => {
                 Decision::LeftOut("the kernel needs f64, which no GPU here has".to_owned())
@@ -329,13 +332,13 @@ impl AdaptiveScheduler {
     }
 
     /// Adds to the regret for the rows since the last review, and acts on it once it is large enough.
-    fn look_back(
+    fn add_regret(
         &self,
         state: &mut SchedulerState,
         statistics: &mut RuntimeStatistics,
         whole: &RemainingWork,
-        all: &[&Candidate<'_>],
-        ready: &[&Candidate<'_>],
+        all: &[&GpuCandidate<'_>],
+        ready: &[&GpuCandidate<'_>],
     ) {
         let rows = state.done - std::mem::replace(&mut state.counted, state.done);
         if state.is_disturbed || whole.rows <= 0.0 {
@@ -343,37 +346,43 @@ impl AdaptiveScheduler {
         }
         let always = self.placement.keep_on_gpu == KeepOnGpu::Always;
         let may_cache = self.worth_keeping().next().is_some();
-        let table_bytes = |offer: &GpuState| offer.kept_bytes * self.table_rows();
-        let ideal = all.iter().map(|Candidate { card, offer, .. }| {
-            let fitting = (self.shares(card).resident_bytes as f64 / table_bytes(offer)).min(1.0);
-            let fitting = if may_cache && offer.kept_bytes > 0.0 {
-                fitting
-            } else {
-                0.0
-            };
-            GpuState {
-                setup: 0.0,
-                kept_share: offer.kept_share.max(fitting),
-                ..*offer
-            }
-        });
+        let table_bytes = |gpu_state: &GpuState| gpu_state.kept_bytes * self.table_rows();
+        let ideal = all.iter().map(
+            |GpuCandidate {
+                 card, gpu_state, ..
+             }| {
+                let fitting =
+                    (self.shares(card).resident_bytes as f64 / table_bytes(gpu_state)).min(1.0);
+                let fitting = if may_cache && gpu_state.kept_bytes > 0.0 {
+                    fitting
+                } else {
+                    0.0
+                };
+                GpuState {
+                    setup: 0.0,
+                    kept_share: gpu_state.kept_share.max(fitting),
+                    ..*gpu_state
+                }
+            },
+        );
         let ideal: Vec<GpuState> = ideal.collect();
-        let (best, now) = (choose(whole, &ideal), choose(whole, &offers(ready)));
+        let (best, now) = (choose(whole, &ideal), choose(whole, &gpu_states(ready)));
         if best.seconds > 0.9 * now.seconds {
             return;
         }
         statistics.regret += (now.seconds - best.seconds) * rows / whole.rows;
         let upload = |index: usize| {
-            let (offer, share) = (&all[index].offer, ideal[index].kept_share);
-            (share - offer.kept_share) * table_bytes(offer) / HOST_COPY.min(offer.profile.upload)
+            let (gpu_state, share) = (&all[index].gpu_state, ideal[index].kept_share);
+            (share - gpu_state.kept_share) * table_bytes(gpu_state)
+                / HOST_COPY.min(gpu_state.profile.upload)
         };
-        let cost = |index: usize| all[index].offer.setup + upload(index);
-        let wanted = || best.parts.iter().map(|part| part.offer);
+        let cost = |index: usize| all[index].gpu_state.setup + upload(index);
+        let wanted = || best.parts.iter().map(|part| part.candidate);
         let is_repaid = statistics.regret >= wanted().map(cost).sum();
         for index in wanted().filter(|&index| is_repaid || (always && upload(index) > 0.0)) {
             let (gpu, caches) = (all[index], upload(index) > 0.0);
             if (caches || !gpu.is_ready) && self.prepare(state, statistics, gpu.card, caches) {
-                self.tell(format!(
+                self.log_event(format!(
                     "{} is being {} for later runs, which it would cut from {} to {}",
                     gpu.card.name,
                     if caches {

@@ -1,4 +1,4 @@
-//! What gets a GPU ready for a kernel. Each runs on a thread of its own, and may outlast its query.
+//! A warm-up gets a GPU ready for a kernel. Each runs on a thread of its own, and may outlast its query.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -20,7 +20,7 @@ pub(super) struct WarmUp {
 }
 
 /// Keeps a kernel off a GPU that has declined it, and all kernels off one that has failed.
-pub(super) fn set_aside(
+pub(super) fn exclude(
     registry: &DeviceRegistry,
     statistics: &mut RuntimeStatistics,
     device: DeviceId,
@@ -36,7 +36,7 @@ pub(super) fn set_aside(
 
 impl WarmUp {
     /// Opens `device`, compiles for it, and uploads as many of `segments` as there is room for. `statistics`
-    /// are this errand's, which the caller has locked.
+    /// are this warm-up's, which the caller has locked.
     pub(super) fn prepare(
         self,
         statistics: &mut RuntimeStatistics,
@@ -47,18 +47,18 @@ impl WarmUp {
         let Some(record) = statistics.gpus.get_mut(&device) else {
             return;
         };
-        let (is_cold, caches) = (record.stage == Readiness::Cold, !segments.is_empty());
+        let (is_cold, caches) = (record.readiness == Readiness::Cold, !segments.is_empty());
         let work = move || {
             let result = self.run(device, sample, is_cold, segments);
             let mut statistics = lock(&self.statistics);
             if let Some(record) = statistics.gpus.get_mut(&device) {
                 record.is_caching = false;
-                if is_cold && record.stage == Readiness::Preparing {
-                    record.stage = Readiness::Cold;
+                if is_cold && record.readiness == Readiness::Preparing {
+                    record.readiness = Readiness::Cold;
                 }
             }
             if let Err(error) = result {
-                set_aside(&self.placement.registry, &mut statistics, device, &error);
+                exclude(&self.placement.registry, &mut statistics, device, &error);
                 drop(statistics);
                 if !matches!(error, DeviceError::Declined(_)) {
                     self.placement
@@ -68,10 +68,10 @@ impl WarmUp {
         };
         if spawn(work) {
             record.is_caching = caches;
-            record.stage = if is_cold {
+            record.readiness = if is_cold {
                 Readiness::Preparing
             } else {
-                record.stage
+                record.readiness
             };
         }
     }
@@ -91,7 +91,7 @@ impl WarmUp {
             sample.warm_up(&*gpu, limit_bytes)?;
             let mut statistics = lock(&self.statistics);
             statistics.set_shape(Some(shape.clone()));
-            statistics.gpus.entry(device).or_default().stage = Readiness::Ready;
+            statistics.gpus.entry(device).or_default().readiness = Readiness::Ready;
         }
         drop(sample);
         let cache = ColumnCache {
