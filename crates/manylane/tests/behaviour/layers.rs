@@ -29,7 +29,7 @@ const LAYERS: [Layer; 17] = [
     layer("placement", "kernel cpu gpu", NO_DATAFUSION, ""),
     layer("common", "kernel cpu", NO_GPU, "datafusion::sql sqlparser object_store"),
     layer("io", "common", NO_GPU, ""),
-    layer("sql", "common", NO_GPU, "physical_plan physical_expr ExecutionPlan object_store"),
+    layer("sql", "common", NO_GPU, "physical_plan ExecutionPlan object_store"),
     layer("lower", "common kernel", NO_GPU, "datafusion::sql sqlparser datasource object_store futures"),
     layer("engine", "common kernel cpu gpu placement lower", NO_PROTOCOLS, "datafusion::sql sqlparser csv"),
     layer("manylane", "common kernel cpu gpu placement lower engine io sql", NO_PROTOCOLS, "manylane_kernel::Builder"),
@@ -234,9 +234,16 @@ fn a_circle_is_found_however_it_is_spelled() {
 #[test]
 fn every_build_has_the_features_of_the_whole_workspace() {
     let whole = tree("--workspace --edges=normal,build,dev");
-    let programs = ["", "-p manylane-cli", "-p manylane-cluster", "-p manylane-python"];
+    let programs = [
+        "",
+        "-p manylane-cli",
+        "-p manylane-cluster",
+        "-p manylane-python",
+    ];
     let builds = programs.map(|chosen| format!("{chosen} --edges=normal,build"));
-    let layers = LAYERS.iter().filter(|layer| layer.never_builds_on != NO_DATAFUSION);
+    let layers = LAYERS
+        .iter()
+        .filter(|layer| layer.never_builds_on != NO_DATAFUSION);
     let tests = layers.map(|layer| format!("-p {} --edges=normal,build,dev", package(layer.name)));
     for arguments in builds.into_iter().chain(tests) {
         let own = tree(&arguments);
