@@ -1,4 +1,4 @@
-//! The step that drops the rows which cannot be among the first k of a sort above it.
+//! What a pipeline's steps need beyond DataFusion's operators: the top-k filter, and a step's input.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,11 +13,18 @@ use datafusion::physical_plan::{
 };
 use manylane_common::{ExprRef, Plan};
 
-/// It goes by the sort's first key alone, and keeps all ties. Outside a kernel it keeps every row.
+/// Drops the rows that cannot be among the first k of a sort above it.
+///
+/// In a kernel it is a filter on the sort's first key, against a threshold that the host tightens after
+/// each morsel, and it keeps all ties. The sort orders the few rows that are left. Outside a kernel it
+/// keeps every row.
 #[derive(Clone, Debug)]
 pub struct TopKFilterExec {
+    /// The rows to be sorted.
     pub input: Plan,
+    /// The sort's first key.
     pub key: PhysicalSortExpr,
+    /// The k: how many rows the sort gives.
     pub rows: usize,
 }
 

@@ -4,7 +4,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use manylane_kernel::{Scalar, Type};
 
-use crate::lowerer::{Lowered, NotFused};
+use crate::not_fused::{Lowered, NotFused};
 
 /// The kernel type with the layout of `ty`. Dates, timestamps and durations are their integers, and
 /// a decimal is the low word of its digits.

@@ -1,5 +1,8 @@
-//! Lowers aggregates to DataFusion's partial states. Those of a whole table become reductions, which
-//! run on vector units, if each call has one.
+//! Lowers aggregates to DataFusion's partial states, which its final stage merges. That is why any mix
+//! of devices can share a query.
+//!
+//! Those of a whole table become reductions, which run on vector units, if each call has one. All
+//! others go to a [grouping sink](super::group).
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::functions_aggregate::{
@@ -12,17 +15,23 @@ use manylane_common::ExprRef;
 use manylane_kernel::{ReduceOp, Reduction, Sink, Type, Value};
 
 use super::decimal::digits;
-use super::{Finish, Lowered, Lowerer, NotFused, place};
+use super::{Finish, Lowerer, intern};
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
 use crate::upstream::float_extremes::FloatExtreme;
 
-/// The kinds of state.
+/// An aggregate function that has a kernel form, by the state that it keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AggregateKind {
+    /// Of rows, or of values that are not NULL.
     Count,
+    /// A running total.
     Sum,
+    /// A count and a sum.
     Average,
+    /// Or `bool_and`.
     Min,
+    /// Or `bool_or`.
     Max,
     /// Or a standard deviation.
     Variance,
@@ -58,11 +67,12 @@ impl AggregateKind {
     }
 }
 
-/// One column of a whole table's state: a reduction, by its place in the sink. It is NULL if the
-/// count at `rows` is zero.
+/// One column of the partial state of an aggregate without groups.
 #[derive(Clone, Copy, Debug)]
-pub struct Total {
+pub struct TotalColumn {
+    /// The index in the sink of its reduction.
     pub value: usize,
+    /// That of a count. The value is NULL if the count is zero.
     pub rows: Option<usize>,
 }
 
@@ -163,13 +173,13 @@ impl Lowerer {
         call: &AggregateFunctionExpr,
         mask: Value,
         sink: &mut Vec<Reduction>,
-    ) -> Lowered<Vec<Total>> {
+    ) -> Lowered<Vec<TotalColumn>> {
         let (function, arguments) = (AggregateKind::of(call)?, call.expressions());
-        let count = |value| Total { value, rows: None };
+        let count = |value| TotalColumn { value, rows: None };
         let op = match function {
             AggregateKind::Count | AggregateKind::Variance => {
                 let counted = self.all_valid(&arguments, mask)?;
-                return Ok(vec![count(place(sink, Reduction::count(counted)))]);
+                return Ok(vec![count(intern(sink, Reduction::count(counted)))]);
             }
             AggregateKind::Sum | AggregateKind::Average => ReduceOp::Sum,
             AggregateKind::Min => ReduceOp::Min,
@@ -190,9 +200,9 @@ impl Lowerer {
             return Err(NotFused::no_form(format_args!("{name} of {}", a.ty)));
         }
         let mask = self.and(mask, a.valid);
-        let rows = place(sink, Reduction::count(mask));
-        let result = Total {
-            value: place(sink, Reduction { op, value, mask }),
+        let rows = intern(sink, Reduction::count(mask));
+        let result = TotalColumn {
+            value: intern(sink, Reduction { op, value, mask }),
             rows: Some(rows),
         };
         Ok(match is_average {

@@ -50,7 +50,7 @@ impl Lowerer {
     }
 
     /// The time that is `ticks` after the start of 1970.
-    pub(super) fn moment(&mut self, ticks: Value, per_day: i128) -> DayAndTime {
+    pub(super) fn day_and_time(&mut self, ticks: Value, per_day: i128) -> DayAndTime {
         let ticks = self.b.convert(ticks, Type::I64);
         let (days, ticks) = self.floor_divide(ticks, per_day);
         DayAndTime {

@@ -6,7 +6,8 @@ use manylane_common::types::per_second;
 use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
 
 use super::calendar::{CALENDAR_DAYS, SECONDS_PER_DAY};
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::{Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::value_type;
 
 impl Lowerer {
@@ -17,7 +18,7 @@ impl Lowerer {
         to: &DataType,
         safe: bool,
         mask: Value,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         use DataType as T;
         let a = self.operand_or_half(expr, mask)?;
         let target = value_type(to)?;
@@ -64,18 +65,18 @@ impl Lowerer {
             }
             (from, to) => return Err(NotFused::no_form(format_args!("casting {from} to {to}"))),
         };
-        let result = self.round_half(Operand::new(value, a.valid, to.clone()));
+        let result = self.round_half(SqlValue::new(value, a.valid, to.clone()));
         Ok(self.fitted(result, fits, safe, mask))
     }
 
     /// Where `result` does not fit, it is NULL if `safe`, and otherwise fails in the rows of `mask`.
     pub(super) fn fitted(
         &mut self,
-        mut result: Operand,
+        mut result: SqlValue,
         fits: Value,
         safe: bool,
         mask: Value,
-    ) -> Operand {
+    ) -> SqlValue {
         if safe {
             result.valid = self.and(result.valid, fits);
         } else {

@@ -1,21 +1,23 @@
 //! Lowers `Decimal128`, exactly and by Arrow's rules.
 //!
-//! Each value comes with a bound on its size, which starts from what the input has been seen to
-//! hold. A value that fits is one `I64` and needs no check. Any other is [`Wide`], and is checked
-//! for overflow where its bound allows one.
+//! Range analysis removes most of the cost. Before each morsel the host notes how many bits its
+//! decimals need, and lowering carries that bound through every operation. A value that fits 62 bits is
+//! one `I64` and needs no check. Any other is [`WideInt`], and is checked for overflow where its bound
+//! allows one.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 use manylane_common::encoding::decimals::bits_of;
 use manylane_kernel::{BinaryOp, CompareOp, Type, UnaryOp, Value};
 
-use super::wide::Wide;
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::wide::WideInt;
+use super::{Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
 
-/// The largest [`Operand::bits`] of a value that is one word, and of one that cannot overflow two.
-pub(crate) const NARROW_BITS: u32 = 62;
-pub(crate) const WIDE_BITS: u32 = 126;
+/// The largest [`SqlValue::bits`] of a value that is one word, and of one that cannot overflow two.
+pub(super) const NARROW_BITS: u32 = 62;
+pub(super) const WIDE_BITS: u32 = 126;
 
 /// The precision and the scale.
 pub(super) fn digits(ty: &DataType) -> Option<(u32, u32)> {
@@ -27,19 +29,19 @@ pub(super) fn digits(ty: &DataType) -> Option<(u32, u32)> {
 
 impl Lowerer {
     /// `a` in two words.
-    pub(super) fn wide(&mut self, a: &Operand) -> Wide {
+    pub(super) fn wide(&mut self, a: &SqlValue) -> WideInt {
         let high = a
             .high
             .unwrap_or_else(|| self.b.binary_with(BinaryOp::Shr, a.value, 63));
-        Wide {
+        WideInt {
             low: self.b.bitcast(a.value, Type::U64),
             high: self.b.bitcast(high, Type::U64),
         }
     }
 
     /// `like` with the value `wide`, which is within `bits`.
-    pub(super) fn sized(&mut self, like: &Operand, wide: Wide, bits: u32) -> Operand {
-        Operand {
+    pub(super) fn sized(&mut self, like: &SqlValue, wide: WideInt, bits: u32) -> SqlValue {
+        SqlValue {
             value: self.b.bitcast(wide.low, Type::I64),
             high: (bits > NARROW_BITS).then(|| self.b.bitcast(wide.high, Type::I64)),
             bits: bits.min(WIDE_BITS + 1),
@@ -47,13 +49,13 @@ impl Lowerer {
         }
     }
 
-    fn whole(&mut self, like: &Operand, value: i128) -> Operand {
-        let wide = Wide::constant(&mut self.b, value);
+    fn whole(&mut self, like: &SqlValue, value: i128) -> SqlValue {
+        let wide = WideInt::constant(&mut self.b, value);
         self.sized(like, wide, bits_of(value))
     }
 
     /// Whether `a` fits its low word.
-    pub(super) fn is_narrow(&mut self, a: &Operand) -> Value {
+    pub(super) fn is_narrow(&mut self, a: &SqlValue) -> Value {
         a.high.map_or(self.always, |high| {
             let sign = self.b.binary_with(BinaryOp::Shr, a.value, 63);
             self.b.compare(CompareOp::Eq, high, sign)
@@ -61,7 +63,7 @@ impl Lowerer {
     }
 
     /// `a op b` as integers, and whether it overflows or divides by zero.
-    fn exact(&mut self, op: BinaryOp, a: &Operand, b: &Operand) -> (Operand, Value) {
+    fn exact(&mut self, op: BinaryOp, a: &SqlValue, b: &SqlValue) -> (SqlValue, Value) {
         use BinaryOp::{Add, Div, Mul, Rem, Sub};
         let bits = match op {
             Add | Sub => a.bits.max(b.bits) + 1,
@@ -77,7 +79,7 @@ impl Lowerer {
         if bits.max(a.bits).max(b.bits) <= NARROW_BITS {
             let value = self.b.binary(op, a.value, b.value);
             return (
-                Operand {
+                SqlValue {
                     bits,
                     ..a.with_value(value)
                 },
@@ -96,7 +98,7 @@ impl Lowerer {
             let overflows = match op {
                 Mul => x.mul_overflows(builder, y),
                 Div | Rem => {
-                    let [least, minus_one] = [i128::MIN, -1].map(|n| Wide::constant(builder, n));
+                    let [least, minus_one] = [i128::MIN, -1].map(|n| WideInt::constant(builder, n));
                     let (x, y) = (x.equals(builder, least), y.equals(builder, minus_one));
                     builder.and(x, y)
                 }
@@ -117,7 +119,7 @@ impl Lowerer {
     }
 
     /// `a` times ten to the `power`, and whether it overflows.
-    fn scale_up(&mut self, a: &Operand, power: u32) -> Option<(Operand, Value)> {
+    fn scale_up(&mut self, a: &SqlValue, power: u32) -> Option<(SqlValue, Value)> {
         if power == 0 {
             return Some((a.clone(), self.never));
         }
@@ -126,7 +128,7 @@ impl Lowerer {
     }
 
     /// `a` over ten to the `power`, rounded toward zero.
-    fn scale_down(&mut self, a: &Operand, power: u32) -> Operand {
+    fn scale_down(&mut self, a: &SqlValue, power: u32) -> SqlValue {
         let divisor = self.whole(a, 10_i128.pow(power));
         let quotient = self.exact(BinaryOp::Div, a, &divisor).0;
         let wide = self.wide(&quotient);
@@ -134,7 +136,7 @@ impl Lowerer {
     }
 
     /// Whether `a` lies between two bounds, both included.
-    fn spans(&mut self, a: &Operand, (least, greatest): (i128, i128)) -> Value {
+    fn spans(&mut self, a: &SqlValue, (least, greatest): (i128, i128)) -> Value {
         if a.bits <= WIDE_BITS && least <= -(1 << a.bits) && 1 << a.bits <= greatest {
             return self.always;
         }
@@ -148,10 +150,10 @@ impl Lowerer {
     pub(super) fn decimal_arithmetic(
         &mut self,
         op: Operator,
-        [a, b]: [&Operand; 2],
+        [a, b]: [&SqlValue; 2],
         ty: DataType,
         mask: Value,
-    ) -> Option<Operand> {
+    ) -> Option<SqlValue> {
         let [left, right, scale] = [digits(&a.ty)?.1, digits(&b.ty)?.1, digits(&ty)?.1];
         let aligned = || Some([scale.checked_sub(left)?, scale.checked_sub(right)?]);
         let (op, powers) = match op {
@@ -168,7 +170,7 @@ impl Lowerer {
         let (valid, either_fails) = (self.and(a.valid, b.valid), self.or(x_fails, y_fails));
         let fails = self.or(either_fails, fails);
         self.fail(mask, valid, fails);
-        Some(Operand {
+        Some(SqlValue {
             valid,
             ty,
             ..result
@@ -176,7 +178,7 @@ impl Lowerer {
     }
 
     /// `-a`, or `|a|` if `absolute`. Only `abs` fails on the least number.
-    pub(super) fn decimal_sign(&mut self, a: &Operand, absolute: bool, mask: Value) -> Operand {
+    pub(super) fn decimal_sign(&mut self, a: &SqlValue, absolute: bool, mask: Value) -> SqlValue {
         let zero = self.whole(a, 0);
         let (negated, fails) = self.exact(BinaryOp::Sub, &zero, a);
         if !absolute {
@@ -188,7 +190,11 @@ impl Lowerer {
     }
 
     /// A cast from or to a decimal, and whether the value fits.
-    pub(super) fn decimal_cast(&mut self, a: &Operand, to: &DataType) -> Lowered<(Operand, Value)> {
+    pub(super) fn decimal_cast(
+        &mut self,
+        a: &SqlValue,
+        to: &DataType,
+    ) -> Lowered<(SqlValue, Value)> {
         let no_form = || NotFused::no_form(format_args!("casting {} to {to}", a.ty));
         let (result, fits) = match (digits(&a.ty), digits(to)) {
             (Some(from), Some(to)) => self.rescale(a, from, to).ok_or_else(no_form)?,
@@ -200,13 +206,13 @@ impl Lowerer {
                 let divisor = self.b.constant(10_f64.powi(scale as i32));
                 let value = self.b.binary(BinaryOp::Div, float, divisor);
                 let value = self.b.convert(value, kernel_type(to)?);
-                (Operand::new(value, a.valid, to.clone()), self.always)
+                (SqlValue::new(value, a.valid, to.clone()), self.always)
             }
             (Some((_, scale)), None) if to.is_integer() => {
                 let (whole, target) = (self.scale_down(a, scale), kernel_type(to)?);
                 let value = self.b.convert(whole.value, target);
                 let fits = self.spans(&whole, target.range());
-                (Operand::new(value, a.valid, to.clone()), fits)
+                (SqlValue::new(value, a.valid, to.clone()), fits)
             }
             (None, Some((precision, scale))) if a.ty.is_floating() => {
                 self.decimal_of_float(a, precision, scale)
@@ -225,11 +231,11 @@ impl Lowerer {
             _ => return Err(no_form()),
         };
         let ty = to.clone();
-        Ok((Operand { ty, ..result }, fits))
+        Ok((SqlValue { ty, ..result }, fits))
     }
 
     /// `a` as a decimal of `precision` digits, and whether it is one and has not overflowed.
-    fn limit(&mut self, a: &Operand, overflows: Value, precision: u32) -> (Operand, Value) {
+    fn limit(&mut self, a: &SqlValue, overflows: Value, precision: u32) -> (SqlValue, Value) {
         let most = 10_i128.pow(precision) - 1;
         let (spans, wide) = (self.spans(a, (-most, most)), self.wide(a));
         let limited = self.sized(a, wide, a.bits.min(bits_of(most)));
@@ -239,10 +245,10 @@ impl Lowerer {
     /// Arrow checks the result only if the two types leave room for it not to fit.
     fn rescale(
         &mut self,
-        a: &Operand,
+        a: &SqlValue,
         from: (u32, u32),
         to: (u32, u32),
-    ) -> Option<(Operand, Value)> {
+    ) -> Option<(SqlValue, Value)> {
         let (result, overflows, is_checked) = if let Some(power) = to.1.checked_sub(from.1) {
             let (result, overflows) = self.scale_up(a, power)?;
             (result, overflows, from.0 + power > to.0)
@@ -266,7 +272,7 @@ impl Lowerer {
         })
     }
 
-    fn decimal_of_float(&mut self, a: &Operand, precision: u32, scale: u32) -> (Operand, Value) {
+    fn decimal_of_float(&mut self, a: &SqlValue, precision: u32, scale: u32) -> (SqlValue, Value) {
         let b = &mut self.b;
         let (float, factor) = (
             b.convert(a.value, Type::F64),
@@ -288,7 +294,7 @@ impl Lowerer {
             self.wide(&word)
         } else {
             let is_negative = b.compare_with(CompareOp::IeeeLt, whole, 0);
-            Wide::truncate(b, size).negate_if(b, is_negative)
+            WideInt::truncate(b, size).negate_if(b, is_negative)
         };
         (self.sized(a, wide, bits_of(bound)), fits)
     }

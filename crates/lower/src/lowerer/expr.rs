@@ -1,14 +1,12 @@
 //! Lowers columns, literals, operators, `CASE` and `IN`.
 //!
 //! Each function takes a `mask`: the rows on which DataFusion would evaluate the expression. Only
-//! those rows may fail.
+//! those rows may fail. `CASE` is predicated: every arm is computed and a select picks one, so lanes
+//! never diverge.
 
-use std::sync::Arc;
-
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, Schema};
-use datafusion::common::{Result, ScalarValue};
-use datafusion::logical_expr::{ColumnarValue, Operator};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr,
     Literal, NegativeExpr, NotExpr, TryCastExpr, lit,
@@ -22,16 +20,13 @@ use manylane_kernel::{BinaryOp, Bind, CompareOp, Scalar, Type, UnaryOp, Value};
 use super::decimal::{NARROW_BITS, digits};
 use super::text::is_derived;
 use super::time::interval;
-use super::{Lowered, Lowerer, NotFused, Operand, Slot};
+use super::{ColumnSlot, Lowerer, SqlValue};
+use crate::leaf::value_of;
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::{kernel_scalar, kernel_type, value_type};
 
 /// The longest `IN` list that becomes a chain of comparisons. DataFusion hashes longer ones.
 const MAX_IN_ITEMS: usize = 64;
-
-/// Whether `expr` computes nothing: it is a column, a literal or a scalar subquery.
-pub fn is_leaf(expr: &ExprRef) -> bool {
-    expr.is::<Column>() || expr.is::<Literal>() || expr.is::<ScalarSubqueryExpr>()
-}
 
 /// The value of `expr`, if it is a literal other than NULL.
 pub(super) fn literal(expr: &ExprRef) -> Option<Scalar> {
@@ -41,26 +36,18 @@ pub(super) fn literal(expr: &ExprRef) -> Option<Scalar> {
         .filter(|_| !value.is_null() && digits(&value.data_type()).is_none())
 }
 
-/// The value of a scalar subquery that has run.
-pub(super) fn value_of(expr: &ExprRef) -> Result<ScalarValue> {
-    match expr.evaluate(&RecordBatch::new_empty(Arc::new(Schema::empty())))? {
-        ColumnarValue::Scalar(value) => Ok(value),
-        ColumnarValue::Array(array) => ScalarValue::try_from_array(&array, 0),
-    }
-}
-
 impl Lowerer {
     /// Lowers the child of a node, or the root of a step's expression.
-    pub(super) fn operand(&mut self, expr: &ExprRef, mask: Value) -> Lowered<Operand> {
+    pub(super) fn operand(&mut self, expr: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         let a = self.operand_or_half(expr, mask)?;
         kernel_type(&a.ty).map(|_| a)
     }
 
     /// The same, for a reader that takes [16-bit floats](super::half) too.
-    pub(super) fn operand_or_half(&mut self, expr: &ExprRef, mask: Value) -> Lowered<Operand> {
+    pub(super) fn operand_or_half(&mut self, expr: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         if let Some(ScalarValue::Float16(half)) = expr.downcast_ref().map(Literal::value) {
             let wide = self.argument(&lit(ScalarValue::Float32(half.map(f32::from))))?;
-            Ok(Operand {
+            Ok(SqlValue {
                 ty: DataType::Float16,
                 ..wide
             })
@@ -69,15 +56,15 @@ impl Lowerer {
         } else if self.shallow {
             let ty = expr.data_type(&self.schema)?;
             let value = self.b.column(value_type(&ty)?);
-            Ok(Operand::new(value, self.always, ty))
+            Ok(SqlValue::new(value, self.always, ty))
         } else if let Some(slot) = self.slot(expr) {
             match slot.clone() {
-                Slot::Source(source) => {
+                ColumnSlot::Source(source) => {
                     self.check_fallibility(&source, mask)?;
                     self.read(&source)
                 }
-                Slot::Literal(value) => self.operand_or_half(&lit(value), mask),
-                Slot::Computed(operand) => Ok(operand),
+                ColumnSlot::Literal(value) => self.operand_or_half(&lit(value), mask),
+                ColumnSlot::Computed(operand) => Ok(operand),
             }
         } else if is_derived(expr, &self.schema) {
             let source = self.derive(expr)?;
@@ -89,21 +76,22 @@ impl Lowerer {
     }
 
     /// What `expr` stands for, if it is a column.
-    pub(super) fn slot(&self, expr: &ExprRef) -> Option<&Slot> {
+    pub(super) fn slot(&self, expr: &ExprRef) -> Option<&ColumnSlot> {
         self.slots.get(expr.downcast_ref::<Column>()?.index())
     }
 
-    /// Lowers `expr` as a constant, if it is a literal for which `pays` holds.
+    /// Lowers `expr` as a constant rather than an argument, if it is a literal for which `pays` holds:
+    /// one that allows strength reduction, such as an integer divisor or the exponent 2.
     pub(super) fn constant_if(
         &mut self,
         expr: &ExprRef,
         mask: Value,
         pays: impl Fn(Scalar) -> bool,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         match literal(expr).filter(|&value| pays(value)) {
             Some(value) => {
                 let ty = expr.data_type(&self.schema)?;
-                Ok(Operand::new(self.b.constant(value), self.always, ty))
+                Ok(SqlValue::new(self.b.constant(value), self.always, ty))
             }
             None => self.operand(expr, mask),
         }
@@ -118,8 +106,8 @@ impl Lowerer {
             return Ok(self.always);
         }
         let source = match self.slot(expr) {
-            Some(Slot::Literal(value)) => return Ok(self.truth(!value.is_null())),
-            Some(Slot::Source(source)) => source.clone(),
+            Some(ColumnSlot::Literal(value)) => return Ok(self.truth(!value.is_null())),
+            Some(ColumnSlot::Source(source)) => source.clone(),
             _ if is_derived(expr, &self.schema) => self.derive(expr)?,
             _ => return Ok(self.operand_or_half(expr, mask)?.valid),
         };
@@ -132,7 +120,7 @@ impl Lowerer {
     }
 
     /// Literals are arguments, so that queries which differ only in them share a compiled kernel.
-    pub(super) fn argument(&mut self, expr: &ExprRef) -> Lowered<Operand> {
+    pub(super) fn argument(&mut self, expr: &ExprRef) -> Lowered<SqlValue> {
         if let Some((_, operand)) = self.bound.iter().find(|(known, _)| known == expr) {
             return Ok(operand.clone());
         }
@@ -141,7 +129,7 @@ impl Lowerer {
         let (scalar, valid) = match expr.downcast_ref::<Literal>().map(Literal::value) {
             Some(null) if null.is_null() => return self.null(&ty),
             Some(ScalarValue::Boolean(Some(value))) => {
-                return Ok(Operand::boolean(self.truth(*value), self.always));
+                return Ok(SqlValue::boolean(self.truth(*value), self.always));
             }
             Some(value) => (value.clone(), self.always),
             None => {
@@ -153,10 +141,14 @@ impl Lowerer {
                 (value, valid)
             }
         };
-        let mut operand = Operand::new(Bind::argument(self, kernel_scalar(&scalar)?), valid, ty);
+        let mut operand = SqlValue::new(Bind::argument(self, kernel_scalar(&scalar)?), valid, ty);
         if let ScalarValue::Decimal128(digits, ..) = scalar {
-            // A trial must allow for any value of a subquery.
-            let digits = digits.unwrap_or(if self.variant.is_trial { i128::MAX } else { 0 });
+            // A dry run must allow for any value of a subquery.
+            let digits = digits.unwrap_or(if self.variant.is_dry_run {
+                i128::MAX
+            } else {
+                0
+            });
             operand.bits = bits_of(digits);
             if operand.bits > NARROW_BITS {
                 operand.high = Some(Bind::argument(self, ((digits >> 64) as i64).into()));
@@ -166,13 +158,13 @@ impl Lowerer {
         Ok(operand)
     }
 
-    fn null(&mut self, ty: &DataType) -> Lowered<Operand> {
+    fn null(&mut self, ty: &DataType) -> Lowered<SqlValue> {
         let value = self.b.constant(Scalar::from_bits(kernel_type(ty)?, 0));
-        Ok(Operand::new(value, self.never, ty.clone()))
+        Ok(SqlValue::new(value, self.never, ty.clone()))
     }
 
     /// Lowers an expression that is no leaf.
-    pub(super) fn node(&mut self, expr: &ExprRef, mask: Value) -> Lowered<Operand> {
+    pub(super) fn node(&mut self, expr: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
             self.binary(binary, mask)
         } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
@@ -186,7 +178,7 @@ impl Lowerer {
         }
     }
 
-    fn unary(&mut self, expr: &ExprRef, mask: Value) -> Lowered<Operand> {
+    fn unary(&mut self, expr: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         if let Some(cast) = expr.downcast_ref::<CastExpr>() {
             self.cast(
                 cast.expr(),
@@ -197,13 +189,13 @@ impl Lowerer {
         } else if let Some(cast) = expr.downcast_ref::<TryCastExpr>() {
             self.cast(cast.expr(), cast.cast_type(), true, mask)
         } else if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
-            Ok(Operand::boolean(
+            Ok(SqlValue::boolean(
                 self.validity(test.arg(), mask)?,
                 self.always,
             ))
         } else if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
             let valid = self.validity(test.arg(), mask)?;
-            Ok(Operand::boolean(self.not(valid), self.always))
+            Ok(SqlValue::boolean(self.not(valid), self.always))
         } else if let Some(not) = expr.downcast_ref::<NotExpr>() {
             let a = self.condition(not.arg(), mask)?;
             Ok(a.with_value(self.not(a.value)))
@@ -227,7 +219,7 @@ impl Lowerer {
     }
 
     /// Lowers an expression that must be a boolean.
-    pub(super) fn condition(&mut self, expr: &ExprRef, mask: Value) -> Lowered<Operand> {
+    pub(super) fn condition(&mut self, expr: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         match self.operand(expr, mask)? {
             a if a.ty == DataType::Boolean => Ok(a),
             a => Err(NotFused::no_form(format_args!(
@@ -237,7 +229,7 @@ impl Lowerer {
         }
     }
 
-    fn binary(&mut self, expr: &BinaryExpr, mask: Value) -> Lowered<Operand> {
+    fn binary(&mut self, expr: &BinaryExpr, mask: Value) -> Lowered<SqlValue> {
         let op = *expr.op();
         if matches!(op, Operator::And | Operator::Or) {
             return self.connective(expr, mask);
@@ -277,7 +269,7 @@ impl Lowerer {
     }
 
     /// `AND` and `OR`. Where the left side decides, the right side cannot fail.
-    fn connective(&mut self, expr: &BinaryExpr, mask: Value) -> Lowered<Operand> {
+    fn connective(&mut self, expr: &BinaryExpr, mask: Value) -> Lowered<SqlValue> {
         let is_and = *expr.op() == Operator::And;
         let decides = if is_and {
             Self::is_false
@@ -296,10 +288,10 @@ impl Lowerer {
         } else {
             self.or(a.value, b.value)
         };
-        Ok(Operand::boolean(value, self.or(both_valid, decided)))
+        Ok(SqlValue::boolean(value, self.or(both_valid, decided)))
     }
 
-    fn comparison(&mut self, op: Operator, a: &Operand, b: &Operand) -> Option<Operand> {
+    fn comparison(&mut self, op: Operator, a: &SqlValue, b: &SqlValue) -> Option<SqlValue> {
         use Operator as O;
         let value = match op {
             O::Eq | O::NotEq | O::IsDistinctFrom | O::IsNotDistinctFrom => {
@@ -311,11 +303,11 @@ impl Lowerer {
             O::GtEq => self.compare(CompareOp::Le, b, a),
             _ => return None,
         };
-        let mut result = Operand::boolean(value, self.and(a.valid, b.valid));
+        let mut result = SqlValue::boolean(value, self.and(a.valid, b.valid));
         if matches!(op, O::IsDistinctFrom | O::IsNotDistinctFrom) {
             let (equal, any_valid) = (self.is_true(&result), self.or(a.valid, b.valid));
             let both_null = self.not(any_valid);
-            result = Operand::boolean(self.or(equal, both_null), self.always);
+            result = SqlValue::boolean(self.or(equal, both_null), self.always);
         }
         if matches!(op, O::NotEq | O::IsDistinctFrom) {
             result.value = self.not(result.value);
@@ -326,10 +318,10 @@ impl Lowerer {
     fn arithmetic(
         &mut self,
         expr: &BinaryExpr,
-        a: &Operand,
-        b: &Operand,
+        a: &SqlValue,
+        b: &SqlValue,
         mask: Value,
-    ) -> Option<Operand> {
+    ) -> Option<SqlValue> {
         let op = match expr.op() {
             Operator::Plus => BinaryOp::Add,
             Operator::Minus => BinaryOp::Sub,
@@ -346,7 +338,7 @@ impl Lowerer {
         let (ty, valid) = (self.b.ty(a.value), self.and(a.valid, b.valid));
         if a.ty == DataType::Date32 && op == BinaryOp::Sub {
             let [a, b] = [a, b].map(|date| self.b.convert(date.value, Type::I64));
-            return Some(Operand::new(
+            return Some(SqlValue::new(
                 self.b.binary(op, a, b),
                 valid,
                 DataType::Int64,
@@ -367,7 +359,7 @@ impl Lowerer {
             }
             self.fail(mask, valid, undefined);
         }
-        Some(Operand::new(
+        Some(SqlValue::new(
             self.b.binary(op, a.value, b.value),
             valid,
             a.ty.clone(),
@@ -375,7 +367,12 @@ impl Lowerer {
     }
 
     /// Lowers an expression that must have the type `ty`, or be the literal NULL.
-    pub(super) fn typed(&mut self, expr: &ExprRef, ty: &DataType, mask: Value) -> Lowered<Operand> {
+    pub(super) fn typed(
+        &mut self,
+        expr: &ExprRef,
+        ty: &DataType,
+        mask: Value,
+    ) -> Lowered<SqlValue> {
         if expr
             .downcast_ref::<Literal>()
             .is_some_and(|literal| literal.value().is_null())
@@ -388,7 +385,7 @@ impl Lowerer {
         }
     }
 
-    fn case(&mut self, case: &CaseExpr, ty: &DataType, mask: Value) -> Lowered<Operand> {
+    fn case(&mut self, case: &CaseExpr, ty: &DataType, mask: Value) -> Lowered<SqlValue> {
         let mut result = self.null(ty)?;
         let base = case
             .expr()
@@ -403,7 +400,7 @@ impl Lowerer {
                     let compared = self.and(remaining, base.valid);
                     let when = self.typed(when, &base.ty, compared)?;
                     let equal = self.identical(base, &when);
-                    Operand::boolean(equal, self.and(base.valid, when.valid))
+                    SqlValue::boolean(equal, self.and(base.valid, when.valid))
                 }
             };
             let holds = self.is_true(&condition);
@@ -421,12 +418,12 @@ impl Lowerer {
             } else {
                 then.valid
             };
-            result = self.choose(holds, &Operand { valid, ..then }, &result);
+            result = self.choose(holds, &SqlValue { valid, ..then }, &result);
         }
         Ok(result)
     }
 
-    fn in_list(&mut self, list: &InListExpr, mask: Value) -> Lowered<Operand> {
+    fn in_list(&mut self, list: &InListExpr, mask: Value) -> Lowered<SqlValue> {
         if !(1..=MAX_IN_ITEMS).contains(&list.len()) {
             let limit = format!("kernels take IN lists of 1 to {MAX_IN_ITEMS} items");
             return Err(NotFused(format!("{limit}, and this has {}", list.len())));
@@ -449,6 +446,6 @@ impl Lowerer {
         } else {
             found
         };
-        Ok(Operand::boolean(value, self.and(a.valid, known)))
+        Ok(SqlValue::boolean(value, self.and(a.valid, known)))
     }
 }

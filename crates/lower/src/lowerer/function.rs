@@ -13,14 +13,23 @@ use manylane_kernel::{BinaryOp, CompareOp, MathFunction, Scalar, Type, UnaryOp, 
 
 use super::decimal::digits;
 use super::expr::literal;
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::{Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
 use crate::vector::function::VectorFunction;
 use crate::vector::udf::metric_of;
 
+/// The math function of the IR that `function` lowers to, if any. Its last bits may differ from DataFusion's.
+pub fn math_function_of(function: &ScalarUDF) -> Option<MathFunction> {
+    match Builtin::of(function)? {
+        Builtin::Math(function) => Some(function),
+        _ => None,
+    }
+}
+
 /// A function that has a kernel form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Builtin {
+pub(super) enum Builtin {
     Math(MathFunction),
     Abs,
     Signum,
@@ -43,7 +52,7 @@ pub enum Builtin {
 
 impl Builtin {
     /// Goes by the implementation, so that a user's function with a built-in's name is left alone.
-    pub fn of(function: &ScalarUDF) -> Option<Self> {
+    fn of(function: &ScalarUDF) -> Option<Self> {
         type Table = HashMap<String, (Arc<ScalarUDF>, Builtin)>;
         static TABLE: LazyLock<Table> = LazyLock::new(|| {
             use {Builtin as B, MathFunction as M};
@@ -90,7 +99,7 @@ impl Builtin {
 }
 
 impl Lowerer {
-    pub(super) fn function(&mut self, call: &ScalarFunctionExpr, mask: Value) -> Lowered<Operand> {
+    pub(super) fn function(&mut self, call: &ScalarFunctionExpr, mask: Value) -> Lowered<SqlValue> {
         if let Some(metric) = metric_of(call.fun()) {
             return self.measure(metric, call.args(), mask);
         }
@@ -136,7 +145,7 @@ impl Lowerer {
         result.ok_or_else(|| NotFused::no_form(format_args!("this {name} of {}", a.ty)))
     }
 
-    fn hash(&mut self, words: &[ExprRef], mask: Value) -> Lowered<Operand> {
+    fn hash(&mut self, words: &[ExprRef], mask: Value) -> Lowered<SqlValue> {
         let mut state = self.b.constant(0_u64);
         for word in words {
             let a = self.operand(word, mask)?;
@@ -151,7 +160,7 @@ impl Lowerer {
             }
         }
         let half = self.b.binary_with(BinaryOp::Shr, state, 1);
-        Ok(Operand::new(
+        Ok(SqlValue::new(
             self.b.convert(half, Type::I64),
             self.always,
             DataType::Int64,
@@ -162,10 +171,10 @@ impl Lowerer {
     fn extreme(
         &mut self,
         op: BinaryOp,
-        mut best: Operand,
+        mut best: SqlValue,
         rest: &[ExprRef],
         mask: Value,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         let op = match (op, &best.ty) {
             (BinaryOp::Min, DataType::Boolean) => BinaryOp::And,
             (_, DataType::Boolean) => BinaryOp::Or,
@@ -185,7 +194,7 @@ impl Lowerer {
                 best.with_value(self.b.binary(op, best.value, next.value))
             };
             let so_far = self.choose(next.valid, &of_both, &best);
-            best = Operand {
+            best = SqlValue {
                 valid: self.or(best.valid, next.valid),
                 ..self.choose(best.valid, &so_far, &next)
             };
@@ -193,11 +202,11 @@ impl Lowerer {
         Ok(best)
     }
 
-    fn null_if(&mut self, a: &Operand, b: &ExprRef, mask: Value) -> Lowered<Operand> {
+    fn null_if(&mut self, a: &SqlValue, b: &ExprRef, mask: Value) -> Lowered<SqlValue> {
         let b = self.typed(b, &a.ty, mask)?;
         let equal = self.identical(a, &b);
         let equal = self.and(equal, b.valid);
-        Ok(Operand {
+        Ok(SqlValue {
             valid: self.and_not(a.valid, equal),
             ..a.clone()
         })
@@ -206,10 +215,10 @@ impl Lowerer {
     fn binary_math(
         &mut self,
         function: MathFunction,
-        a: &Operand,
+        a: &SqlValue,
         b: &ExprRef,
         mask: Value,
-    ) -> Lowered<Option<Operand>> {
+    ) -> Lowered<Option<SqlValue>> {
         let is_power = function == MathFunction::Power;
         let b = self.constant_if(b, mask, |exponent| is_power && exponent.as_float() == 2.0)?;
         if !(a.ty.is_floating() && a.ty == b.ty && function.arity() == 2) {
@@ -223,11 +232,11 @@ impl Lowerer {
             self.fail(mask, valid, undefined);
         }
         let value = self.b.math(function, a.value, b.value);
-        Ok(Some(Operand::new(value, valid, a.ty.clone())))
+        Ok(Some(SqlValue::new(value, valid, a.ty.clone())))
     }
 
     /// DataFusion scales by a power of ten, rounds, and scales back, all in the float's own type.
-    fn round_to(&mut self, builtin: Builtin, a: &Operand, digits: Scalar) -> Option<Operand> {
+    fn round_to(&mut self, builtin: Builtin, a: &SqlValue, digits: Scalar) -> Option<SqlValue> {
         let digits = i32::try_from(digits.as_int())
             .ok()
             .filter(|_| digits.ty().is_integer())?;
@@ -246,7 +255,7 @@ impl Lowerer {
         Some(a.with_value(self.b.binary(BinaryOp::Div, whole, factor)))
     }
 
-    fn float_function(&mut self, builtin: Builtin, a: &Operand, mask: Value) -> Option<Operand> {
+    fn float_function(&mut self, builtin: Builtin, a: &SqlValue, mask: Value) -> Option<SqlValue> {
         let (x, ty) = (a.value, self.b.ty(a.value));
         let zero = self.b.constant_like(x, 0);
         let value = match builtin {
@@ -285,14 +294,19 @@ impl Lowerer {
             }
             Builtin::IsNan => {
                 let is_number = self.b.compare(CompareOp::IeeeEq, x, x);
-                return Some(Operand::boolean(self.not(is_number), a.valid));
+                return Some(SqlValue::boolean(self.not(is_number), a.valid));
             }
             _ => return None,
         };
         Some(a.with_value(value))
     }
 
-    fn integer_function(&mut self, builtin: Builtin, a: &Operand, mask: Value) -> Option<Operand> {
+    fn integer_function(
+        &mut self,
+        builtin: Builtin,
+        a: &SqlValue,
+        mask: Value,
+    ) -> Option<SqlValue> {
         let ty = self.b.ty(a.value);
         match builtin {
             Builtin::Abs if ty.is_signed() => {

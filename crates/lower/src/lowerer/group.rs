@@ -1,8 +1,8 @@
 //! Lowers an aggregate to a grouping sink whose groups become DataFusion's partial states.
 //!
-//! The final stage merges states with equal keys, so the sink may tell groups apart by more than the
-//! query does. It does so by the argument of a `DISTINCT` aggregate, and by the high word of a long
-//! decimal whose least or greatest is wanted.
+//! A group's key is a few 64-bit words, and its state a few more that start at zero. The final stage
+//! merges states with equal keys, so the sink's key may be finer than the query's. The argument of a
+//! `DISTINCT` aggregate joins the key, and so does the high word of a long decimal under `min` or `max`.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
@@ -15,15 +15,18 @@ use manylane_kernel::{BinaryOp, Fold, Sink, Type, Value};
 use super::aggregate::{AggregateKind, check_state};
 use super::decimal::digits;
 use super::source::{ColumnPart, Source};
-use super::{Lowered, Lowerer, NotFused, Operand, place};
+use super::{Lowerer, SqlValue, intern};
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
 
 /// One of a group's words.
 #[derive(Clone, Copy, Debug)]
 pub enum GroupWord {
+    /// A word of the key, by its index among those.
     Key(usize),
     /// A key that tells only the values of `DISTINCT` aggregates apart.
     Distinct(usize),
+    /// A word of the folds' state, by its index among those.
     State(usize),
 }
 
@@ -34,40 +37,52 @@ pub enum Coding {
     Plain(GroupWord, Option<GroupWord>),
     /// The number of a bucket of so many ticks. Unlike times, those lie close together.
     Bucket(GroupWord, u64),
-    /// A [rank](Lowerer::rank), inverted for a minimum. With a high word, it is the low word.
+    /// A minimum or maximum, kept as the greatest of words that sort as the values do.
     Extreme {
+        /// What [`unrank`](crate::unrank) takes. With a high word, it is the low word instead.
         rank: GroupWord,
+        /// A long decimal's high word, which is part of the key.
         high: Option<GroupWord>,
+        /// Whether the bits of `rank` are inverted, as they are for a minimum.
         is_inverted: bool,
     },
     /// A wide sum, plus perhaps another in units of 2⁶⁴.
     DecimalSum(GroupWord, Option<GroupWord>),
+    /// The mean from a [`Fold::Moments`] that starts at this word.
     Mean(GroupWord),
+    /// The sum of squared distances from that mean.
     SquaredDistances(GroupWord),
     /// The code of a string from this source.
     Text(GroupWord, Source),
-    /// The list of the cell's values that are not NULL, over the groups that have one key.
+    /// The list of this column's values that are not NULL, over the groups that have one key.
     List(Box<StateColumn>),
 }
 
 /// One column of the partial state.
 #[derive(Clone, Debug)]
 pub struct StateColumn {
+    /// Where its value is.
     pub coding: Coding,
     /// The value is NULL if this is zero.
     pub present: Option<GroupWord>,
 }
 
+/// How the words of a group become a row of DataFusion's partial state.
 #[derive(Clone, Debug)]
 pub struct GroupLayout {
-    pub cells: Vec<StateColumn>,
-    /// The number of each kind of key word. They come in this order, and then the state.
+    /// The query's keys, and then the state of each call.
+    pub columns: Vec<StateColumn>,
+    /// The number of [`GroupWord::Key`]s, which come first.
     pub keys: usize,
+    /// The number of [`GroupWord::Distinct`]s, which lie between those and the state.
     pub distinct_keys: usize,
+    /// What makes up the state, in order.
     pub folds: Vec<Fold>,
 }
 
 impl GroupLayout {
+    /// The index of `word` among all of a group's words.
+    #[inline]
     pub fn position(&self, word: GroupWord) -> usize {
         match word {
             GroupWord::Key(at) => at,
@@ -83,38 +98,38 @@ struct GroupLowerer {
     distinct_keys: Vec<Value>,
     folds: Vec<Fold>,
     /// The arguments lowered so far, so that `sum(x)` and `avg(x)` share a fold.
-    arguments: Vec<(ExprRef, Value, Operand)>,
+    arguments: Vec<(ExprRef, Value, SqlValue)>,
     counts: Vec<(Value, GroupWord)>,
 }
 
 impl GroupLowerer {
     fn key(&mut self, word: Value, is_distinct: bool) -> GroupWord {
         match is_distinct {
-            true => GroupWord::Distinct(place(&mut self.distinct_keys, word)),
-            false => GroupWord::Key(place(&mut self.keys, word)),
+            true => GroupWord::Distinct(intern(&mut self.distinct_keys, word)),
+            false => GroupWord::Key(intern(&mut self.keys, word)),
         }
     }
 
     fn fold(&mut self, fold: Fold) -> GroupWord {
-        let index = place(&mut self.folds, fold);
+        let index = intern(&mut self.folds, fold);
         GroupWord::State(self.folds[..index].iter().map(|fold| fold.words()).sum())
     }
 }
 
 impl Lowerer {
     pub(super) fn group(&mut self, aggregate: &AggregateExec) -> Lowered<(Sink, GroupLayout)> {
-        let (mut grouping, mut cells) = (GroupLowerer::default(), Vec::new());
+        let (mut grouping, mut columns) = (GroupLowerer::default(), Vec::new());
         for (key, _) in aggregate.group_expr().expr() {
-            cells.push(self.key_cell(key, self.always, false, &mut grouping)?);
+            columns.push(self.key_column(key, self.always, false, &mut grouping)?);
         }
         for (call, filter) in aggregate.aggr_expr().iter().zip(aggregate.filter_expr()) {
             let mask = self.call_mask(filter.as_ref())?;
             let state = self.group_state(call, mask, &mut grouping)?;
             check_state(call, state.len())?;
-            cells.extend(state);
+            columns.extend(state);
         }
         let layout = GroupLayout {
-            cells,
+            columns,
             keys: grouping.keys.len(),
             distinct_keys: grouping.distinct_keys.len(),
             folds: grouping.folds.clone(),
@@ -132,7 +147,7 @@ impl Lowerer {
     }
 
     /// Makes `expr` a key, which is NULL outside `mask`.
-    fn key_cell(
+    fn key_column(
         &mut self,
         expr: &ExprRef,
         mask: Value,
@@ -143,7 +158,7 @@ impl Lowerer {
             |this: &mut Self, valid, word| grouping.key(this.or_zero(valid, word), is_distinct);
         let (coding, valid) = if is_text(&expr.data_type(&self.schema)?) {
             let (source, code) = if self.shallow {
-                (self.stand_in(), self.b.column(Type::U32))
+                (self.placeholder_source(), self.b.column(Type::U32))
             } else {
                 let source = self.derive(expr)?;
                 self.check_fallibility(&source, mask)?;
@@ -178,7 +193,8 @@ impl Lowerer {
         Ok(StateColumn { coding, present })
     }
 
-    fn stand_in(&self) -> Source {
+    /// For a shallow lowering, whose layout is never used.
+    fn placeholder_source(&self) -> Source {
         Source {
             relation: 0,
             columns: vec![0],
@@ -203,7 +219,7 @@ impl Lowerer {
         grouping: &mut GroupLowerer,
     ) -> Lowered<Vec<StateColumn>> {
         let (function, arguments) = (AggregateKind::of(call)?, call.expressions());
-        let cell = |coding, present| StateColumn { coding, present };
+        let column = |coding, present| StateColumn { coding, present };
         let name = call.fun().name();
         if call.is_distinct() && !matches!(function, AggregateKind::Min | AggregateKind::Max) {
             let [argument] = &arguments[..] else {
@@ -212,12 +228,12 @@ impl Lowerer {
                 )));
             };
             check_list(call, &argument.data_type(&self.schema)?)?;
-            let values = self.key_cell(argument, mask, true, grouping)?;
-            return Ok(vec![cell(Coding::List(Box::new(values)), None)]);
+            let values = self.key_column(argument, mask, true, grouping)?;
+            return Ok(vec![column(Coding::List(Box::new(values)), None)]);
         }
         if function == AggregateKind::Count {
             let counted = self.all_valid(&arguments, mask)?;
-            return Ok(vec![cell(
+            return Ok(vec![column(
                 Coding::Plain(self.count_word(counted, grouping), None),
                 None,
             )]);
@@ -243,21 +259,21 @@ impl Lowerer {
         }
         Ok(match function {
             AggregateKind::Min | AggregateKind::Max => {
-                vec![cell(
+                vec![column(
                     self.extreme_coding(&a, function == AggregateKind::Min, grouping),
                     present,
                 )]
             }
-            AggregateKind::Sum => vec![cell(
+            AggregateKind::Sum => vec![column(
                 self.sum_coding(&a, grouping).ok_or_else(no_form)?,
                 present,
             )],
             AggregateKind::Average => vec![
-                cell(
+                column(
                     Coding::Plain(self.count_word(a.valid, grouping), None),
                     present,
                 ),
-                cell(self.sum_coding(&a, grouping).ok_or_else(no_form)?, present),
+                column(self.sum_coding(&a, grouping).ok_or_else(no_form)?, present),
             ],
             AggregateKind::Variance | AggregateKind::Count => {
                 let counts = self.b.convert(a.valid, Type::U64);
@@ -267,7 +283,7 @@ impl Lowerer {
                     Coding::Mean(word),
                     Coding::SquaredDistances(word),
                 ];
-                codings.map(|coding| cell(coding, None)).to_vec()
+                codings.map(|coding| column(coding, None)).to_vec()
             }
         })
     }
@@ -278,7 +294,7 @@ impl Lowerer {
         expr: &ExprRef,
         mask: Value,
         grouping: &mut GroupLowerer,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         let mut known = grouping.arguments.iter();
         if let Some((.., a)) = known.find(|(known, under, _)| known == expr && *under == mask) {
             return Ok(a.clone());
@@ -291,7 +307,7 @@ impl Lowerer {
         Ok(a)
     }
 
-    fn sum_coding(&mut self, a: &Operand, grouping: &mut GroupLowerer) -> Option<Coding> {
+    fn sum_coding(&mut self, a: &SqlValue, grouping: &mut GroupLowerer) -> Option<Coding> {
         if digits(&a.ty).is_some() {
             // The low word is summed as a signed number, so the high word makes up for its sign.
             let high = a.high.map(|high| {
@@ -313,7 +329,7 @@ impl Lowerer {
 
     fn extreme_coding(
         &mut self,
-        a: &Operand,
+        a: &SqlValue,
         is_inverted: bool,
         grouping: &mut GroupLowerer,
     ) -> Coding {

@@ -5,7 +5,7 @@
 use datafusion::arrow::datatypes::DataType;
 use manylane_kernel::{BinaryOp, CompareOp, Type, UnaryOp, Value};
 
-use super::{Lowerer, Operand};
+use super::{Lowerer, SqlValue};
 
 /// Between the exponents' biases, at the place of an `F32`'s.
 const REBIAS: i128 = (127 - 15) << 23;
@@ -81,7 +81,7 @@ impl Lowerer {
     }
 
     /// `a`, rounded if it is a half.
-    pub(super) fn round_half(&mut self, a: Operand) -> Operand {
+    pub(super) fn round_half(&mut self, a: SqlValue) -> SqlValue {
         if a.ty != DataType::Float16 {
             return a;
         }

@@ -1,7 +1,15 @@
 //! Lowers a hash join to a probe of its build side, which is DataFusion's left.
 //!
-//! Most joins are settled in the kernel, and more steps may follow. Two kinds end a pipeline, since
-//! the host has the last word on their rows: see [`JoinEnding`].
+//! A probe is one more step of its pipeline. The kernel is lowered once the build side has been read,
+//! to fit its [`Index`]. The IR's `each` repeats the rest of the code for every row of a key, and is
+//! left out where keys are unique. Columns of the build side are looked up where they are first
+//! needed, or fetched by the host if they only come out. An outer join points rows without a match at
+//! a last row of NULLs.
+//!
+//! Most joins are complete in the kernel, and more steps may follow. Two kinds end a pipeline, since
+//! the host finishes them ([`JoinEnding`]). One gives rows of the build side by whether they were
+//! matched. The other does that for probe rows under a residual condition, which takes all of a row's
+//! pairs.
 
 use std::sync::Arc;
 
@@ -14,9 +22,10 @@ use manylane_common::types::is_text;
 use manylane_kernel::{Bind, CompareOp, Index, Match, Probe, Type, Value};
 
 use super::decimal::digits;
-use super::function::Builtin;
+use super::function::math_function_of;
 use super::source::ColumnPart;
-use super::{Lowered, Lowerer, NotFused, Operand, Slot};
+use super::{ColumnSlot, Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 
 /// What a kernel must know of a build side.
 #[derive(Debug)]
@@ -24,6 +33,7 @@ pub struct JoinKeys {
     /// Its key has these words for each of the join's keys: a string's code; or else the validity if
     /// NULL equals NULL, the value, and its high word if `is_wide`.
     pub index: Index,
+    /// For each of the join's keys, whether it is a decimal that takes two words.
     pub is_wide: Vec<bool>,
     /// The number of rows. As a row, it stands for no match, and one more for a NULL key.
     pub rows: u32,
@@ -31,7 +41,7 @@ pub struct JoinKeys {
 
 impl JoinKeys {
     /// Stands for a build side that has not been read.
-    fn sample(keys: usize) -> Self {
+    fn placeholder(keys: usize) -> Self {
         Self {
             index: Index::new(vec![vec![0, 1 << 40, 0]; keys], None),
             is_wide: vec![false; keys],
@@ -40,7 +50,7 @@ impl JoinKeys {
     }
 }
 
-/// What the host does for a join, by the places in the sink of what it needs for that.
+/// What the host does for a join, by the indices in the sink of what it needs for that.
 #[derive(Clone, Copy, Debug)]
 pub struct JoinEnding {
     /// The build side's row, if those that were matched must be marked. The others come out at the
@@ -74,6 +84,7 @@ pub fn gives_only_build(join: &HashJoinExec) -> bool {
     marks_build(join) && !matches!(join.join_type(), JoinType::Left | JoinType::Full)
 }
 
+/// Whether the host must finish `join`, so that no step can follow it in a kernel.
 pub fn ends_pipeline(join: &HashJoinExec) -> bool {
     marks_build(join) || tests_probe(join) && join.filter().is_some()
 }
@@ -86,7 +97,7 @@ impl Lowerer {
             return Err(NotFused::no_form("this form of NOT IN"));
         }
         let keys = self.variant.joins.get(relation - 1).cloned();
-        let keys = keys.unwrap_or_else(|| Arc::new(JoinKeys::sample(join.on().len())));
+        let keys = keys.unwrap_or_else(|| Arc::new(JoinKeys::placeholder(join.on().len())));
         let (mut probe, has_key) = self.probe(join, &keys, relation)?;
         let (found, has_residual) = (probe.found, join.filter().is_some());
         let keeps_unmatched = join.null_aware || tests_probe(join) && kind != J::RightSemi;
@@ -141,7 +152,7 @@ impl Lowerer {
             self.ending = Some((marks_build(join).then_some(row), pairs));
         }
 
-        let mark = vec![Slot::Computed(Operand::boolean(passes, self.always))];
+        let mark = vec![ColumnSlot::Computed(SqlValue::boolean(passes, self.always))];
         let slots = match kind {
             J::Inner | J::Left | J::Right | J::Full => [built, probed].concat(),
             J::LeftSemi | J::LeftAnti => built,
@@ -213,5 +224,5 @@ impl Lowerer {
 
 fn calls_math(expr: &ExprRef) -> bool {
     let call = expr.downcast_ref::<ScalarFunctionExpr>();
-    call.is_some_and(|call| matches!(Builtin::of(call.fun()), Some(Builtin::Math(_))))
+    call.is_some_and(|call| math_function_of(call.fun()).is_some())
 }

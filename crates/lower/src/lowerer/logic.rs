@@ -4,7 +4,7 @@
 use datafusion::arrow::datatypes::DataType;
 use manylane_kernel::{CompareOp, Type, Value};
 
-use super::{Lowerer, Operand};
+use super::{Lowerer, SqlValue};
 
 impl Lowerer {
     pub(super) fn and(&mut self, a: Value, b: Value) -> Value {
@@ -53,12 +53,12 @@ impl Lowerer {
     }
 
     /// SQL's `IS TRUE`.
-    pub(super) fn is_true(&mut self, a: &Operand) -> Value {
+    pub(super) fn is_true(&mut self, a: &SqlValue) -> Value {
         self.and(a.valid, a.value)
     }
 
     /// SQL's `IS FALSE`.
-    pub(super) fn is_false(&mut self, a: &Operand) -> Value {
+    pub(super) fn is_false(&mut self, a: &SqlValue) -> Value {
         self.and_not(a.valid, a.value)
     }
 
@@ -66,15 +66,15 @@ impl Lowerer {
     pub(super) fn choose(
         &mut self,
         condition: Value,
-        then: &Operand,
-        otherwise: &Operand,
-    ) -> Operand {
+        then: &SqlValue,
+        otherwise: &SqlValue,
+    ) -> SqlValue {
         let high = then.high.or(otherwise.high).map(|_| {
             let [then, otherwise] = [then, otherwise].map(|a| self.wide(a).high);
             let high = self.select(condition, then, otherwise);
             self.b.bitcast(high, Type::I64)
         });
-        Operand {
+        SqlValue {
             value: self.select(condition, then.value, otherwise.value),
             high,
             bits: then.bits.max(otherwise.bits),
@@ -84,7 +84,7 @@ impl Lowerer {
     }
 
     /// Compares the values of two operands of one type, whether they are NULL or not.
-    pub(super) fn compare(&mut self, op: CompareOp, a: &Operand, b: &Operand) -> Value {
+    pub(super) fn compare(&mut self, op: CompareOp, a: &SqlValue, b: &SqlValue) -> Value {
         if a.high.or(b.high).is_none() {
             return self.b.compare(op, a.value, b.value);
         }
@@ -100,7 +100,7 @@ impl Lowerer {
     }
 
     /// Equality as `NULLIF` and `CASE x WHEN` have it, where `-0.0` is not `0.0`.
-    pub(super) fn identical(&mut self, a: &Operand, b: &Operand) -> Value {
+    pub(super) fn identical(&mut self, a: &SqlValue, b: &SqlValue) -> Value {
         let [a, b] = [a, b].map(|a| a.with_value(self.bits(a.value)));
         self.compare(CompareOp::Eq, &a, &b)
     }
@@ -115,7 +115,7 @@ impl Lowerer {
     }
 }
 
-impl Operand {
+impl SqlValue {
     /// A value of one word.
     pub(super) fn new(value: Value, valid: Value, ty: DataType) -> Self {
         Self {

@@ -1,16 +1,28 @@
 //! Turns a chain of DataFusion operators into a kernel.
 //!
-//! NULL and errors end here. A value's validity becomes a boolean of its own, and an operation that
-//! can fail raises a flag that is masked by validity and by the `CASE` arm that it stands in.
+//! Back ends know nothing of NULL or of errors, so both become values here. A value's validity is a
+//! boolean of its own. Every operation is total, and one that SQL can fail on is preceded by a `fail`
+//! instruction, masked by validity and by the `CASE` arm that it stands in.
 //!
-//! [`lower`] makes a pipeline's kernel. [`check`] asks whether one node of an expression has a
-//! kernel form, by lowering that node alone, so the two cannot disagree.
+//! [`lower`](pipeline::lower) makes a pipeline's kernel. [`check_node`] asks whether one node of an
+//! expression has a kernel form, by lowering that node alone, so the two cannot disagree.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `pipeline` | Filters and projections, the order of the steps, and the sink |
+//! | `source` | Input columns and build sides, and the [`Variant`] that a kernel is specialised for |
+//! | `join`, `aggregate`, `group` | Probes, reductions and grouped aggregates |
+//! | `expr`, `cast`, `function` | Operators, casts and scalar functions |
+//! | `decimal`, `wide`, `half` | Decimals, 128-bit integers and 16-bit floats |
+//! | `time`, `calendar` | Functions of dates and times |
+//! | `text`, `vector` | Expressions on strings, which the host computes, and distances of vectors |
+//! | `logic`, `word` | Booleans, and values as keys and sort ranks |
 
 pub(crate) mod aggregate;
 mod calendar;
 mod cast;
 mod decimal;
-pub(crate) mod expr;
+mod expr;
 pub(crate) mod function;
 pub(crate) mod group;
 mod half;
@@ -25,47 +37,32 @@ mod wide;
 pub(crate) mod word;
 
 use std::collections::HashMap;
-use std::fmt;
 
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
-use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::common::ScalarValue;
 use manylane_common::ExprRef;
 use manylane_kernel::{Builder, Kernel, Scalar, Value};
 
-use aggregate::Total;
+use crate::not_fused::Lowered;
+use aggregate::TotalColumn;
 use group::GroupLayout;
 use join::JoinEnding;
 use source::{KernelInput, Source, TableInput, Variant};
 
-/// Why something stays with DataFusion: the words that follow `not fused:` in `EXPLAIN`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NotFused(pub String);
-
-impl NotFused {
-    pub fn no_form(what: impl fmt::Display) -> Self {
-        Self(format!("{what} has no kernel form"))
-    }
-}
-
-impl From<DataFusionError> for NotFused {
-    fn from(error: DataFusionError) -> Self {
-        Self(error.strip_backtrace())
-    }
-}
-
-pub type Lowered<T> = Result<T, NotFused>;
-
 /// Where one of the pipeline's output columns comes from.
 #[derive(Clone, Debug)]
-pub enum Output {
-    /// It goes round the kernel.
+pub enum OutputColumn {
+    /// It bypasses the kernel: the host selects the rows that come out.
     Source(Source),
     /// The same value in every row.
     Literal(ScalarValue),
-    /// Emitted columns, by their place in the sink.
+    /// Columns that the kernel emits, by their indices in the sink.
     Emitted {
+        /// The values, or the low words of a decimal.
         values: usize,
+        /// The high words of a decimal that needs two.
         high: Option<usize>,
+        /// Absent if no value can be NULL.
         validity: Option<usize>,
     },
 }
@@ -73,38 +70,55 @@ pub enum Output {
 /// How emitted columns become batches.
 #[derive(Debug)]
 pub struct RowLayout {
-    pub outputs: Vec<Output>,
-    /// For each relation, the place in the sink of its row. That is left out if no output needs it,
-    /// and for the input if the kernel gives each row at most once.
+    /// One for each column of the pipeline's schema.
+    pub outputs: Vec<OutputColumn>,
+    /// For each relation, the index in the sink of its row number. That is left out if no output needs
+    /// it, and for the input if the kernel gives each row at most once.
     pub rows: Vec<Option<usize>>,
+    /// What is left to the host, if a join ends the pipeline.
     pub ending: Option<JoinEnding>,
-    /// For a top-k, the place in the sink of each row's place in the order.
+    /// For a top-k, the index in the sink of each row's sort rank.
     pub order: Option<usize>,
 }
 
 /// How the sink's result becomes the pipeline's output.
 #[derive(Debug)]
 pub enum Finish {
+    /// The sink emits rows.
     Rows(RowLayout),
-    Totals(Vec<Total>),
+    /// It reduces all rows to one partial state, with these columns.
+    Totals(Vec<TotalColumn>),
+    /// It gives a partial state for each group.
     Groups(GroupLayout),
 }
 
 /// A kernel, and how it connects to DataFusion's batches.
 #[derive(Debug)]
 pub struct Lowering {
+    /// Verified, and optimised unless this is a dry run.
     pub kernel: Kernel,
+    /// What to bind to each of its columns.
     pub inputs: Vec<KernelInput>,
+    /// What to bind to each of its tables.
     pub tables: Vec<TableInput>,
+    /// The value of each of its arguments.
     pub arguments: Vec<Scalar>,
-    /// All that the kernel reads, or relies on the facts of.
+    /// All that the kernel reads, or whose [observed properties](source::ObservedProperties) it relies on.
     pub sources: Vec<Source>,
+    /// How to read its sink's result.
     pub finish: Finish,
 }
 
-/// A SQL value. Where `valid` is false, `value` is arbitrary.
+/// Whether the root of `expr`, which is no [leaf](crate::is_leaf), has a kernel form if its children
+/// arrive as columns.
+pub fn check_node(expr: &ExprRef, schema: &SchemaRef) -> Lowered<()> {
+    let mut lowerer = Lowerer::shallow(schema);
+    lowerer.node(expr, lowerer.always).map(drop)
+}
+
+/// A value and its validity. Where `valid` is false, `value` is arbitrary.
 #[derive(Clone, Debug)]
-struct Operand {
+struct SqlValue {
     value: Value,
     /// For a decimal that may not fit `value`, its high word.
     high: Option<Value>,
@@ -116,10 +130,10 @@ struct Operand {
 
 /// A column between two steps.
 #[derive(Clone, Debug)]
-enum Slot {
+enum ColumnSlot {
     Source(Source),
     Literal(ScalarValue),
-    Computed(Operand),
+    Computed(SqlValue),
 }
 
 /// The input, or the build side of a join.
@@ -136,22 +150,22 @@ struct Lowerer {
     variant: Variant,
     /// The schema that the current step reads, and what each of its columns is.
     schema: SchemaRef,
-    slots: Vec<Slot>,
+    slots: Vec<ColumnSlot>,
     relations: Vec<Relation>,
     /// Whether any row may have been dropped so far, and whether before the current step.
     has_dropped: bool,
     had_dropped: bool,
-    /// The values of an [`JoinEnding`].
+    /// The values of a [`JoinEnding`].
     ending: Option<(Option<Value>, Option<[Value; 2]>)>,
     inputs: Vec<KernelInput>,
     tables: Vec<TableInput>,
     arguments: Vec<Scalar>,
     sources: Vec<Source>,
     read: HashMap<KernelInput, Value>,
-    bound: Vec<(ExprRef, Operand)>,
+    bound: Vec<(ExprRef, SqlValue)>,
     /// For a truncated time, the number of its bucket and the ticks in one.
     buckets: HashMap<Value, (Value, u64)>,
-    /// Whether an expression's children are taken as given, as [`check`] wants.
+    /// Whether an expression's children are taken as given, as [`check_node`] wants.
     shallow: bool,
 }
 
@@ -188,18 +202,11 @@ impl Lowerer {
     }
 }
 
-/// The place of `item` in `items`, which gets it if it is new.
-fn place<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+/// The index of `item` in `items`, to which it is appended if it is new.
+fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
     let known = items.iter().position(|known| *known == item);
     known.unwrap_or_else(|| {
         items.push(item);
         items.len() - 1
     })
-}
-
-/// Whether the root of `expr`, which is no [leaf](is_leaf), has a kernel form if its children
-/// arrive as columns.
-pub fn check(expr: &ExprRef, schema: &SchemaRef) -> Lowered<()> {
-    let mut lowerer = Lowerer::shallow(schema);
-    lowerer.node(expr, lowerer.always).map(drop)
 }

@@ -14,9 +14,8 @@ use manylane_kernel::{BinaryOp, Sink, Type, Value};
 use super::join::JoinEnding;
 use super::source::{Source, Variant};
 use super::text::is_derived;
-use super::{
-    Finish, Lowered, Lowerer, Lowering, NotFused, Output, Relation, RowLayout, Slot, place,
-};
+use super::{ColumnSlot, Finish, Lowerer, Lowering, OutputColumn, Relation, RowLayout, intern};
+use crate::not_fused::{Lowered, NotFused};
 use crate::steps::{TopKFilterExec, step_input};
 
 /// The most instructions in a kernel, before optimisation. A GPU's compiler takes seconds over so
@@ -27,13 +26,13 @@ const MAX_INSTRUCTIONS: usize = 4096;
 const MAX_JOINS: usize = 16;
 
 /// The kernel of `steps`, each of which is the input of the next. Only the last may be an aggregate,
-/// a top-k or a join that [ends a pipeline](super::ends_pipeline).
+/// a top-k or a join that [ends a pipeline](crate::ends_pipeline).
 pub fn lower(steps: &[Plan], variant: &Variant) -> Lowered<Lowering> {
     let (mut lowerer, (sink, finish)) = Lowerer::run(steps, variant)?;
     let kernel = std::mem::take(&mut lowerer.b).finish(sink);
     let kernel = kernel.map_err(|error| NotFused(error.to_string()))?;
     Ok(Lowering {
-        kernel: if variant.is_trial {
+        kernel: if variant.is_dry_run {
             kernel
         } else {
             kernel.optimize()
@@ -51,8 +50,8 @@ pub fn passthrough(steps: &[Plan]) -> Vec<Option<(usize, usize)>> {
     let Ok((_, (_, Finish::Rows(layout)))) = Lowerer::run(steps, &Variant::default()) else {
         return Vec::new();
     };
-    let origin = |output: &Output| match output {
-        Output::Source(source) => Some((source.relation, source.column()?)),
+    let origin = |output: &OutputColumn| match output {
+        OutputColumn::Source(source) => Some((source.relation, source.column()?)),
         _ => None,
     };
     layout.outputs.iter().map(origin).collect()
@@ -76,7 +75,7 @@ impl Lowerer {
             } else if let Some(join) = step.downcast_ref::<HashJoinExec>() {
                 lowerer.join(join)?;
             } else if let Some(top) = step.downcast_ref::<TopKFilterExec>() {
-                order = Some(lowerer.top(&top.key)?);
+                order = Some(lowerer.top_k(&top.key)?);
             } else if let Some(aggregate) = step.downcast_ref::<AggregateExec>() {
                 aggregated = Some(lowerer.aggregate(aggregate)?);
             } else {
@@ -89,9 +88,9 @@ impl Lowerer {
         Ok((lowerer, end))
     }
 
-    /// Only a trial is limited: what it has let through must run.
+    /// Only a dry run is limited: what it has accepted must run.
     fn check_size(&self) -> Lowered<()> {
-        let why = match self.variant.is_trial {
+        let why = match self.variant.is_dry_run {
             true if self.b.instructions() > MAX_INSTRUCTIONS => (MAX_INSTRUCTIONS, "instructions"),
             true if self.relations.len() > 1 + MAX_JOINS => (MAX_JOINS, "joins"),
             _ => return Ok(()),
@@ -100,9 +99,13 @@ impl Lowerer {
     }
 
     /// Gives the slots of the relation's columns.
-    pub(super) fn add_relation(&mut self, schema: SchemaRef, row: Option<Value>) -> Vec<Slot> {
+    pub(super) fn add_relation(
+        &mut self,
+        schema: SchemaRef,
+        row: Option<Value>,
+    ) -> Vec<ColumnSlot> {
         let slots = schema.fields().iter().enumerate().map(|(index, field)| {
-            Slot::Source(Source {
+            ColumnSlot::Source(Source {
                 relation: self.relations.len(),
                 columns: vec![index],
                 expr: None,
@@ -114,7 +117,7 @@ impl Lowerer {
         slots
     }
 
-    fn series(&mut self, start: i64, step: i64) -> Lowered<Slot> {
+    fn series(&mut self, start: i64, step: i64) -> Lowered<ColumnSlot> {
         let start = self.argument(&lit(start))?;
         let index = self.b.row_index();
         let mut offset = self.b.bitcast(index, Type::I64);
@@ -123,7 +126,7 @@ impl Lowerer {
             offset = self.b.binary(BinaryOp::Mul, offset, step.value);
         }
         let value = self.b.binary(BinaryOp::Add, start.value, offset);
-        Ok(Slot::Computed(start.with_value(value)))
+        Ok(ColumnSlot::Computed(start.with_value(value)))
     }
 
     /// Drops the rows for which `condition` is false.
@@ -159,12 +162,12 @@ impl Lowerer {
             slots.push(if let Some(slot) = self.slot(expr) {
                 slot.clone()
             } else if let Some(literal) = expr.downcast_ref::<Literal>() {
-                Slot::Literal(literal.value().clone())
+                ColumnSlot::Literal(literal.value().clone())
             } else if is_text(&expr.data_type(&self.schema)?) || is_derived(expr, &self.schema) {
-                // If it only goes round the kernel, it is computed for the rows that come out.
-                Slot::Source(self.derive(expr)?)
+                // If it only bypasses the kernel, it is computed for the rows that come out.
+                ColumnSlot::Source(self.derive(expr)?)
             } else {
-                Slot::Computed(self.operand_or_half(expr, self.always)?)
+                ColumnSlot::Computed(self.operand_or_half(expr, self.always)?)
             });
             self.check_size()?;
         }
@@ -180,33 +183,33 @@ impl Lowerer {
             self.relations[0].row = Some(self.b.convert(row, Type::U32));
         }
         for index in 0..self.slots.len() {
-            if let Slot::Computed(a) = self.slots[index].clone()
+            if let ColumnSlot::Computed(a) = self.slots[index].clone()
                 && a.ty == DataType::Float16
             {
-                self.slots[index] = Slot::Computed(a.with_value(self.narrow_half(a.value)));
+                self.slots[index] = ColumnSlot::Computed(a.with_value(self.narrow_half(a.value)));
             }
         }
         let outputs = self.slots.iter().map(|slot| match slot {
-            Slot::Source(source) => {
+            ColumnSlot::Source(source) => {
                 let row = self.relations[source.relation].row;
-                rows[source.relation] = row.map(|row| place(&mut sink, row));
-                Output::Source(source.clone())
+                rows[source.relation] = row.map(|row| intern(&mut sink, row));
+                OutputColumn::Source(source.clone())
             }
-            Slot::Literal(value) => Output::Literal(value.clone()),
-            Slot::Computed(a) => Output::Emitted {
-                values: place(&mut sink, a.value),
-                high: a.high.map(|high| place(&mut sink, high)),
-                validity: (a.valid != self.always).then(|| place(&mut sink, a.valid)),
+            ColumnSlot::Literal(value) => OutputColumn::Literal(value.clone()),
+            ColumnSlot::Computed(a) => OutputColumn::Emitted {
+                values: intern(&mut sink, a.value),
+                high: a.high.map(|high| intern(&mut sink, high)),
+                validity: (a.valid != self.always).then(|| intern(&mut sink, a.valid)),
             },
         });
         let layout = RowLayout {
             outputs: outputs.collect(),
             rows,
             ending: self.ending.map(|(marks, pairs)| JoinEnding {
-                marks: marks.map(|row| place(&mut sink, row)),
-                pairs: pairs.map(|pairs| pairs.map(|flag| place(&mut sink, flag))),
+                marks: marks.map(|row| intern(&mut sink, row)),
+                pairs: pairs.map(|pairs| pairs.map(|flag| intern(&mut sink, flag))),
             }),
-            order: order.map(|order| place(&mut sink, order)),
+            order: order.map(|order| intern(&mut sink, order)),
         };
         (Sink::Emit(sink), Finish::Rows(layout))
     }

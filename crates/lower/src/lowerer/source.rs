@@ -1,4 +1,7 @@
 //! How the host's data enters a kernel: as columns for the input, and as tables for a build side.
+//!
+//! A kernel is specialised for what its sources have been seen to hold. A partition starts with the
+//! [`Variant`] for columns without NULLs, and lowers again at its first NULL or at a longer decimal.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -10,7 +13,8 @@ use manylane_kernel::{Bind, Builder, Scalar, Table, Type, Value};
 
 use super::decimal::{NARROW_BITS, WIDE_BITS, digits};
 use super::join::JoinKeys;
-use super::{Lowered, Lowerer, Operand, place};
+use super::{Lowerer, SqlValue, intern};
+use crate::not_fused::Lowered;
 use crate::types::kernel_type;
 
 /// A column that the host has, or an expression on strings that it computes.
@@ -18,9 +22,11 @@ use crate::types::kernel_type;
 pub struct Source {
     /// Zero for the input, and from one on the build side of each join.
     pub relation: usize,
+    /// The relation's columns that it reads.
     pub columns: Vec<usize>,
-    /// It reads `columns` by their places. Without it, the source is the one column.
+    /// It reads `columns` by their indices in that list. Without it, the source is the one column.
     pub expr: Option<ExprRef>,
+    /// The type of its values.
     pub ty: DataType,
 }
 
@@ -34,6 +40,7 @@ impl Source {
 /// One array's worth of a source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ColumnPart {
+    /// For each row, whether it is not NULL.
     Validity,
     /// For a decimal, its low bits.
     Values(Type),
@@ -47,12 +54,15 @@ pub enum ColumnPart {
     Codes,
     /// For each string its `U32` among the keys of a join's build side.
     KeyCodes {
+        /// The build side, numbered as in [`Source::relation`].
         relation: usize,
+        /// Which of the join's keys.
         key: usize,
     },
 }
 
 impl ColumnPart {
+    /// The type in which a kernel reads it.
     pub fn ty(self) -> Type {
         match self {
             Self::Validity | Self::Complete => Type::Bool,
@@ -64,17 +74,21 @@ impl ColumnPart {
     }
 }
 
+/// One array that the host binds to a kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KernelInput {
+    /// What it is made from.
     pub source: Source,
+    /// Which of the source's arrays it is.
     pub part: ColumnPart,
 }
 
 /// Where one of the kernel's tables comes from.
 #[derive(Clone, Debug)]
 pub enum TableInput {
+    /// One that lowering has at hand: part of a join's index, or a constant vector.
     Known(Table),
-    /// Booleans take a byte each.
+    /// A column of a build side. Booleans take a byte each.
     Built(KernelInput),
 }
 
@@ -83,13 +97,14 @@ pub enum TableInput {
 pub struct ObservedProperties {
     /// A source without NULLs costs no validity logic.
     pub has_nulls: bool,
-    /// For a decimal, the most [`bits_of`](super::bits_of) any value.
+    /// For a decimal, the most [`bits_of`](manylane_common::encoding::decimals::bits_of) any value.
     pub bits: u32,
     /// For vectors, the length of the first to have any numbers.
     pub len: u32,
 }
 
 impl ObservedProperties {
+    /// The properties that cover the rows of both.
     pub fn or(self, other: Self) -> Self {
         Self {
             has_nulls: self.has_nulls || other.has_nulls,
@@ -102,9 +117,10 @@ impl ObservedProperties {
 /// What is known of the data. Each variant of a pipeline is a kernel of its own.
 #[derive(Clone, Debug, Default)]
 pub struct Variant {
-    /// Whether this asks if the steps can be fused at all, which assumes the worst of every source.
-    pub is_trial: bool,
-    pub facts: HashMap<Source, ObservedProperties>,
+    /// Whether this only asks if the steps can be fused at all, which assumes the worst of every source.
+    pub is_dry_run: bool,
+    /// A source that is left out has no NULLs, and decimals of no bits.
+    pub observed: HashMap<Source, ObservedProperties>,
     /// The start and step of the integer series that is the input, if it is one.
     pub series: Option<(i64, i64)>,
     /// The input's columns that arrive as dictionaries.
@@ -132,20 +148,25 @@ impl Bind for Lowerer {
 }
 
 impl Lowerer {
-    pub(super) fn facts(&mut self, source: &Source) -> ObservedProperties {
-        place(&mut self.sources, source.clone());
-        match self.variant.is_trial {
+    pub(super) fn observed(&mut self, source: &Source) -> ObservedProperties {
+        intern(&mut self.sources, source.clone());
+        match self.variant.is_dry_run {
             true => ObservedProperties {
                 has_nulls: true,
                 bits: WIDE_BITS + 1,
                 len: 0,
             },
-            false => self.variant.facts.get(source).copied().unwrap_or_default(),
+            false => self
+                .variant
+                .observed
+                .get(source)
+                .copied()
+                .unwrap_or_default(),
         }
     }
 
     pub(super) fn read_part(&mut self, source: &Source, part: ColumnPart) -> Value {
-        place(&mut self.sources, source.clone());
+        intern(&mut self.sources, source.clone());
         let input = KernelInput {
             source: source.clone(),
             part,
@@ -171,22 +192,22 @@ impl Lowerer {
     }
 
     pub(super) fn read_validity(&mut self, source: &Source) -> Value {
-        match self.facts(source).has_nulls {
+        match self.observed(source).has_nulls {
             true => self.read_part(source, ColumnPart::Validity),
             false => self.always,
         }
     }
 
-    pub(super) fn read(&mut self, source: &Source) -> Lowered<Operand> {
+    pub(super) fn read(&mut self, source: &Source) -> Lowered<SqlValue> {
         if source.ty == DataType::Float16 {
             let bits = self.read_part(source, ColumnPart::Values(Type::U16));
-            return Ok(Operand::new(
+            return Ok(SqlValue::new(
                 self.widen_half(bits),
                 self.read_validity(source),
                 DataType::Float16,
             ));
         }
-        let (ty, bits) = (kernel_type(&source.ty)?, self.facts(source).bits);
+        let (ty, bits) = (kernel_type(&source.ty)?, self.observed(source).bits);
         let is_decimal = digits(&source.ty).is_some();
         let stored = if is_decimal && bits < 32 {
             Type::I32
@@ -194,7 +215,7 @@ impl Lowerer {
             ty
         };
         let value = self.read_part(source, ColumnPart::Values(stored));
-        Ok(Operand {
+        Ok(SqlValue {
             value: self.b.convert(value, ty),
             high: (is_decimal && bits > NARROW_BITS)
                 .then(|| self.read_part(source, ColumnPart::High)),

@@ -25,9 +25,10 @@ use manylane_common::ExprRef;
 use manylane_common::types::is_text;
 use manylane_kernel::Value;
 
-use super::expr::is_leaf;
 use super::source::Source;
-use super::{Lowered, Lowerer, NotFused, Slot, place};
+use super::{ColumnSlot, Lowerer, intern};
+use crate::leaf::is_leaf;
+use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
 use crate::vector::column::is_widening;
 
@@ -36,11 +37,14 @@ const TOTAL_FUNCTIONS: &str = "ascii btrim character_length concat contains ends
     lower ltrim md5 nullif octet_length regexp_like regexp_replace replace reverse right rtrim \
     split_part starts_with strpos substr upper";
 
-/// What computing an expression on needless rows may do.
+/// What it may cost to evaluate an expression speculatively, on rows that the query drops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fallibility {
+    /// It is cheap and cannot fail, as a comparison.
     None,
+    /// It cannot fail, but is slow, as `LIKE` or `upper`.
     TakesTime,
+    /// It may raise an error, as a cast to a number.
     Fails,
 }
 
@@ -71,12 +75,12 @@ pub fn is_derived(expr: &ExprRef, schema: &Schema) -> bool {
     reads_text && has_type && !is_volatile(expr)
 }
 
-/// The harm of a [derived](is_derived) expression.
+/// How safely a [derived](is_derived) expression can run on rows that do not need it.
 pub fn fallibility(expr: &ExprRef, schema: &Schema) -> Fallibility {
     match fallibility_by_kind(expr, schema) {
         // A pattern may be malformed, or a length negative.
-        Fallibility::TakesTime if try_on_a_word(expr, schema).is_none() => Fallibility::Fails,
-        risk => risk,
+        Fallibility::TakesTime if try_on_sample(expr, schema).is_none() => Fallibility::Fails,
+        fallibility => fallibility,
     }
 }
 
@@ -105,8 +109,8 @@ fn fallibility_by_kind(expr: &ExprRef, schema: &Schema) -> Fallibility {
         _ if (expr.is::<LikeExpr>() || is_total_call(expr)) && is_fixed() => Fallibility::TakesTime,
         _ => Fallibility::Fails,
     };
-    (children.into_iter()).fold(own, |risk, child| {
-        risk.max(fallibility_by_kind(child, schema))
+    (children.into_iter()).fold(own, |fallibility, child| {
+        fallibility.max(fallibility_by_kind(child, schema))
     })
 }
 
@@ -126,7 +130,7 @@ fn is_total_call(expr: &ExprRef) -> bool {
 }
 
 /// Evaluates each node of `expr`, since a `CASE` or an `AND` would skip some.
-fn try_on_a_word(expr: &ExprRef, schema: &Schema) -> Option<()> {
+fn try_on_sample(expr: &ExprRef, schema: &Schema) -> Option<()> {
     let mut columns = Vec::new();
     let expr = renumber(expr, &mut columns).ok()?;
     let schema = Arc::new(schema.project(&columns).ok()?);
@@ -137,9 +141,9 @@ fn try_on_a_word(expr: &ExprRef, schema: &Schema) -> Option<()> {
     (!fails.ok()?).then_some(())
 }
 
-/// `expr`, reading its columns by their places in `columns`, which gets those that are new.
+/// `expr`, reading its columns by their indices in `columns`, to which new ones are appended.
 fn renumber(expr: &ExprRef, columns: &mut Vec<usize>) -> Result<ExprRef> {
-    replace_columns(expr, |index| Ok(column(place(columns, index))))
+    replace_columns(expr, |index| Ok(column(intern(columns, index))))
 }
 
 fn column(index: usize) -> ExprRef {
@@ -160,20 +164,20 @@ fn replace_columns(
 impl Lowerer {
     /// The source that gives `expr`, which is a leaf or [derived](is_derived).
     pub(super) fn derive(&self, expr: &ExprRef) -> Lowered<Source> {
-        if let Some(Slot::Source(source)) = self.slot(expr) {
+        if let Some(ColumnSlot::Source(source)) = self.slot(expr) {
             return Ok(source.clone());
         }
         let (mut relations, mut columns) = (Vec::new(), Vec::new());
         let derived = replace_columns(expr, |index| match &self.slots[index] {
-            Slot::Literal(value) => Ok(lit(value.clone())),
-            Slot::Source(source) => {
-                place(&mut relations, source.relation);
+            ColumnSlot::Literal(value) => Ok(lit(value.clone())),
+            ColumnSlot::Source(source) => {
+                intern(&mut relations, source.relation);
                 let own = source.expr.clone().unwrap_or_else(|| column(0));
                 replace_columns(&own, |at| {
-                    Ok(column(place(&mut columns, source.columns[at])))
+                    Ok(column(intern(&mut columns, source.columns[at])))
                 })
             }
-            Slot::Computed(_) => internal_err!("a kernel computes no string"),
+            ColumnSlot::Computed(_) => internal_err!("a kernel computes no string"),
         })?;
         match relations[..] {
             [_, _, ..] => Err(NotFused::no_form(
@@ -188,9 +192,9 @@ impl Lowerer {
         }
     }
 
-    /// Refuses a source that would do harm if only the rows of `mask` need it.
+    /// Refuses a source that could fail or waste time on the rows that are dropped or outside `mask`.
     pub(super) fn check_fallibility(&self, source: &Source, mask: Value) -> Lowered<()> {
-        let Some(expr) = source.expr.as_ref().filter(|_| self.variant.is_trial) else {
+        let Some(expr) = source.expr.as_ref().filter(|_| self.variant.is_dry_run) else {
             return Ok(());
         };
         let schema = self.relations[source.relation]

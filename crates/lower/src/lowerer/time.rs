@@ -11,7 +11,8 @@ use manylane_kernel::{BinaryOp, CompareOp, Type, Value};
 
 use super::calendar::{CALENDAR_DAYS, DayAndTime, FIRST_YEAR, SECONDS_PER_DAY};
 use super::function::Builtin;
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::{Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
 const NANOS_PER_DAY: i128 = NANOS_PER_SECOND * SECONDS_PER_DAY;
@@ -89,7 +90,7 @@ impl Lowerer {
         builtin: Builtin,
         arguments: &[ExprRef],
         mask: Value,
-    ) -> Lowered<Option<Operand>> {
+    ) -> Lowered<Option<SqlValue>> {
         let [first, time, rest @ ..] = arguments else {
             return Ok(None);
         };
@@ -112,8 +113,8 @@ impl Lowerer {
     }
 
     /// The time on the clocks of `a`'s zone, and whether `a` is in the calendar.
-    fn local(&mut self, a: &Operand, clock: Clock) -> (DayAndTime, Value) {
-        let utc = self.moment(a.value, clock.per_day);
+    fn local(&mut self, a: &SqlValue, clock: Clock) -> (DayAndTime, Value) {
+        let utc = self.day_and_time(a.value, clock.per_day);
         let is_known = self.within(utc.days, CALENDAR_DAYS);
         (self.later(utc, clock.offset.unwrap_or(0)), is_known)
     }
@@ -121,10 +122,10 @@ impl Lowerer {
     fn date_trunc(
         &mut self,
         field: &str,
-        a: &Operand,
+        a: &SqlValue,
         clock: Clock,
         mask: Value,
-    ) -> Option<Operand> {
+    ) -> Option<SqlValue> {
         let nanos = match field {
             "microsecond" => Some(1_000),
             "millisecond" => Some(1_000_000),
@@ -167,7 +168,7 @@ impl Lowerer {
     }
 
     /// A time outside the calendar has no parts.
-    fn date_part(&mut self, field: &str, a: &Operand, clock: Clock) -> Option<Operand> {
+    fn date_part(&mut self, field: &str, a: &SqlValue, clock: Clock) -> Option<SqlValue> {
         if field == "epoch" {
             let (op, factor) = match clock.per_day {
                 1 => (Mul, SECONDS_PER_DAY),
@@ -175,7 +176,7 @@ impl Lowerer {
             };
             let ticks = self.b.convert(a.value, Type::F64);
             let seconds = self.b.binary_with(op, ticks, factor);
-            return Some(Operand::new(seconds, a.valid, DataType::Float64));
+            return Some(SqlValue::new(seconds, a.valid, DataType::Float64));
         }
         let (DayAndTime { days, ticks, .. }, mut is_known) = self.local(a, clock);
         let nanos = self.b.binary_with(Mul, ticks, clock.nanos_per_tick());
@@ -227,11 +228,11 @@ impl Lowerer {
             self.b.convert(value, Type::I32),
             self.and(a.valid, is_known),
         );
-        Some(Operand::new(value, valid, DataType::Int32))
+        Some(SqlValue::new(value, valid, DataType::Int32))
     }
 
     /// Bins are counted in UTC. A time that does not fit as nanoseconds at some step has none.
-    fn date_bin(&mut self, stride: [i128; 3], a: &Operand, origin: i128) -> Option<Operand> {
+    fn date_bin(&mut self, stride: [i128; 3], a: &SqlValue, origin: i128) -> Option<SqlValue> {
         let DataType::Timestamp(unit, _) = a.ty else {
             return None;
         };
@@ -258,11 +259,11 @@ impl Lowerer {
         };
         let bin = checked(self, bin);
         let value = self.b.binary_with(Div, bin, nanos_per_tick);
-        Some(Operand::new(value, self.and(a.valid, fits), a.ty.clone()))
+        Some(SqlValue::new(value, self.and(a.valid, fits), a.ty.clone()))
     }
 
     fn bin_of_months(&mut self, stride: i128, time: Value, origin: Value) -> (Value, Value) {
-        let [time, origin] = [time, origin].map(|nanos| self.moment(nanos, NANOS_PER_DAY));
+        let [time, origin] = [time, origin].map(|nanos| self.day_and_time(nanos, NANOS_PER_DAY));
         let [month, first] = [time, origin].map(|at| self.month_and_day(at.days).0);
         let distance = self.b.binary(Sub, month, first);
         let distance = self.b.bitcast(distance, Type::I32);
@@ -296,10 +297,10 @@ impl Lowerer {
     /// A date or timestamp plus an interval: first the months, then the days, then the rest.
     pub(super) fn add_interval(
         &mut self,
-        a: &Operand,
+        a: &SqlValue,
         [months, days, nanos]: [i128; 3],
         mask: Value,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         let clock = Clock::of(&a.ty)?;
         let (mut at, mut fits) = self.local(a, clock);
         if months != 0 {
@@ -329,10 +330,10 @@ impl Lowerer {
     pub(super) fn duration_arithmetic(
         &mut self,
         op: Operator,
-        [a, b]: [&Operand; 2],
+        [a, b]: [&SqlValue; 2],
         ty: DataType,
         mask: Value,
-    ) -> Option<Operand> {
+    ) -> Option<SqlValue> {
         use DataType::{Duration, Timestamp};
         let (op, units) = match (op, &a.ty, &b.ty) {
             (Operator::Minus, Timestamp(x, _), Timestamp(y, _) | Duration(y)) => (Sub, [x, y]),
@@ -346,6 +347,6 @@ impl Lowerer {
             self.checked(op, a.value, b.value),
             self.and(a.valid, b.valid),
         );
-        Some(self.fitted(Operand::new(value, valid, ty), fits, false, mask))
+        Some(self.fitted(SqlValue::new(value, valid, ty), fits, false, mask))
     }
 }

@@ -1,4 +1,7 @@
 //! Lowers `array_distance`, `cosine_distance` and `inner_product`, with DataFusion's NULLs and errors.
+//!
+//! A distance is one operation of the IR, `measure`. Its terms are added in order, which gives
+//! DataFusion's bits. Lowering reads through the cast to `DOUBLE[]` that DataFusion inserts.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DataFusionError, ScalarValue};
@@ -7,12 +10,13 @@ use manylane_common::ExprRef;
 use manylane_kernel::vector::{ListType, Metric, NO_ANGLE, START_BITS};
 use manylane_kernel::{BinaryOp, Bind, CompareOp, Other, Table, Type, Value};
 
-use super::expr::{is_leaf, value_of};
 use super::source::{ColumnPart, KernelInput, Source};
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::{Lowerer, SqlValue};
+use crate::leaf::{is_leaf, value_of};
+use crate::not_fused::{Lowered, NotFused};
 use crate::vector::column::{VectorColumn, element_of, without_widening};
 
-/// The length that a kernel's effort assumes until a vector has been seen.
+/// The length that a kernel's cost assumes until a vector has been seen.
 const USUAL_LEN: u32 = 256;
 
 struct VectorOperand {
@@ -30,14 +34,14 @@ impl Lowerer {
         metric: Metric,
         arguments: &[ExprRef],
         mask: Value,
-    ) -> Lowered<Operand> {
+    ) -> Lowered<SqlValue> {
         for argument in arguments {
             let ty = argument.data_type(&self.schema)?;
             element_of(&ty)
                 .ok_or_else(|| NotFused::no_form(format_args!("a vector of the type {ty}")))?;
         }
         if self.shallow {
-            return Ok(Operand::new(
+            return Ok(SqlValue::new(
                 self.b.column(Type::F64),
                 self.always,
                 DataType::Float64,
@@ -71,7 +75,7 @@ impl Lowerer {
             let is_zero = self.b.compare(CompareOp::IeeeEq, value, no_angle);
             valid = self.and_not(valid, is_zero);
         }
-        Ok(Operand::new(value, valid, DataType::Float64))
+        Ok(SqlValue::new(value, valid, DataType::Float64))
     }
 
     fn side(&mut self, expr: &ExprRef) -> Lowered<VectorOperand> {
@@ -102,8 +106,8 @@ impl Lowerer {
 
     fn column_side(&mut self, source: Source) -> Lowered<VectorOperand> {
         let element = element_of(&source.ty).ok_or_else(|| NotFused::no_form(&source.ty))?;
-        let (facts, valid) = (self.facts(&source), self.read_validity(&source));
-        let is_complete = match facts.has_nulls {
+        let (observed, valid) = (self.observed(&source), self.read_validity(&source));
+        let is_complete = match observed.has_nulls {
             true => self.read_part(&source, ColumnPart::Complete),
             false => self.always,
         };
@@ -113,7 +117,11 @@ impl Lowerer {
         };
         let spans = *self.read.entry(input.clone()).or_insert_with(|| {
             self.inputs.push(input);
-            let usual_len = if facts.len > 0 { facts.len } else { USUAL_LEN };
+            let usual_len = if observed.len > 0 {
+                observed.len
+            } else {
+                USUAL_LEN
+            };
             self.b.lists(ListType { element, usual_len })
         });
         Ok(VectorOperand {

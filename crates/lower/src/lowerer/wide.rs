@@ -7,12 +7,12 @@ const TWO_TO_THE_64: f64 = (1_u128 << 64) as f64;
 
 /// An integer in two's complement. Operations wrap, and say whether they read it as signed.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Wide {
+pub(super) struct WideInt {
     pub low: Value,
     pub high: Value,
 }
 
-impl Wide {
+impl WideInt {
     pub fn constant(b: &mut Builder, value: i128) -> Self {
         Self {
             low: b.constant(value as u64),

@@ -4,9 +4,12 @@ use datafusion::physical_expr::PhysicalSortExpr;
 use manylane_common::types::is_text;
 use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
 
-use super::{Lowered, Lowerer, NotFused, Operand};
+use super::{Lowerer, SqlValue};
+use crate::not_fused::{Lowered, NotFused};
 
-/// The value of the type `ty` that has this [rank](Lowerer::rank), in the low bits of a word.
+/// The value of the type `ty` that has this rank, in the low bits of a word. A rank is a word that sorts
+/// as its value does.
+#[inline]
 pub fn unrank(ty: Type, rank: u64) -> u64 {
     let sign = 1 << (ty.bits() - 1);
     match ty {
@@ -24,13 +27,13 @@ impl Lowerer {
     }
 
     /// An integer extended by its sign, or the bits of a float.
-    pub(super) fn word(&mut self, a: &Operand) -> Value {
+    pub(super) fn word(&mut self, a: &SqlValue) -> Value {
         let bits = self.bits(a.value);
         self.b.convert(bits, Type::U64)
     }
 
     /// A [word](Self::word) that is the same for `-0.0` as for `0.0`.
-    pub(super) fn key_word(&mut self, a: &Operand) -> Value {
+    pub(super) fn key_word(&mut self, a: &SqlValue) -> Value {
         let value = self.unsigned_zero(a.value);
         self.word(&a.with_value(value))
     }
@@ -69,11 +72,11 @@ impl Lowerer {
         self.b.convert(bits, Type::U64)
     }
 
-    /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's place.
+    /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's sort rank.
     ///
-    /// A row never has a later place than one that it comes before, but may tie with it. DataFusion
-    /// sorts NaN first or last by its sign, so NaN has the place zero, which says nothing.
-    pub(super) fn top(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
+    /// A row never has a higher rank than one that it comes before, but may tie with it. DataFusion
+    /// sorts NaN first or last by its sign, so NaN has the rank zero, which says nothing.
+    pub(super) fn top_k(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
         if is_text(&key.expr.data_type(&self.schema)?) {
             return Err(NotFused::no_form("ordering by a string"));
         }
@@ -85,21 +88,21 @@ impl Lowerer {
             let is_narrow = self.is_narrow(&a);
             value = self.select(is_narrow, value, nearest);
         }
-        let mut place = self.rank(value);
+        let mut rank = self.rank(value);
         if key.options.descending {
-            place = self.b.not(place);
+            rank = self.b.not(rank);
         }
-        place = self.b.binary_with(BinaryOp::Max, place, 1);
+        rank = self.b.binary_with(BinaryOp::Max, rank, 1);
         if a.ty.is_floating() {
             let is_number = self.b.compare(CompareOp::IeeeEq, value, value);
-            place = self.or_zero(is_number, place);
+            rank = self.or_zero(is_number, rank);
         }
         let of_null = self
             .b
             .constant(if key.options.nulls_first { 1 } else { u64::MAX });
-        let (place, threshold) = (self.select(a.valid, place, of_null), self.b.threshold());
-        let may_stay = self.b.compare(CompareOp::Le, place, threshold);
+        let (rank, threshold) = (self.select(a.valid, rank, of_null), self.b.threshold());
+        let may_stay = self.b.compare(CompareOp::Le, rank, threshold);
         self.keep(may_stay);
-        Ok(place)
+        Ok(rank)
     }
 }

@@ -1,7 +1,12 @@
-//! `min` and `max` of a group's floats, in the order that kernels use.
+//! `min` and `max` of a group's floats, in the order that kernels use: NaN is the greatest.
 //!
-//! DataFusion's own start from the largest finite number and pass over NaN, so they would undo in
-//! the final stage what a kernel has found.
+//! DataFusion 55's grouped accumulators start from the least or greatest finite number, and compare by
+//! `partial_cmp`. So `max` of `-inf` is finite, and NaN and the sign of zero depend on the order of the
+//! rows. They would undo in the final stage what a kernel has found. See
+//! <https://github.com/apache/datafusion/issues/24432>.
+//!
+//! The test `datafusion_still_loses_infinity_and_nan` says when this module can go. Unlike a plain
+//! total order, it also takes a negative NaN for a positive one.
 
 use std::sync::{Arc, LazyLock};
 
@@ -19,6 +24,7 @@ use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFuncti
 use datafusion::physical_plan::aggregates::AggregateExec;
 use manylane_common::Plan;
 
+/// The replacement for DataFusion's `min` or `max`, under the same name.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct FloatExtreme {
     is_max: bool,
@@ -203,5 +209,37 @@ impl Accumulator for Extremes {
 
     fn size(&self) -> usize {
         size_of::<Self>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::datatypes::{Field, Schema};
+    use datafusion::physical_expr::expressions::col;
+
+    use super::*;
+
+    /// The results for the groups `[-inf]` and `[NaN, 1]`.
+    fn maxima(function: Arc<AggregateUDF>) -> Vec<String> {
+        let schema = Arc::new(Schema::new(vec![Field::new("x", DataType::Float64, true)]));
+        let call = AggregateExprBuilder::new(function, vec![col("x", &schema).unwrap()]);
+        let call = call.schema(schema).alias("max").build().unwrap();
+        let values: ArrayRef = Arc::new(Float64Array::from(vec![f64::NEG_INFINITY, f64::NAN, 1.0]));
+        let mut groups = call.create_groups_accumulator().unwrap();
+        groups.update_batch(&[values], &[0, 1, 1], None, 2).unwrap();
+        let maxima = groups.evaluate(EmitTo::All).unwrap();
+        let maxima = maxima.as_primitive::<Float64Type>().values();
+        maxima.iter().map(f64::to_string).collect()
+    }
+
+    #[test]
+    fn datafusion_still_loses_infinity_and_nan() {
+        let right = ["-inf", "NaN"];
+        assert_eq!(maxima(FloatExtreme::udaf(true)), right);
+        assert_ne!(
+            maxima(max_udaf()),
+            right,
+            "DataFusion has mended this: remove this module"
+        );
     }
 }

@@ -1,11 +1,14 @@
 //! A column of lists, seen as vectors without a copy of their numbers.
+//!
+//! A device gets Arrow's array of numbers, and a *span* for each row with its start and length. So no
+//! number is copied on the CPU, lengths may vary, and one compiled kernel serves them all.
 
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait};
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::cast;
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{Result, exec_err, internal_err};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::expressions::CastExpr;
@@ -13,7 +16,7 @@ use manylane_common::ExprRef;
 use manylane_common::batch::bytes;
 use manylane_kernel::vector::{Element, List, Lists, MAX_LEN, span};
 
-use crate::lowerer::expr::is_leaf;
+use crate::leaf::is_leaf;
 
 /// The type of the items of `ty`, if it is a list.
 pub(super) fn item_of(ty: &DataType) -> Option<&DataType> {
@@ -52,7 +55,7 @@ fn widens(expr: &ExprRef, schema: &Schema) -> bool {
     })
 }
 
-/// `expr` without such casts.
+/// `expr` without the casts to `DOUBLE[]` that DataFusion's functions put around a vector.
 pub fn without_widening<'a>(mut expr: &'a ExprRef, schema: &Schema) -> &'a ExprRef {
     while widens(expr, schema) {
         expr = expr.children()[0];
@@ -65,6 +68,7 @@ pub(crate) fn is_widening(expr: &ExprRef, schema: &Schema) -> bool {
     !is_leaf(expr) && is_leaf(without_widening(expr, schema))
 }
 
+/// An Arrow column of lists in the form that devices read, with its two levels of NULLs.
 #[derive(Clone, Debug)]
 pub struct VectorColumn {
     element: Element,
@@ -139,6 +143,8 @@ impl VectorColumn {
         })
     }
 
+    /// The spans and numbers, to hand to a device.
+    #[inline]
     pub fn lists(&self) -> Lists<'_> {
         Lists {
             spans: &self.spans,
@@ -149,19 +155,26 @@ impl VectorColumn {
         }
     }
 
+    /// The numbers in `row`, of which NULL has none.
+    #[inline]
     pub fn len_of(&self, row: usize) -> usize {
         self.lists().range(row).len()
     }
 
+    /// Whether the whole vector in `row` is NULL.
+    #[inline]
     pub fn is_null(&self, row: usize) -> bool {
         self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
     }
 
+    /// Whether any vector has a NULL in it.
+    #[inline]
     pub fn has_null_numbers(&self) -> bool {
         self.number_nulls.is_some()
     }
 
-    /// Which numbers of `row` are not NULL, unless the column has no such.
+    /// Which numbers of `row` are not NULL, or `None` if no vector has a NULL in it.
+    #[inline]
     pub fn number_validity(&self, row: usize) -> Option<BooleanBuffer> {
         let range = self.lists().range(row);
         Some(
@@ -173,6 +186,7 @@ impl VectorColumn {
     }
 
     /// Whether `row` has a vector, with no NULL in it.
+    #[inline]
     pub fn is_complete(&self, row: usize) -> bool {
         !self.is_null(row)
             && self
@@ -200,14 +214,12 @@ impl VectorColumn {
     }
 }
 
-/// The list of `ty`'s numbers that products and transforms give.
+/// The type of list that products and transforms give for vectors of `element`.
 pub(super) fn list_of(element: Element) -> DataType {
     let number = if element == Element::F64 {
         DataType::Float64
     } else {
         DataType::Float32
     };
-    DataType::List(Arc::new(
-        datafusion::arrow::datatypes::Field::new_list_field(number, true),
-    ))
+    DataType::List(Arc::new(Field::new_list_field(number, true)))
 }

@@ -1,4 +1,6 @@
 //! The functions that give vectors: their NULLs, their errors, and the calls to a device that do their work.
+//!
+//! These are not kernel code. Rows are grouped by length, and each group is one call to a device's [`Vectors`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,11 +21,16 @@ use manylane_kernel::{Cost, DeviceError, Resident, RunStats};
 
 use super::column::{VectorColumn, list_of};
 
+/// A SQL function whose result is a vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum VectorFunction {
+    /// One that keeps the length, such as `array_add` or `array_normalize`.
     Map(Map),
+    /// The product with one matrix that all rows share.
     Matmul,
+    /// The Fourier transform of real numbers.
     Rfft,
+    /// Its inverse.
     Irfft,
 }
 
@@ -45,6 +52,7 @@ enum VectorWork<'a> {
 }
 
 impl VectorCall<'_> {
+    /// The results, one after another. `copy` is the column as `device` already holds it, if it does.
     pub fn run(
         &self,
         device: &dyn Vectors,
@@ -63,14 +71,17 @@ impl VectorCall<'_> {
         }
     }
 
+    /// The number of vectors.
     pub fn rows(&self) -> usize {
         self.lists.rows()
     }
 
+    /// The type of their numbers.
     pub fn element(&self) -> Element {
         self.lists.element()
     }
 
+    /// False for a transform whose length is no power of two.
     pub fn suits_gpus(&self) -> bool {
         !matches!(self.work, VectorWork::Transform(how) if !gpus_transform(how.lengths(self.len).0))
     }
@@ -108,6 +119,7 @@ enum OtherArguments {
 }
 
 impl VectorFunction {
+    /// What SQL calls it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Map(Map::Add) => "array_add",
@@ -121,7 +133,7 @@ impl VectorFunction {
         }
     }
 
-    /// The result for `rows` rows, as a list of the type `ty`.
+    /// The result for `rows` rows, as a list of the type `ty`. `run` chooses a device for each call.
     pub fn evaluate(
         self,
         arguments: &[ColumnarValue],

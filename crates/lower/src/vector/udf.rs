@@ -60,7 +60,7 @@ pub(crate) fn metric_of(function: &ScalarUDF) -> Option<Metric> {
 }
 
 impl VectorFunction {
-    /// Likewise.
+    /// The one that `function` is. It goes by the implementation, so a user's function of that name is none.
     pub fn of(function: &ScalarUDF) -> Option<Self> {
         let inner = function.inner();
         let maps = [
@@ -125,7 +125,7 @@ impl ScalarUDFImpl for VectorUdf {
 
     /// It takes anything, since DataFusion would bury a refusal from here in words of its own.
     fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        let coerce = |(place, ty): (usize, &DataType)| match place {
+        let coerce = |(index, ty): (usize, &DataType)| match index {
             0 if is_vector(ty) && element_of(ty).is_none() => list_of(Element::F64),
             1 if self.0 == VectorFunction::Irfft && (ty.is_integer() || ty.is_null()) => {
                 DataType::Int64
