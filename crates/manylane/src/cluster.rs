@@ -24,7 +24,7 @@ use crate::session::Session;
 
 /// `session`, whose settings as they now are become those that `RESET` goes back to.
 pub fn settled(session: Session) -> Session {
-    session.settled()
+    session.with_reset_point()
 }
 
 /// The size of the files of `table`, if it has any, and other processes could read them.
@@ -89,7 +89,8 @@ pub fn usage(plan: &Plan) -> Usage {
 
 /// The `not fused:` lines of the operator `node`.
 pub fn reasons(node: &Plan, config: &ConfigOptions) -> Vec<String> {
-    let reasons = |settings: &Settings| manylane_engine::reasons(node, &settings.placement(config));
+    let reasons =
+        |settings: &Settings| manylane_engine::unfused_reasons(node, &settings.placement(config));
     Settings::active(config).map(reasons).unwrap_or_default()
 }
 

@@ -1,4 +1,4 @@
-//! Words an error for the person who wrote the statement.
+//! Turns an error into a message for the person who wrote the statement, and classifies it.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, SchemaError};
 use datafusion::sql::sqlparser::parser::ParserError;
 use manylane_common::names::unknown_column;
-use manylane_io::{AccessError, is_damage};
+use manylane_io::{AccessError, is_corruption};
 use manylane_kernel::DeviceError;
 use object_store::Error as StoreError;
 
@@ -39,14 +39,14 @@ pub enum Cause {
     Device,
     /// A limit on memory.
     Memory,
-    /// A file, a URL or a setting that a guest may not use.
+    /// A file, a URL or a setting that a connection's [`Access`](crate::Access) does not allow.
     Forbidden,
-    /// A change by a guest that may make none.
+    /// A change by a connection that is read-only.
     ReadOnly,
 }
 
 impl Cause {
-    /// That of `error`.
+    /// Classifies `error` by its root cause.
     pub fn of(error: &DataFusionError) -> Self {
         use DataFusionError as E;
         let names_file = |cause: &(dyn Error + 'static)| {
@@ -99,7 +99,7 @@ fn describe(error: &DataFusionError) -> String {
                 .map_or_else(|| cause.to_string(), describe),
             ArrowError::ParquetError(cause) | ArrowError::IpcError(cause) => damaged(cause),
             ArrowError::ParseError(cause) if cause.starts_with("Arrow file") => damaged(cause),
-            ArrowError::IoError(_, cause) if is_damage(cause) => damaged(cause),
+            ArrowError::IoError(_, cause) if is_corruption(cause) => damaged(cause),
             other => other.to_string(),
         },
         E::ParquetError(cause) => damaged(cause),
@@ -144,7 +144,7 @@ fn describe(error: &DataFusionError) -> String {
             ),
             _ => cause.to_string(),
         },
-        E::IoError(cause) if is_damage(cause) => damaged(cause),
+        E::IoError(cause) if is_corruption(cause) => damaged(cause),
         E::IoError(cause) => cause.to_string(),
         other => other.strip_backtrace(),
     }

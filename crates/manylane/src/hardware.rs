@@ -11,8 +11,7 @@ use manylane_kernel::ordered::Primitives;
 use manylane_kernel::suite::{CaseError, PRIMITIVE_ROWS, PrimitiveCase, VECTOR_SHAPES, VectorCase};
 use manylane_kernel::vector::Vectors;
 use manylane_kernel::{Device, DeviceError, suite};
-use manylane_placement::DeviceId;
-use manylane_placement::DeviceRegistry;
+use manylane_placement::{DeviceId, DeviceRegistry};
 
 /// A device that was found, or a way to reach GPUs that found none.
 #[derive(Clone, Debug)]

@@ -18,7 +18,8 @@
 //! A [`Session`] is what the `manylane` program runs statements in. It adds manylane's dialect,
 //! queries on files by name, functions, short error messages and [verification](Session::verify).
 //!
-//! This crate joins the layers `manylane-sql`, `manylane-io` and `manylane-engine`, and has all their public names.
+//! This crate joins the layers `manylane-sql`, `manylane-io` and `manylane-engine`, and re-exports all that users need
+//! of them.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -26,7 +27,7 @@
 //! | `vector` | The tables of `nearest` and `matmul` |
 //! | `upstream` | Corrections of DataFusion's faults |
 //! | `verify` | Compares an answer with plain DataFusion's |
-//! | `cluster`, `remote` | What `manylane-cluster` needs of the above |
+//! | `cluster`, `remote` | What `manylane-cluster` needs of the above, and the markers that the two share |
 //! | [`loader`] | A query's rows as batches of tensors |
 //! | [`hardware`] | What this machine has, and whether it computes correctly |
 //! | [`workloads`] | The jobs that `manylane bench` times |

@@ -49,7 +49,7 @@ struct TensorColumn {
 }
 
 /// Some rows of each output, one after another.
-pub(super) struct RowBlock {
+pub(super) struct RowChunk {
     pub rows: usize,
     pub outputs: Vec<Buffer>,
     _reservation: MemoryReservation,
@@ -132,16 +132,16 @@ impl TensorLayout {
             .collect()
     }
 
-    pub(super) fn slab(
+    pub(super) fn chunk(
         &self,
         batch: &RecordBatch,
         reservation: MemoryReservation,
-    ) -> Result<RowBlock> {
+    ) -> Result<RowChunk> {
         // A window takes 8 bytes more for each row.
         let room = reservation.try_grow(batch.num_rows() * (self.row_bytes() + 8));
         room.map_err(|error| error.context("a smaller shuffle would take less memory"))?;
         let outputs = self.outputs.iter().map(|output| output.rows(batch));
-        Ok(RowBlock {
+        Ok(RowChunk {
             rows: batch.num_rows(),
             outputs: outputs.collect::<Result<_>>()?,
             _reservation: reservation,

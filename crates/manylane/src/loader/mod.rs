@@ -23,10 +23,10 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `pieces` | Cuts the query into pieces that run alone, such as row groups |
-//! | `lane` | Runs a piece, and times it |
-//! | `layout` | Turns its columns into rows of tensors |
-//! | `shuffler` | Takes rows from a few pieces in turn, and shuffles them in windows |
+//! | `splits` | Cuts the query into *splits*: parts that run alone, such as row groups |
+//! | `prefetch` | Runs a split ahead of its use, and times it |
+//! | `layout` | Turns its columns into chunks of tensor rows |
+//! | `shuffle` | Interleaves a few splits, and shuffles their rows in windows |
 //! | `tensor` | Gathers batches, and uploads them |
 
 mod layout;
@@ -53,7 +53,7 @@ use tokio::sync::OnceCell;
 use crate::session::query::Query;
 use layout::TensorLayout;
 use prefetch::RowRange;
-use shuffle::{Random, Shuffler};
+use shuffle::{Shuffler, SplitMix64};
 use splits::Splits;
 use tensor::on_host;
 pub use tensor::{Element, Tensor};
@@ -155,7 +155,7 @@ pub struct Work {
     pub shuffle: Duration,
     /// Copying to a GPU.
     pub upload: Duration,
-    /// What the devices did for the pieces that have ended.
+    /// What the devices did for the parts of the query that have ended.
     pub usage: Usage,
 }
 
@@ -165,9 +165,9 @@ pub struct Loader(Arc<LoaderState>);
 
 struct LoaderState {
     batching: Batching,
-    pieces: Splits,
+    splits: Splits,
     layout: TensorLayout,
-    /// The rows that each piece gives.
+    /// The rows that each split gives.
     counts: OnceCell<Vec<usize>>,
     uploader: Option<Mutex<Uploader>>,
     reservation: MemoryReservation,
@@ -194,9 +194,9 @@ impl Loader {
                 query = query.cast(&doubles, &DataType::Float32)?;
                 layout = TensorLayout::new(query.schema(), &batching)?;
             }
-            let pieces = Splits::new(&query).await?;
+            let splits = Splits::new(&query).await?;
             if batching.shard.1 > 1 {
-                pieces.check_repeatable()?;
+                splits.check_repeatable()?;
             }
             let device = batching.device.0.gpu();
             let open = move || {
@@ -212,7 +212,7 @@ impl Loader {
             let pool = &query.state.runtime_env().memory_pool;
             Ok(Self(Arc::new(LoaderState {
                 batching,
-                pieces,
+                splits,
                 layout,
                 counts: OnceCell::new(),
                 uploader,
@@ -222,14 +222,14 @@ impl Loader {
         })
     }
 
-    /// Those of a batch's tensors: the matrices, and then the other columns.
+    /// The names of a batch's tensors: the matrices, and then the other columns.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.layout.outputs.iter().map(|output| &*output.name)
     }
 
-    /// A hash of the sizes of the pieces. A position in an epoch means nothing once it has changed.
+    /// A hash of the sizes of the row groups or other parts that the query is cut into. A position in an epoch means nothing once it has changed.
     pub fn fingerprint(&self) -> u64 {
-        self.0.pieces.fingerprint()
+        self.0.splits.fingerprint()
     }
 
     /// What it has done so far.
@@ -240,7 +240,7 @@ impl Loader {
     async fn counts(&self) -> Result<&Vec<usize>> {
         self.0
             .counts
-            .get_or_try_init(|| self.0.pieces.count())
+            .get_or_try_init(|| self.0.splits.count())
             .await
     }
 
@@ -269,19 +269,19 @@ impl Loader {
         })
     }
 
-    /// The parts of pieces that make up this shard, in the order in which they are begun.
-    async fn stretches(&self, epoch: u64, resumes: bool) -> Result<Vec<RowRange>> {
+    /// The parts of splits that make up this shard, in the order in which they are begun.
+    async fn ranges(&self, epoch: u64, resumes: bool) -> Result<Vec<RowRange>> {
         let LoaderState {
-            batching, pieces, ..
+            batching, splits, ..
         } = &*self.0;
-        let mut order: Vec<usize> = (0..pieces.len()).collect();
+        let mut order: Vec<usize> = (0..splits.len()).collect();
         if batching.shuffle_rows > 0 {
-            Random::new(&[batching.seed, epoch]).shuffle(&mut order);
+            SplitMix64::new(&[batching.seed, epoch]).shuffle(&mut order);
         }
         if resumes {
-            pieces.check_repeatable()?;
+            splits.check_repeatable()?;
         }
-        let needs_counts = match pieces.is_split() {
+        let needs_counts = match splits.is_divided() {
             true => resumes || batching.shard.1 > 1,
             false => batching.is_equal && batching.shard.1 > 1,
         };
@@ -290,20 +290,20 @@ impl Loader {
         }
         let counts = self.counts().await?;
         let (first, mut left) = self.share(counts.iter().sum());
-        // A query that is one piece deals its rows in turn, so that no shard waits for those before it.
-        let mut before = if pieces.is_split() { first } else { 0 };
-        let stretch = |piece: usize| {
-            let skip = before.min(counts[piece]);
-            let rows = left.min(counts[piece] - skip);
+        // A query that is one split deals its rows round robin, so that no shard waits for those before it.
+        let mut before = if splits.is_divided() { first } else { 0 };
+        let range = |split: usize| {
+            let skip = before.min(counts[split]);
+            let rows = left.min(counts[split] - skip);
             (before, left) = (before - skip, left - rows);
-            // Empty pieces keep their places, as they do where they have not been counted.
+            // Empty splits keep their places, as they do where they have not been counted.
             (rows > 0 || batching.shard.1 == 1).then_some(RowRange {
-                piece,
+                split,
                 skip,
                 rows: Some(rows),
             })
         };
-        Ok(order.into_iter().filter_map(stretch).collect())
+        Ok(order.into_iter().filter_map(range).collect())
     }
 
     /// Starts an epoch on the current runtime, from the batch `first` on. The batches come in blocks. Any thread may
@@ -324,7 +324,7 @@ impl Loader {
                 0 => block_rows,
                 rows => rows.next_multiple_of(batching.rows),
             };
-            let shuffler = Shuffler::new(self.0.clone(), self.stretches(epoch, first > 0).await?);
+            let shuffler = Shuffler::new(self.0.clone(), self.ranges(epoch, first > 0).await?);
             let windows = shuffler.windows(epoch, window_rows, first.saturating_mul(batching.rows));
             let shared = self.0.clone();
             let blocks = ahead(windows, 1).map_ok(move |window| {

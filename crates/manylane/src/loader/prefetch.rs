@@ -1,4 +1,4 @@
-//! Runs a stretch of one piece ahead of its use, and gives its rows as slabs.
+//! Reads a range of one split's rows ahead of their use, and gives them as chunks.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,23 +15,23 @@ use manylane_engine::usage_of;
 use manylane_io::name_files;
 
 use super::LoaderState;
-use super::layout::RowBlock;
+use super::layout::RowChunk;
 
-const BLOCKS_AHEAD: usize = 4;
+const CHUNKS_AHEAD: usize = 4;
 
-/// Some of the rows that a piece gives.
+/// Some of the rows that a split gives.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RowRange {
-    pub piece: usize,
+    pub split: usize,
     pub skip: usize,
     /// Absent if it goes to an end that has not been counted.
     pub rows: Option<usize>,
 }
 
 impl RowRange {
-    pub(super) fn whole(piece: usize) -> Self {
+    pub(super) fn whole(split: usize) -> Self {
         Self {
-            piece,
+            split,
             skip: 0,
             rows: None,
         }
@@ -40,11 +40,11 @@ impl RowRange {
     pub(super) fn start(
         self,
         shared: Arc<LoaderState>,
-    ) -> BoxStream<'static, Result<Arc<RowBlock>>> {
+    ) -> BoxStream<'static, Result<Arc<RowChunk>>> {
         let open = async move {
-            let plan = shared.pieces.plan(self.piece).await?;
+            let plan = shared.splits.plan(self.split).await?;
             let reader = RangeReader {
-                batches: plan.execute(0, shared.pieces.context())?,
+                batches: plan.execute(0, shared.splits.context())?,
                 plan,
                 shared,
                 left: self,
@@ -52,13 +52,13 @@ impl RowRange {
                 computed: Duration::ZERO,
             };
             let next = |mut reader: RangeReader| async {
-                Ok(reader.next().await?.map(|slab| (slab, reader)))
+                Ok(reader.next().await?.map(|chunk| (chunk, reader)))
             };
             Ok::<_, DataFusionError>(futures::stream::try_unfold(reader, next))
         };
         ahead(
             futures::stream::once(open).try_flatten().boxed(),
-            BLOCKS_AHEAD,
+            CHUNKS_AHEAD,
         )
     }
 }
@@ -81,7 +81,7 @@ fn operators(plan: &Plan) -> Vec<&Plan> {
 }
 
 impl RangeReader {
-    async fn next(&mut self) -> Result<Option<Arc<RowBlock>>> {
+    async fn next(&mut self) -> Result<Option<Arc<RowChunk>>> {
         while self.left.rows != Some(0) {
             let Some(batch) = self.read().await? else {
                 return match self.left.rows {
@@ -102,7 +102,7 @@ impl RangeReader {
                     reservation,
                     ..
                 } = &*self.shared;
-                let make = || layout.slab(&batch.slice(skip, rows), reservation.new_empty());
+                let make = || layout.chunk(&batch.slice(skip, rows), reservation.new_empty());
                 return Ok(Some(Arc::new(
                     self.shared.time(|work| &mut work.stack, make)?,
                 )));
@@ -125,10 +125,10 @@ impl RangeReader {
         batch.map_err(|error| name_files(error, &self.plan))
     }
 
-    /// Of a query that is one piece, each shard gets a row in turn.
+    /// Of a query that is one split, each shard gets a row in turn.
     fn own_rows(&mut self, batch: RecordBatch) -> Result<RecordBatch> {
         let (shard, shards) = self.shared.batching.shard;
-        if shards == 1 || self.shared.pieces.is_split() {
+        if shards == 1 || self.shared.splits.is_divided() {
             return Ok(batch);
         }
         let turn = self.seen % shards;

@@ -1,6 +1,6 @@
-//! Takes rows from a few pieces in turn, and shuffles each window of them.
+//! A shuffle buffer: interleaves a few splits round robin, and shuffles each window of their rows.
 //!
-//! A turn is a fixed number of rows, so the order does not depend on how fast a piece runs or how its rows are batched.
+//! A split's turn is a fixed number of rows, so the order does not depend on how fast it runs or how its rows are batched.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,20 +10,20 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use super::LoaderState;
-use super::layout::RowBlock;
+use super::layout::RowChunk;
 use super::prefetch::RowRange;
 
-/// The pieces that are mixed, and the rows of a turn. Both are part of the order.
-const MIXED_PIECES: usize = 4;
+/// The splits that are mixed, and the rows of a turn. Both are part of the order.
+const MIXED_SPLITS: usize = 4;
 const TURN_ROWS: usize = 256;
 
 /// Those that run, and those that are started before they are needed.
-const RUNNING_PIECES: usize = MIXED_PIECES + 1;
+const RUNNING_SPLITS: usize = MIXED_SPLITS + 1;
 
-/// SplitMix64. A crate's generator may give other numbers in its next version.
-pub(super) struct Random(u64);
+/// A generator of our own, since a crate's may give other numbers in its next version.
+pub(super) struct SplitMix64(u64);
 
-impl Random {
+impl SplitMix64 {
     pub(super) fn new(keys: &[u64]) -> Self {
         keys.iter()
             .fold(Self(0), |mut random, key| Self(random.next() ^ key))
@@ -47,37 +47,37 @@ impl Random {
 /// Rows for whole batches, but for the last of an epoch.
 #[derive(Default)]
 pub(super) struct ShuffleWindow {
-    pub slabs: Vec<Arc<RowBlock>>,
-    /// For each row, its slab and its place there.
+    pub chunks: Vec<Arc<RowChunk>>,
+    /// For each row, its chunk and its index there.
     pub picks: Vec<(u32, u32)>,
 }
 
 struct OpenSplit {
-    stretch: RowRange,
-    slabs: Option<BoxStream<'static, Result<Arc<RowBlock>>>>,
-    /// The slab that is being taken from, and its next row.
-    current: Option<(Arc<RowBlock>, usize)>,
+    range: RowRange,
+    chunks: Option<BoxStream<'static, Result<Arc<RowChunk>>>>,
+    /// The chunk that is being taken from, and its next row.
+    current: Option<(Arc<RowChunk>, usize)>,
 }
 
 impl OpenSplit {
     /// Passes over at most `rows`, before it has started. Returns how many.
     fn skip(&mut self, rows: usize) -> usize {
-        let rows = rows.min(self.stretch.rows.unwrap_or(usize::MAX));
-        self.stretch.skip += rows;
-        self.stretch.rows = self.stretch.rows.map(|left| left - rows);
+        let rows = rows.min(self.range.rows.unwrap_or(usize::MAX));
+        self.range.skip += rows;
+        self.range.rows = self.range.rows.map(|left| left - rows);
         rows
     }
 
     fn start(
         &mut self,
         shared: &Arc<LoaderState>,
-    ) -> &mut BoxStream<'static, Result<Arc<RowBlock>>> {
-        self.slabs
-            .get_or_insert_with(|| self.stretch.start(shared.clone()))
+    ) -> &mut BoxStream<'static, Result<Arc<RowChunk>>> {
+        self.chunks
+            .get_or_insert_with(|| self.range.start(shared.clone()))
     }
 
     /// Adds at most `rows` to `window`. Returns how many, which is none only at its end.
-    async fn give(
+    async fn append_to(
         &mut self,
         rows: usize,
         window: &mut ShuffleWindow,
@@ -86,25 +86,25 @@ impl OpenSplit {
         if self
             .current
             .as_ref()
-            .is_none_or(|(slab, next)| *next == slab.rows)
+            .is_none_or(|(chunk, next)| *next == chunk.rows)
         {
-            self.current = self.start(shared).try_next().await?.map(|slab| (slab, 0));
+            self.current = self.start(shared).try_next().await?.map(|chunk| (chunk, 0));
         }
-        let Some((slab, next)) = &mut self.current else {
+        let Some((chunk, next)) = &mut self.current else {
             return Ok(0);
         };
-        let mut recent = window.slabs.iter().rev().take(MIXED_PIECES);
-        let place = match recent.position(|known| Arc::ptr_eq(known, slab)) {
-            Some(back) => window.slabs.len() - 1 - back,
+        let mut recent = window.chunks.iter().rev().take(MIXED_SPLITS);
+        let index = match recent.position(|known| Arc::ptr_eq(known, chunk)) {
+            Some(back) => window.chunks.len() - 1 - back,
             None => {
-                window.slabs.push(slab.clone());
-                window.slabs.len() - 1
+                window.chunks.push(chunk.clone());
+                window.chunks.len() - 1
             }
         };
-        let taken = *next..slab.rows.min(*next + rows);
+        let taken = *next..chunk.rows.min(*next + rows);
         window
             .picks
-            .extend(taken.clone().map(|row| (place as u32, row as u32)));
+            .extend(taken.clone().map(|row| (index as u32, row as u32)));
         *next = taken.end;
         Ok(taken.len())
     }
@@ -119,15 +119,15 @@ pub(super) struct Shuffler {
 }
 
 impl Shuffler {
-    pub(super) fn new(shared: Arc<LoaderState>, stretches: Vec<RowRange>) -> Self {
-        let lane = |stretch| OpenSplit {
-            stretch,
-            slabs: None,
+    pub(super) fn new(shared: Arc<LoaderState>, ranges: Vec<RowRange>) -> Self {
+        let split = |range| OpenSplit {
+            range,
+            chunks: None,
             current: None,
         };
-        let mut waiting: VecDeque<OpenSplit> = stretches.into_iter().map(lane).collect();
+        let mut waiting: VecDeque<OpenSplit> = ranges.into_iter().map(split).collect();
         let count = if shared.batching.shuffle_rows > 0 {
-            MIXED_PIECES
+            MIXED_SPLITS
         } else {
             1
         };
@@ -139,7 +139,7 @@ impl Shuffler {
         }
     }
 
-    /// Notes that the first lane gave so many rows. If none, the next piece takes its place and its turn.
+    /// Notes that the first split gave so many rows. If none, the next split takes its place and its turn.
     fn advance(&mut self, rows: usize) {
         self.turn_left -= rows;
         if rows == 0 {
@@ -170,17 +170,17 @@ impl Shuffler {
     async fn fill(&mut self, rows: usize) -> Result<ShuffleWindow> {
         let mut window = ShuffleWindow::default();
         while window.picks.len() < rows && !self.mixed.is_empty() {
-            for lane in self
+            for split in self
                 .mixed
                 .iter_mut()
                 .chain(&mut self.waiting)
-                .take(RUNNING_PIECES)
+                .take(RUNNING_SPLITS)
             {
-                lane.start(&self.shared);
+                split.start(&self.shared);
             }
             let wanted = self.turn_left.min(rows - window.picks.len());
             let given = self.mixed[0]
-                .give(wanted, &mut window, &self.shared)
+                .append_to(wanted, &mut window, &self.shared)
                 .await?;
             self.advance(given);
         }
@@ -205,7 +205,7 @@ impl Shuffler {
                 let keys = [batching.seed, epoch, batching.shard.0 as u64, index as u64];
                 shared.time(
                     |work| &mut work.shuffle,
-                    || Random::new(&keys).shuffle(picks),
+                    || SplitMix64::new(&keys).shuffle(picks),
                 );
             }
             if batching.drops_last {

@@ -1,7 +1,7 @@
-//! Cuts a query into pieces that can run alone, in any order, and whatever the number of threads.
+//! Cuts a query into splits that can run alone, in any order, and whatever the number of threads.
 //!
-//! A query that takes the rows of Parquet files or of a table one by one has a piece for each row group or run of
-//! rows. Any other is one piece, planned for one thread so that the order of its rows repeats.
+//! A query that takes the rows of Parquet files or of a table one by one has a split for each row group or run of
+//! rows. Any other is one split, planned for one thread so that the order of its rows repeats.
 
 use std::hash::Hasher;
 use std::sync::Arc;
@@ -40,8 +40,8 @@ use twox_hash::XxHash64;
 
 use crate::session::query::Query;
 
-/// The rows in a piece of a table in memory.
-const TABLE_PIECE_ROWS: usize = 1 << 16;
+/// The rows in a split of a table in memory.
+const TABLE_SPLIT_ROWS: usize = 1 << 16;
 
 /// The most rows in a batch of the query. With its many columns, a larger one would leave the cache.
 const BATCH_ROWS: usize = 8192;
@@ -53,22 +53,22 @@ pub(super) struct Splits {
     state: SessionState,
     threads: usize,
     rows: SplitPlan,
-    /// The same rows without their columns. It is absent if each piece gives as many as it reads.
+    /// The same rows without their columns. It is absent if each split gives as many as it reads.
     counter: Option<SplitPlan>,
 }
 
-/// A plan, and the pieces of its source.
+/// A plan, and the splits of its source.
 struct SplitPlan {
     logical: Arc<LogicalPlan>,
-    /// The operators above the source, from the top. With `source`, they are absent if the plan is one piece.
+    /// The operators above the source, from the top. With `source`, they are absent if the plan is one split.
     steps: Vec<Plan>,
     source: Option<SplitSource>,
-    /// The rows that each piece reads.
+    /// The rows that each split reads.
     sizes: Vec<usize>,
 }
 
 enum SplitSource {
-    /// A scan without files. A piece is one of the row groups of a file, which has so many.
+    /// A scan without files. A split is one of the row groups of a file, which has so many.
     Parquet(
         Box<FileScanConfig>,
         Vec<(Arc<PartitionedFile>, usize, usize)>,
@@ -119,7 +119,7 @@ impl Splits {
         self.rows.sizes.len()
     }
 
-    pub(super) fn is_split(&self) -> bool {
+    pub(super) fn is_divided(&self) -> bool {
         self.rows.source.is_some()
     }
 
@@ -128,8 +128,8 @@ impl Splits {
     }
 
     /// It has one partition.
-    pub(super) async fn plan(&self, piece: usize) -> Result<Plan> {
-        self.rows.plan(piece, &self.state).await
+    pub(super) async fn plan(&self, split: usize) -> Result<Plan> {
+        self.rows.plan(split, &self.state).await
     }
 
     pub(super) fn fingerprint(&self) -> u64 {
@@ -146,8 +146,8 @@ impl Splits {
             return Ok(());
         };
         let mut chooser = &counter.logical;
-        // In a query that is one piece, the order of the rows must repeat too.
-        if !self.is_split() {
+        // In a query that is one split, the order of the rows must repeat too.
+        if !self.is_divided() {
             chooser = &self.rows.logical;
             while let LogicalPlan::Projection(projection) = &**chooser {
                 chooser = &projection.input;
@@ -171,7 +171,7 @@ impl Splits {
         }
     }
 
-    /// The rows that each piece gives.
+    /// The rows that each split gives.
     pub(super) async fn count(&self) -> Result<Vec<usize>> {
         self.check_repeatable()?;
         let Some(counter) = &self.counter else {
@@ -180,8 +180,8 @@ impl Splits {
         if counter.sizes != self.rows.sizes {
             return exec_err!("the files changed while the loader was made; make it again");
         }
-        let count = |piece| async move {
-            let plan = counter.plan(piece, &self.state).await?;
+        let count = |split| async move {
+            let plan = counter.plan(split, &self.state).await?;
             let rows = plan.execute(0, self.context())?;
             let total = rows.try_fold(0, async |total, batch| Ok(total + batch.num_rows()));
             spawn(total).await.map_err(|error| name_files(error, &plan))
@@ -247,20 +247,24 @@ fn is_step(node: &Plan) -> bool {
 }
 
 impl SplitPlan {
-    async fn new(logical: Arc<LogicalPlan>, may_split: bool, state: &SessionState) -> Result<Self> {
-        let mut cut = Self {
+    async fn new(
+        logical: Arc<LogicalPlan>,
+        may_divide: bool,
+        state: &SessionState,
+    ) -> Result<Self> {
+        let mut split_plan = Self {
             logical,
             steps: Vec::new(),
             source: None,
             sizes: vec![0],
         };
-        if !may_split {
-            return Ok(cut);
+        if !may_divide {
+            return Ok(split_plan);
         }
-        let mut node = unordered_plan(state, &cut.logical).await?;
+        let mut node = unordered_plan(state, &split_plan.logical).await?;
         while is_step(&node) {
             let input = node.children()[0].clone();
-            cut.steps.push(std::mem::replace(&mut node, input));
+            split_plan.steps.push(std::mem::replace(&mut node, input));
         }
         let scan = node
             .downcast_ref::<DataSourceExec>()
@@ -273,11 +277,11 @@ impl SplitPlan {
                 total += batch.num_rows();
                 batches.push((first, batch));
             }
-            let starts = (0..total).step_by(TABLE_PIECE_ROWS);
-            cut.sizes = starts
-                .map(|start| TABLE_PIECE_ROWS.min(total - start))
+            let starts = (0..total).step_by(TABLE_SPLIT_ROWS);
+            split_plan.sizes = starts
+                .map(|start| TABLE_SPLIT_ROWS.min(total - start))
                 .collect();
-            cut.source = Some(SplitSource::Table(node, batches));
+            split_plan.source = Some(SplitSource::Table(node, batches));
         } else if let Some((scan, source)) =
             scan.and_then(|scan| scan.downcast_to_file_source::<ParquetSource>())
             && let Some(factory) = source.parquet_file_reader_factory()
@@ -298,26 +302,26 @@ impl SplitPlan {
                 async move { Result::<_>::Ok((Arc::new(file), reader?.get_metadata(None).await?)) }
             });
             let (mut footers, mut groups) = (footers.buffered(FOOTERS_AT_ONCE).boxed(), Vec::new());
-            cut.sizes.clear();
+            split_plan.sizes.clear();
             while let Some((file, footer)) = footers.try_next().await? {
                 for (index, group) in footer.row_groups().iter().enumerate() {
                     groups.push((file.clone(), index, footer.num_row_groups()));
-                    cut.sizes.push(group.num_rows() as usize);
+                    split_plan.sizes.push(group.num_rows() as usize);
                 }
             }
             let mut scan = scan.clone();
             scan.file_groups.clear();
-            cut.source = Some(SplitSource::Parquet(Box::new(scan), groups));
+            split_plan.source = Some(SplitSource::Parquet(Box::new(scan), groups));
         }
-        Ok(cut)
+        Ok(split_plan)
     }
 
-    async fn plan(&self, piece: usize, state: &SessionState) -> Result<Plan> {
-        let size = self.sizes[piece];
+    async fn plan(&self, split: usize, state: &SessionState) -> Result<Plan> {
+        let size = self.sizes[split];
         let source: Plan = match &self.source {
             None => return all_in_order(sort_groups(unordered_plan(state, &self.logical).await?)?),
             Some(SplitSource::Parquet(scan, groups)) => {
-                let (file, group, count) = &groups[piece];
+                let (file, group, count) = &groups[split];
                 check_unchanged(file, scan, state).await?;
                 let mut access = ParquetAccessPlan::new_none(*count);
                 access.scan(*group);
@@ -329,7 +333,7 @@ impl SplitPlan {
                 DataSourceExec::from_data_source(scan.build())
             }
             Some(SplitSource::Table(scan, batches)) => {
-                let (start, schema) = (piece * TABLE_PIECE_ROWS, scan.schema());
+                let (start, schema) = (split * TABLE_SPLIT_ROWS, scan.schema());
                 let from = batches.partition_point(|(first, _)| *first <= start) - 1;
                 let within = batches[from..]
                     .iter()

@@ -12,18 +12,20 @@ use manylane_engine::device_error;
 use super::shuffle::ShuffleWindow;
 use super::{Batch, LoaderState};
 
-/// A window is larger than the cache, so a matrix's row is asked for so many rows before it is copied.
+/// A window is larger than the cache, so a matrix's row is prefetched this many rows before it is copied.
 const PREFETCH_ROWS: usize = 16;
 
 /// The kind of a tensor's numbers, with their bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Element {
     /// A byte that is 0 or 1.
     Bool,
+    /// An integer in two's complement.
     Signed(u8),
+    /// An integer without a sign.
     Unsigned(u8),
+    /// An IEEE 754 float.
     Float(u8),
 }
 
@@ -108,18 +110,18 @@ pub(super) fn gather(
 ) -> BatchBuffers {
     let outputs = shared.layout.outputs.iter().enumerate();
     let gathered = outputs.map(|(index, output)| {
-        let slabs: Vec<&[u8]> = window
-            .slabs
+        let chunks: Vec<&[u8]> = window
+            .chunks
             .iter()
-            .map(|slab| slab.outputs[index].as_slice())
+            .map(|chunk| chunk.outputs[index].as_slice())
             .collect();
         let batches = window.picks[rows.clone()].chunks(shared.batching.rows);
         // With a constant size, a row is one move and not a call.
         let batch = |picks| match output.row_bytes() {
-            1 => copy_rows(&slabs, picks, 1),
-            4 => copy_rows(&slabs, picks, 4),
-            8 => copy_rows(&slabs, picks, 8),
-            row_bytes => copy_rows(&slabs, picks, row_bytes),
+            1 => copy_rows(&chunks, picks, 1),
+            4 => copy_rows(&chunks, picks, 4),
+            8 => copy_rows(&chunks, picks, 8),
+            row_bytes => copy_rows(&chunks, picks, row_bytes),
         };
         batches.map(batch).collect()
     });
@@ -127,13 +129,14 @@ pub(super) fn gather(
 }
 
 #[inline(always)]
-fn copy_rows(slabs: &[&[u8]], picks: &[(u32, u32)], row_bytes: usize) -> MutableBuffer {
+fn copy_rows(chunks: &[&[u8]], picks: &[(u32, u32)], row_bytes: usize) -> MutableBuffer {
     let mut rows = MutableBuffer::with_capacity(picks.len() * row_bytes);
-    let row =
-        |&(slab, row): &(u32, u32)| &slabs[slab as usize][row as usize * row_bytes..][..row_bytes];
-    for (place, pick) in picks.iter().enumerate() {
+    let row = |&(chunk, row): &(u32, u32)| {
+        &chunks[chunk as usize][row as usize * row_bytes..][..row_bytes]
+    };
+    for (index, pick) in picks.iter().enumerate() {
         if let Some(later) = picks
-            .get(place + PREFETCH_ROWS)
+            .get(index + PREFETCH_ROWS)
             .filter(|_| row_bytes > 8)
             .map(row)
         {
@@ -158,10 +161,10 @@ fn prefetch(_byte: &u8) {
 /// Where a tensor lies, and its bytes.
 type TensorStorage = (Arc<dyn Send + Sync>, usize, usize);
 
-fn batches(shared: &LoaderState, places: Vec<Vec<TensorStorage>>) -> Vec<Batch> {
-    let mut batches = vec![Batch::new(); places[0].len()];
-    for (output, places) in shared.layout.outputs.iter().zip(places) {
-        for (batch, (owner, address, len_bytes)) in batches.iter_mut().zip(places) {
+fn batches(shared: &LoaderState, storages: Vec<Vec<TensorStorage>>) -> Vec<Batch> {
+    let mut batches = vec![Batch::new(); storages[0].len()];
+    for (output, storages) in shared.layout.outputs.iter().zip(storages) {
+        for (batch, (owner, address, len_bytes)) in batches.iter_mut().zip(storages) {
             batch.push(Tensor {
                 _owner: owner,
                 address,
@@ -176,13 +179,13 @@ fn batches(shared: &LoaderState, places: Vec<Vec<TensorStorage>>) -> Vec<Batch> 
 }
 
 pub(super) fn on_host(shared: &LoaderState, block: BatchBuffers) -> Vec<Batch> {
-    let place = |mut bytes: MutableBuffer| -> TensorStorage {
+    let storage = |mut bytes: MutableBuffer| -> TensorStorage {
         let (address, len_bytes) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         (Arc::new(bytes), address, len_bytes)
     };
     let outputs = block
         .into_iter()
-        .map(|each| each.into_iter().map(place).collect());
+        .map(|each| each.into_iter().map(storage).collect());
     batches(shared, outputs.collect())
 }
 
@@ -191,15 +194,15 @@ pub(super) fn upload(shared: &LoaderState, block: &BatchBuffers) -> Result<Vec<B
     let uploader = shared.uploader.as_ref();
     let mut uploader =
         lock(uploader.ok_or_else(|| internal_datafusion_err!("no device to upload to"))?);
-    let places = block.iter().map(|each| {
+    let storages = block.iter().map(|each| {
         let parts: Vec<&[u8]> = each.iter().map(MutableBuffer::as_slice).collect();
         let (upload, addresses) = uploader.upload(&parts).map_err(device_error)?;
         let upload = Arc::new(upload);
-        let place = |(address, part): (usize, &[u8])| -> TensorStorage {
+        let storage = |(address, part): (usize, &[u8])| -> TensorStorage {
             (upload.clone(), address, part.len())
         };
-        Ok(addresses.into_iter().zip(parts).map(place).collect())
+        Ok(addresses.into_iter().zip(parts).map(storage).collect())
     });
-    let places = shared.time(|work| &mut work.upload, || places.collect::<Result<_>>())?;
-    Ok(batches(shared, places))
+    let storages = shared.time(|work| &mut work.upload, || storages.collect::<Result<_>>())?;
+    Ok(batches(shared, storages))
 }

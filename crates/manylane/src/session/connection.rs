@@ -1,4 +1,7 @@
-//! Sessions that share another's tables and functions, and keep within what it allows them.
+//! Connection sessions, which the public API calls *guests* of a [`Host`].
+//!
+//! Each shares its host's catalog, functions and memory pool, and has settings of its own. The engine, not the server,
+//! enforces its [`Access`], since only the plan tells which files a statement uses.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -15,15 +18,15 @@ use datafusion::prelude::SessionContext;
 use manylane_common::lock;
 use manylane_common::memory::quota::MemoryQuota;
 use manylane_common::options::parse_size;
-use manylane_io::{Access, AccessError, ConfinedStore, SCHEME, literal_url};
-use manylane_sql::{PARTITIONS, defined};
+use manylane_io::{Access, AccessError, CONFINED_SCHEME, ConfinedStore, literal_url};
+use manylane_sql::{PARTITIONS_SETTING, user_functions};
 use url::Url;
 
 use super::Session;
 
 type FunctionChange<'a> = &'a dyn Fn(&mut SessionState) -> Result<()>;
 
-/// What a guest may set to anything.
+/// The settings that a connection may set to anything. One that ends in a dot is a prefix.
 const FREE_SETTINGS: [&str; 8] = [
     "manylane.device",
     "manylane.keep_on_gpu",
@@ -35,22 +38,23 @@ const FREE_SETTINGS: [&str; 8] = [
     "datafusion.optimizer.",
 ];
 
-/// What it may only lower.
+/// Those that it may only lower.
 const LIMITS: [&str; 3] = [
-    PARTITIONS,
+    PARTITIONS_SETTING,
     "datafusion.execution.batch_size",
     "manylane.gpu_memory",
 ];
 
-/// Makes the guests of one session.
+/// Makes a session for each connection of a server. See [`Session::host`].
 #[derive(Clone, Debug)]
 pub struct Host {
     session: Session,
-    disk: Arc<ConfinedStore>,
+    store: Arc<ConfinedStore>,
     /// The functions that users have defined. Each change makes a new list.
     functions: Arc<Mutex<Arc<[Arc<ScalarUDF>]>>>,
 }
 
+/// What a connection's session has that others do not.
 #[derive(Debug)]
 pub(super) struct ConnectionSession {
     host: Host,
@@ -65,22 +69,24 @@ impl Session {
     ///
     /// A table or a view that this session has made can be read by all, even if its files cannot.
     pub fn host(&self, access: Access) -> Result<Host> {
-        let (disk, url) = (
+        let (store, url) = (
             Arc::new(ConfinedStore::new(access)),
-            Url::parse(&format!("{SCHEME}://")),
+            Url::parse(&format!("{CONFINED_SCHEME}://")),
         );
         self.context.register_object_store(
             &url.map_err(|error| internal_datafusion_err!("{error}"))?,
-            disk.clone(),
+            store.clone(),
         );
         Ok(Host {
             session: self.clone(),
-            disk,
-            functions: Arc::new(Mutex::new(defined::users(&self.context.state()).into())),
+            store,
+            functions: Arc::new(Mutex::new(
+                user_functions::all(&self.context.state()).into(),
+            )),
         })
     }
 
-    /// Has a guest refuse changes, or take them again if its [`Access`] does.
+    /// Makes a session from [`Host::guest`] read-only, or lets it write again if its [`Access`] allows that.
     pub fn refuse_writes(&self, refuses: bool) {
         self.connection
             .iter()
@@ -89,11 +95,11 @@ impl Session {
 }
 
 impl Host {
-    /// A new guest, whose warnings go where its host's do.
+    /// A session for a new connection, whose warnings go where its host's do.
     pub fn guest(&self) -> Result<Session> {
         let state = self.session.context.state();
         let mut runtime = RuntimeEnvBuilder::from_runtime_env(state.runtime_env());
-        if let Some(limit) = self.disk.access.memory {
+        if let Some(limit) = self.store.access.memory_limit() {
             runtime = runtime.with_memory_pool(Arc::new(MemoryQuota::new(
                 state.runtime_env().memory_pool.clone(),
                 limit,
@@ -104,14 +110,14 @@ impl Host {
         let context = SessionContext::new_with_state(state.build());
         let connection = ConnectionSession {
             host: self.clone(),
-            functions: Mutex::new(defined::users(&context.state()).into()),
+            functions: Mutex::new(user_functions::all(&context.state()).into()),
             refuses_writes: false.into(),
         };
         Ok(Session {
             files: self
                 .session
                 .files
-                .for_connection(&context, self.disk.clone()),
+                .for_connection(&context, self.store.clone()),
             initial: context.copied_config().options().clone(),
             running: Arc::default(),
             connection: Some(Arc::new(connection)),
@@ -122,11 +128,11 @@ impl Host {
 
 impl ConnectionSession {
     fn access(&self) -> &Access {
-        &self.host.disk.access
+        &self.host.store.access
     }
 
     fn check_write(&self) -> Result<()> {
-        match self.access().is_read_only || self.refuses_writes.load(Ordering::Relaxed) {
+        match self.access().is_read_only() || self.refuses_writes.load(Ordering::Relaxed) {
             true => Err(AccessError::ReadOnly.into()),
             false => Ok(()),
         }
@@ -150,13 +156,13 @@ impl ConnectionSession {
         if let Some(change) = change {
             self.check_write()?;
             change(state)?;
-            *shared = defined::users(state).into();
+            *shared = user_functions::all(state).into();
             *own = shared.clone();
         }
         Ok(())
     }
 
-    /// Comes before anything is staged.
+    /// Refuses a `COPY` to a place that the connection may not write, before any file is staged.
     pub(super) fn admit_copy(&self, target: &str) -> Result<()> {
         self.check_write()?;
         let checked = self
@@ -166,7 +172,7 @@ impl ConnectionSession {
         checked.map_err(|error| error.context(format!("cannot write '{target}'")))
     }
 
-    /// Refuses a plan that the guest may not run, and ties an external table to the allowed folders.
+    /// Refuses a plan that the connection may not run, and ties an external table to the allowed folders.
     pub(super) fn admit(&self, plan: &mut LogicalPlan, initial: &ConfigOptions) -> Result<()> {
         if let LogicalPlan::Ddl(DdlStatement::CreateExternalTable(table)) = plan {
             self.check_write()?;
@@ -184,7 +190,7 @@ impl ConnectionSession {
                         return Err(AccessError::Forbidden(format!("{why} '{location}'")).into());
                     }
                     let url = literal_url(&real, real.is_dir() || location.ends_with('/'))?;
-                    *location = url.as_str().replacen("file", SCHEME, 1);
+                    *location = url.as_str().replacen("file", CONFINED_SCHEME, 1);
                 }
             }
             return Ok(());
@@ -197,7 +203,7 @@ impl ConnectionSession {
             match node {
                 LogicalPlan::Statement(Statement::SetVariable(set)) => check_setting(set, initial)?,
                 LogicalPlan::Statement(Statement::ResetVariable(reset)) => {
-                    return Err(fixed(&reset.variable));
+                    return Err(locked_setting(&reset.variable));
                 }
                 LogicalPlan::Ddl(DdlStatement::DropCatalogSchema(drop))
                     if ["public", "pg_catalog"].contains(&drop.name.schema_name()) =>
@@ -233,7 +239,7 @@ impl ConnectionSession {
                             Ok(path) if url.scheme() == "file" => {
                                 self.access().check_target(&path.to_string_lossy())?
                             }
-                            _ if url.scheme() == SCHEME => {}
+                            _ if url.scheme() == CONFINED_SCHEME => {}
                             _ => self.access().check_target(url.as_str())?,
                         }
                     }
@@ -246,7 +252,7 @@ impl ConnectionSession {
     }
 }
 
-fn fixed(key: &str) -> DataFusionError {
+fn locked_setting(key: &str) -> DataFusionError {
     AccessError::Forbidden(format!("{key} is the server's to set")).into()
 }
 
@@ -267,7 +273,7 @@ fn check_setting(
     let Some(limit) = entry.map(|entry| entry.value.unwrap_or_default()) else {
         // DataFusion words the error for a name that is no setting.
         return if variable.starts_with("datafusion.runtime.") {
-            Err(fixed(variable))
+            Err(locked_setting(variable))
         } else {
             Ok(())
         };
@@ -285,6 +291,6 @@ fn check_setting(
             "{variable} can be at most the server's, which is {limit}"
         ))
         .into()),
-        _ => Err(fixed(variable)),
+        _ => Err(locked_setting(variable)),
     }
 }

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::TableProvider;
 use datafusion::common::{DataFusionError, Result, plan_datafusion_err};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser;
@@ -15,10 +14,10 @@ use datafusion::sql::sqlparser::ast::{
 };
 use manylane_common::join;
 use manylane_common::names::is_path;
-use manylane_io::{FileCatalog, Format, ReadRequest};
-use manylane_sql::visit;
+use manylane_io::{FileCatalog, PathFormat, ReadRequest};
+use manylane_sql::visit_statement;
 
-use super::read_call::{kind_read_by, of_call};
+use super::read_call::{kind_read_by, read_request};
 
 /// Opens the files that `statement` reads, and makes it name them as tables. Returns the columns of
 /// those and of its other tables.
@@ -35,7 +34,7 @@ pub(super) async fn open_all(
     };
     for is_renaming in [false, true] {
         finder.is_renaming = is_renaming;
-        if let ControlFlow::Break(error) = visit(statement, &mut finder) {
+        if let ControlFlow::Break(error) = visit_statement(statement, &mut finder) {
             return Err(error);
         }
     }
@@ -113,7 +112,7 @@ impl VisitorMut for FileFinder<'_> {
             return ControlFlow::Continue(());
         }
         let (request, text) = match (&*args, kind_read_by(&last.value)) {
-            (Some(call), Some(kind)) => match of_call(kind, &call.args, self.state) {
+            (Some(call), Some(kind)) => match read_request(kind, &call.args, self.state) {
                 Ok(request) => (request, format!("{last}({})", join(&call.args, ", "))),
                 Err(error) => return ControlFlow::Break(error),
             },
@@ -131,7 +130,7 @@ impl VisitorMut for FileFinder<'_> {
         };
         alias.get_or_insert_with(|| {
             let path = request.paths[0].split('?').next().unwrap_or_default();
-            let mut parts = path.rsplit('/').map(|part| Format::of(part).stem);
+            let mut parts = path.rsplit('/').map(|part| PathFormat::of(part).stem);
             let stem =
                 parts.find(|stem| stem.starts_with(char::is_alphanumeric) && !stem.contains('*'));
             let stem = stem.unwrap_or("files").to_lowercase();

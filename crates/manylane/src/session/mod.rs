@@ -5,12 +5,11 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `parse`, `dialect`, `literal`, `parameters` | From text to a statement |
-//! | `files`, `names` | The files and columns that it names |
-//! | `copy`, `tables`, `describe`, `variables` | The statements that are not wholly DataFusion's |
-//! | `connection`, `access`, `signature` | What a server needs: sessions that share tables, their bounds, and types before values |
-//! | `calls`, `changes`, `digits`, `negation`, `order`, `scans` | Corrections to its plans |
-//! | `query`, `execution`, `progress`, `message` | Its rows, how far it has come, and its errors |
+//! | `file_references`, `read_call` | The files that a statement names, and the options of `read_csv` and its like |
+//! | `tables` | `CREATE TABLE ... AS`, a caller's own tables, and the default schema |
+//! | `connection` | For a server: sessions that share a catalog, and their access control |
+//! | `signature` | The types of a prepared statement's parameters and columns |
+//! | `query`, `execution`, `progress` | A planned query, a running statement, and how far it has come |
 
 pub(crate) mod connection;
 pub(crate) mod execution;
@@ -43,9 +42,10 @@ use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, accelerate, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
-    ArithmeticNegation, Parameters, ReportKind, Statement, binder, copy_within, defined, describe,
-    functions, into_zone, is_idle, literal_precision, negation, spell_out_tables, statements,
-    tell_apart, variables,
+    ArithmeticNegation, Parameters, ReportKind, Statement, bind_names, changes_no_rows,
+    copy_within, describe, distinguish_table_functions, expand_vector_tables, into_time_zone,
+    preserve_literals, protect_negation, register_functions, statements, translate_setting,
+    user_functions,
 };
 
 use crate::upstream::stale_views::follow_tables;
@@ -79,8 +79,8 @@ const BATCH_ROWS: usize = 32_768;
 /// # }
 /// ```
 ///
-/// DataFusion recurses over expressions. To take statements up to [`MAX_NESTING`], give the calling
-/// thread and the runtime's threads [`STACK_BYTES`].
+/// DataFusion recurses over expressions. To take statements up to [`MAX_NESTING`](crate::MAX_NESTING), give the calling
+/// thread and the runtime's threads [`STACK_BYTES`](crate::STACK_BYTES).
 #[derive(Clone)]
 pub struct Session {
     context: SessionContext,
@@ -101,7 +101,7 @@ impl Session {
             .set_str("datafusion.sql_parser.dialect", "postgresql")
             // As most writers have it. DataFusion's zstd takes a tenth longer to convert a CSV file.
             .set_str("datafusion.execution.parquet.compression", "snappy")
-            // Each partition must keep to its own stretch of the files, for the order of the rows.
+            // Each partition must keep to its own range of the files, for the order of the rows.
             .set_bool(
                 "datafusion.execution.enable_file_stream_work_stealing",
                 false,
@@ -114,7 +114,7 @@ impl Session {
             .build_arc()?;
         let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
         context.add_analyzer_rule(Arc::new(ArithmeticNegation));
-        functions::register(&context)?;
+        register_functions(&context)?;
         vector::register(&context)?;
         if let Some(catalog) = context.catalog("datafusion") {
             catalog.register_schema("public", Arc::new(DefaultSchema::default()))?;
@@ -131,7 +131,7 @@ impl Session {
     }
 
     /// This session, whose settings as they now are become those that `RESET` goes back to.
-    pub(crate) fn settled(self) -> Self {
+    pub(crate) fn with_reset_point(self) -> Self {
         let initial = self.context.copied_config().options().clone();
         Self { initial, ..self }
     }
@@ -193,16 +193,16 @@ impl Session {
                 .clone()
                 .with_create_default_catalog_and_schema(true);
             config.options_mut().sql_parser = Default::default();
-            let apart = SessionStateBuilder::new_from_existing(state.clone())
+            let isolated = SessionStateBuilder::new_from_existing(state.clone())
                 .with_config(config)
                 .with_catalog_list(Arc::new(MemoryCatalogProviderList::new()))
                 .build();
             for (name, table) in tables {
-                apart
+                isolated
                     .schema_for_ref(*name)?
                     .register_table((*name).to_owned(), table.clone())?;
             }
-            let plan = apart.create_logical_plan(sql).await?;
+            let plan = isolated.create_logical_plan(sql).await?;
             SQLOptions::new()
                 .with_allow_ddl(false)
                 .with_allow_dml(false)
@@ -245,7 +245,7 @@ impl Session {
         let running = lock(&self.running).as_ref().and_then(Weak::upgrade);
         match running {
             Some(plan) => Progress::of_plan(&plan),
-            None => Progress::of_inference(&self.files.schemas.progress),
+            None => Progress::of_inference(self.files.inference_progress()),
         }
     }
 
@@ -256,7 +256,7 @@ impl Session {
             input,
         } = statement;
         *lock(&self.running) = None;
-        self.files.schemas.progress.reset();
+        self.files.inference_progress().reset();
         if let parser::Statement::Statement(statement) = &tree {
             let change = |change: &dyn Fn(&mut SessionState) -> Result<()>| {
                 let shared = self.context.state_ref();
@@ -270,10 +270,10 @@ impl Session {
             };
             match &**statement {
                 ast::Statement::CreateFunction(create) => {
-                    return change(&|state| defined::create(create.clone(), state));
+                    return change(&|state| user_functions::create(create.clone(), state));
                 }
                 ast::Statement::DropFunction(drop) => {
-                    return change(&|state| defined::remove(drop, state));
+                    return change(&|state| user_functions::remove(drop, state));
                 }
                 _ => {}
             }
@@ -292,12 +292,10 @@ impl Session {
         }
         match (&mut plan, &mut job) {
             (LogicalPlan::Statement(PlanStatement::Prepare(prepare)), _) => {
-                prepare.input = Arc::new(negation::rewrite(prepare.input.as_ref().clone())?);
+                prepare.input = Arc::new(protect_negation(prepare.input.as_ref().clone())?);
             }
-            (LogicalPlan::Statement(statement), _) => {
-                variables::translate(statement, &self.initial)?
-            }
-            (plan, Some(job)) => job.divert(plan, &state).await?,
+            (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
+            (plan, Some(job)) => job.stage(plan, &state).await?,
             _ => {}
         }
         self.connection
@@ -311,7 +309,7 @@ impl Session {
         }
     }
 
-    /// With the functions that other guests have defined.
+    /// With the functions that other connections have defined.
     fn current_state(&self) -> Result<SessionState> {
         if let Some(connection) = &self.connection {
             connection.with_functions(&mut self.context.state_ref().write(), None)?;
@@ -321,21 +319,21 @@ impl Session {
 
     async fn plan(&self, mut tree: parser::Statement, state: &SessionState) -> Result<LogicalPlan> {
         let mut state = Cow::Borrowed(state);
-        if spell_out_tables(&mut tree, &state) {
+        if expand_vector_tables(&mut tree, &state) {
             // The order of their tables' rows matters.
             let options = state.to_mut().config_mut().options_mut();
             options.sql_parser.enable_subquery_sort_elimination = false;
         }
-        tell_apart(&mut tree, &state);
+        distinguish_table_functions(&mut tree, &state);
         let planning = async {
             let tables = open_all(&self.files, &mut tree, &state).await?;
             if state.config_options().sql_parser.enable_ident_normalization {
-                binder::bind(&mut tree, &tables)?;
+                bind_names(&mut tree, &tables)?;
             }
-            literal_precision::keep(&mut tree, &state).await;
+            preserve_literals(&mut tree, &state).await;
             let plan = follow_tables(state.statement_to_plan(tree).await?, &state)?;
             match &state.config_options().execution.time_zone {
-                Some(zone) if self.connection.is_some() => into_zone(plan, zone),
+                Some(zone) if self.connection.is_some() => into_time_zone(plan, zone),
                 _ => Ok(plan),
             }
         };
@@ -382,7 +380,7 @@ impl Session {
             Ok(execution)
         };
         let execution = job.write(write).await?;
-        job.publish(&self.files.schemas, state).await?;
+        job.publish(&self.files, state).await?;
         Ok(execution)
     }
 
@@ -433,12 +431,12 @@ impl Session {
             ));
         }
         let plan = state.optimize(&plan)?;
-        if is_idle(&plan)? {
+        if changes_no_rows(&plan)? {
             return Ok(Execution::finished(None, agreement));
         }
         let mut plan = physical_plan(&state, &plan).await?;
         if let Some(job) = job {
-            plan = job.adapt(plan)?;
+            plan = job.replace_sink(plan)?;
         }
         watch(&plan);
         let mut execution = Execution {

@@ -12,7 +12,7 @@ use manylane_io::InferenceProgress;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Whether it is still going through text files for their types. The rows are counted again afterwards.
+    /// Whether it is still inferring the schema of text files. The rows are counted again afterwards.
     pub is_surveying: bool,
     /// The rows that have been read.
     pub rows: u64,
@@ -58,7 +58,7 @@ impl Progress {
                 children
                     .into_iter()
                     .enumerate()
-                    .map(|(place, child)| (child, if place == 0 { taken } else { 0 })),
+                    .map(|(index, child)| (child, if index == 0 { taken } else { 0 })),
             );
         }
         let fraction = total

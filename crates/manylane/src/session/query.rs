@@ -17,7 +17,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::hold_all;
 use manylane_common::task::ahead;
-use manylane_engine::{physical_plan, scan_order};
+use manylane_engine::{physical_plan, without_ordered_merge};
 use manylane_io::name_files;
 use manylane_sql::{Statement, statements};
 
@@ -32,7 +32,7 @@ const BATCHES_AHEAD: usize = 4;
 #[derive(Clone, Debug)]
 pub struct Query {
     session: Session,
-    written: Arc<LogicalPlan>,
+    unoptimised: Arc<LogicalPlan>,
     pub(crate) optimised: Arc<LogicalPlan>,
     pub(crate) state: Arc<SessionState>,
 }
@@ -42,7 +42,7 @@ impl Query {
         Ok(Self {
             session: session.clone(),
             optimised: Arc::new(state.optimize(&plan)?),
-            written: Arc::new(plan),
+            unoptimised: Arc::new(plan),
             state: Arc::new(state),
         })
     }
@@ -59,7 +59,7 @@ impl Query {
         let plan = Arc::new(plan.build()?);
         Ok(Self {
             session: session.clone(),
-            written: plan.clone(),
+            unoptimised: plan.clone(),
             optimised: plan,
             state: Arc::new(session.context.state()),
         })
@@ -72,7 +72,7 @@ impl Query {
 
     /// The same query with a `LIMIT`.
     pub fn limit(&self, rows: usize) -> Result<Self> {
-        let plan = LogicalPlanBuilder::from(self.written.clone()).limit(0, Some(rows))?;
+        let plan = LogicalPlanBuilder::from(self.unoptimised.clone()).limit(0, Some(rows))?;
         Self::new(
             &self.session,
             plan.build()?,
@@ -88,13 +88,13 @@ impl Query {
             false => Expr::Column(column),
         };
         let items = self
-            .written
+            .unoptimised
             .schema()
             .columns()
             .into_iter()
             .enumerate()
             .map(item);
-        let plan = LogicalPlanBuilder::from(self.written.clone()).project(items)?;
+        let plan = LogicalPlanBuilder::from(self.unoptimised.clone()).project(items)?;
         Self::new(
             &self.session,
             plan.build()?,
@@ -105,7 +105,7 @@ impl Query {
     /// Runs it to its end.
     pub fn collect(&self) -> BoxFuture<'_, Result<(SchemaRef, Vec<RecordBatch>)>> {
         Box::pin(async move {
-            let plan = scan_order::unmerged(physical_plan(&self.state, &self.optimised).await?);
+            let plan = without_ordered_merge(physical_plan(&self.state, &self.optimised).await?);
             let pool = &self.state.runtime_env().memory_pool;
             let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
             let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;
@@ -169,7 +169,7 @@ impl Query {
         let statement = statements(sql).next();
         let statement = statement.ok_or_else(|| internal_datafusion_err!("no statement"))??;
         Ok(Statement {
-            input: Some(self.written.clone()),
+            input: Some(self.unoptimised.clone()),
             ..statement
         })
     }

@@ -11,9 +11,9 @@ use manylane_common::join;
 use manylane_io::{DecimalMark, FileKind, ReadOptions, ReadRequest};
 use manylane_sql::{ManylaneDialect, OptionValue, chrono_format, named_type};
 
-const FOR_ALL: [&str; 1] = ["filename"];
+const COMMON_OPTIONS: [&str; 1] = ["filename"];
 
-const FOR_TEXT: [&str; 7] = [
+const TEXT_OPTIONS: [&str; 7] = [
     "types",
     "all_varchar",
     "day_first",
@@ -23,7 +23,7 @@ const FOR_TEXT: [&str; 7] = [
     "compression",
 ];
 
-const FOR_CSV: [&str; 12] = [
+const CSV_OPTIONS: [&str; 12] = [
     "delimiter",
     "quote",
     "escape",
@@ -49,7 +49,7 @@ pub(super) fn kind_read_by(function: &str) -> Option<FileKind> {
     })
 }
 
-pub(super) fn of_call(
+pub(super) fn read_request(
     kind: FileKind,
     arguments: &[FunctionArg],
     state: &SessionState,
@@ -122,14 +122,14 @@ fn set(
         "delim" | "sep" => "delimiter",
         "timestampformat" => "dateformat",
         // DuckDB must be asked for these.
-        "union_by_name" | "hive_partitioning" | "auto_detect" if value.truth()? => {
+        "union_by_name" | "hive_partitioning" | "auto_detect" if value.boolean()? => {
             return Ok(());
         }
         name => name,
     };
-    let known = (FOR_CSV.iter().filter(|_| kind == FileKind::Csv))
-        .chain(FOR_TEXT.iter().filter(|_| kind.is_text()))
-        .chain(&FOR_ALL);
+    let known = (CSV_OPTIONS.iter().filter(|_| kind == FileKind::Csv))
+        .chain(TEXT_OPTIONS.iter().filter(|_| kind.is_text()))
+        .chain(&COMMON_OPTIONS);
     let options = &mut request.options;
     match known
         .clone()
@@ -137,7 +137,7 @@ fn set(
         .copied()
         .unwrap_or_default()
     {
-        "filename" => request.has_filename = value.truth()?,
+        "filename" => request.has_filename = value.boolean()?,
         "types" => {
             for (column, ty) in value.pairs()? {
                 let ty = Parser::new(&ManylaneDialect)
@@ -151,7 +151,7 @@ fn set(
                 options.types.push((column, named_type(ty, state)?));
             }
         }
-        "all_varchar" => options.all_text = value.truth()?,
+        "all_varchar" => options.all_text = value.boolean()?,
         "dateformat" => options
             .date_formats
             .push(chrono_format(&value.text()?, true)?),
@@ -168,7 +168,7 @@ fn set(
         "delimiter" => options.delimiter = Some(value.delimiter()?),
         "quote" => options.quote = Some(value.character()?),
         "escape" => options.escape = value.character()?.filter(|&escape| escape != b'"'),
-        "header" => options.header = Some(value.truth()?),
+        "header" => options.header = Some(value.boolean()?),
         "skip" => options.skip = Some(value.count()?),
         "names" => options.names = value.texts()?,
         "nullstr" => options.nulls = value.texts()?,
@@ -179,11 +179,11 @@ fn set(
                 _ => return plan_err!("decimal_separator must be '.' or ','"),
             });
         }
-        "day_first" => options.day_first = Some(value.truth()?),
-        "keep_spaces" => options.keeps_spaces = value.truth()?,
-        "keep_empty_rows" => options.keeps_empty_rows = Some(value.truth()?),
-        "null_padding" => options.pads_rows = value.truth()?,
-        "skip_bad_rows" => options.skips_bad_rows = value.truth()?,
+        "day_first" => options.day_first = Some(value.boolean()?),
+        "keep_spaces" => options.keeps_spaces = value.boolean()?,
+        "keep_empty_rows" => options.keeps_empty_rows = Some(value.boolean()?),
+        "null_padding" => options.pads_rows = value.boolean()?,
+        "skip_bad_rows" => options.skips_bad_rows = value.boolean()?,
         _ => {
             return plan_err!(
                 "read_{} has no option {name}; it has {}",

@@ -14,7 +14,9 @@ use datafusion::sql::sqlparser::ast::{
 };
 use futures::future::BoxFuture;
 use manylane_io::CopyJob;
-use manylane_sql::{Parameters, ReportKind, Statement, copy_within, describe, placeholder, visit};
+use manylane_sql::{
+    Parameters, ReportKind, Statement, copy_within, describe, placeholder_name, visit_statement,
+};
 
 use super::Session;
 
@@ -43,7 +45,7 @@ impl VisitorMut for ParameterTypes {
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
         visit_expressions(&query.limit_clause, |expr| {
             self.counts
-                .extend(placeholder(expr).map(|name| format!("${name}")));
+                .extend(placeholder_name(expr).map(|name| format!("${name}")));
             ControlFlow::Continue(())
         })
     }
@@ -60,7 +62,7 @@ impl VisitorMut for ParameterTypes {
             compare_op,
             right,
         } = expr
-            && let Some(name) = placeholder(right)
+            && let Some(name) = placeholder_name(right)
         {
             self.lists.insert(format!("${name}"));
             *expr = Expr::BinaryOp {
@@ -69,7 +71,7 @@ impl VisitorMut for ParameterTypes {
                 right: right.clone(),
             };
         } else if let Expr::Cast { expr: operand, .. } = expr
-            && placeholder(operand).is_some()
+            && placeholder_name(operand).is_some()
         {
             // `CASE WHEN $1 = NULL::T THEN NULL::T END` has the cast's type, and gives it to the parameter.
             let parameter = std::mem::replace(operand, Box::new(Expr::value(Value::Null)));
@@ -107,8 +109,8 @@ impl Session {
             copy_within(&mut statement.tree)
                 .map(CopyJob::take)
                 .transpose()?;
-            let (mut tree, mut places) = (statement.tree.clone(), ParameterTypes::default());
-            let _ = visit(&mut tree, &mut places);
+            let (mut tree, mut special) = (statement.tree.clone(), ParameterTypes::default());
+            let _ = visit_statement(&mut tree, &mut special);
             if types.contains(&None)
                 && let Ok(plan) = self.plan(tree, &state).await
             {
@@ -120,9 +122,9 @@ impl Session {
                         .cloned()
                         .flatten()
                         .filter(|ty| !ty.is_null());
-                    *ty = match places.lists.contains(&name) {
+                    *ty = match special.lists.contains(&name) {
                         true => Some(DataType::new_list(found.unwrap_or(DataType::Utf8), true)),
-                        false if places.counts.contains(&name) => Some(DataType::Int64),
+                        false if special.counts.contains(&name) => Some(DataType::Int64),
                         false => found,
                     };
                 }

@@ -63,7 +63,7 @@ pub(super) async fn create(
     let count = rows.iter().map(|batch| batch.num_rows() as u64).sum();
     // Keys are not checked, so the planner must not hear of them.
     let provider = Arc::new(MemoryTable::new(
-        in_full(context, name.clone()),
+        fully_qualified(context, name.clone()),
         schema,
         defaults,
         rows,
@@ -80,7 +80,7 @@ pub(super) async fn create(
     Ok(Some((plan, count)))
 }
 
-fn in_full(context: &SessionContext, name: TableReference) -> TableReference {
+fn fully_qualified(context: &SessionContext, name: TableReference) -> TableReference {
     let config = context.copied_config();
     let defaults = &config.options().catalog;
     name.resolve(&defaults.default_catalog, &defaults.default_schema)
@@ -168,14 +168,14 @@ impl Session {
         check_names(&schema)?;
         let pool = &self.context.runtime_env().memory_pool;
         let reservation = MemoryConsumer::new(format!("{TABLE_CONSUMER}{name}")).register(pool);
-        let (mut slices, mut meter) = (Vec::new(), MemoryCounter::default());
+        let (mut slices, mut counter) = (Vec::new(), MemoryCounter::default());
         for batch in batches {
-            reservation.try_grow(meter.add(batch.columns()))?;
+            reservation.try_grow(counter.add(batch.columns()))?;
             let (starts, rows) = ((0..batch.num_rows()).step_by(BATCH_ROWS), batch.num_rows());
             slices.extend(starts.map(|start| batch.slice(start, BATCH_ROWS.min(rows - start))));
         }
         let table = MemoryTable::new(
-            in_full(&self.context, reference(name)),
+            fully_qualified(&self.context, reference(name)),
             schema,
             Default::default(),
             slices,

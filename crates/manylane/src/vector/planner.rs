@@ -12,7 +12,9 @@ use datafusion::logical_expr::planner::{
 };
 use datafusion::sql::sqlparser::ast::{Expr, FunctionArg, TableFactor};
 use manylane_kernel::vector::Metric;
-use manylane_sql::{MATRIX, NEAREST, is_named, text, unnamed};
+use manylane_sql::{
+    MATRIX_FUNCTION, NEAREST_FUNCTION, is_function_name, positional_argument, text_argument,
+};
 
 use super::tables::{MatrixTable, NearestTable, VectorQuery};
 
@@ -35,17 +37,17 @@ impl RelationPlanner for VectorTablePlanner {
                 args: Some(call),
                 alias,
                 ..
-            } if let Some(name) = [NEAREST, MATRIX]
+            } if let Some(name) = [NEAREST_FUNCTION, MATRIX_FUNCTION]
                 .into_iter()
-                .find(|word| is_named(name, word)) =>
+                .find(|word| is_function_name(name, word)) =>
             {
                 (name, &call.args[..], alias.clone())
             }
             _ => return Ok(RelationPlanning::Original(Box::new(factor))),
         };
         let mut input = |table: &FunctionArg, column: &FunctionArg, role| match (
-            unnamed(table),
-            text(column),
+            positional_argument(table),
+            text_argument(column),
         ) {
             (Some(Expr::Subquery(query)), Some(column)) => {
                 let (lateral, subquery, alias, sample) = (false, query.clone(), None, None);
@@ -60,18 +62,18 @@ impl RelationPlanner for VectorTablePlanner {
                     role,
                 )
             }
-            _ if name == NEAREST => plan_err!("{NEAREST_USAGE}"),
+            _ if name == NEAREST_FUNCTION => plan_err!("{NEAREST_USAGE}"),
             _ => plan_err!("matmul takes (vector, 'table', 'column'[, 'transposed'])"),
         };
         // DataFusion takes two scans of one name for the same.
         let mut hasher = DefaultHasher::new();
         let table: Arc<dyn TableProvider> = match (name, arguments) {
-            (MATRIX, [table, column]) => {
+            (MATRIX_FUNCTION, [table, column]) => {
                 let matrix = MatrixTable::new(input(table, column, "the matrix of matmul")?);
                 matrix.hash(&mut hasher);
                 Arc::new(matrix)
             }
-            (NEAREST, [queries, items, column, k, metric @ ..]) if metric.len() < 2 => {
+            (NEAREST_FUNCTION, [queries, items, column, k, metric @ ..]) if metric.len() < 2 => {
                 let sides = [
                     input(queries, column, "the queries of nearest")?,
                     input(items, column, "the items of nearest")?,
@@ -102,8 +104,9 @@ fn count(k: &FunctionArg) -> Result<usize> {
 }
 
 fn named_metric(name: &FunctionArg) -> Result<Metric> {
-    let is_named =
-        |metric: &Metric| text(name).is_some_and(|name| name.eq_ignore_ascii_case(metric.name()));
+    let is_named = |metric: &Metric| {
+        text_argument(name).is_some_and(|name| name.eq_ignore_ascii_case(metric.name()))
+    };
     match Metric::ALL.into_iter().find(is_named) {
         Some(metric) => Ok(metric),
         None => plan_err!("the metric of nearest must be 'cosine', 'l2' or 'dot', not {name}"),

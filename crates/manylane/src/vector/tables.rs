@@ -55,12 +55,12 @@ impl VectorQuery {
             return plan_err!("{role} cannot be the recursive query that it is in");
         }
         check_names(plan.schema().as_arrow())?;
-        let place = find_column(column, &plan.schema().columns());
-        let place = place.map_err(|why| plan_datafusion_err!("in {role}, {why}"))?;
-        match plan.schema().field(place).data_type() {
+        let index = find_column(column, &plan.schema().columns());
+        let index = index.map_err(|why| plan_datafusion_err!("in {role}, {why}"))?;
+        match plan.schema().field(index).data_type() {
             ty if is_vector(ty) => Ok(Self {
                 plan,
-                column: place,
+                column: index,
             }),
             ty => plan_err!(
                 "in {role}, the column {column} must hold lists of numbers, not {}",
@@ -73,12 +73,12 @@ impl VectorQuery {
         self.plan.schema().field(self.column)
     }
 
-    /// The other columns, each with its place.
+    /// The other columns, each with its index.
     fn others(&self) -> impl Iterator<Item = (usize, &Field)> {
         let fields = self.plan.schema().fields().iter().map(|field| &**field);
         fields
             .enumerate()
-            .filter(|&(place, _)| place != self.column)
+            .filter(|&(index, _)| index != self.column)
     }
 
     /// The optimised plan of `columns`, and then of the vectors.
@@ -180,11 +180,11 @@ pub(super) struct NearestTable {
 impl NearestTable {
     pub(super) fn new(sides: [VectorQuery; 2], k: usize, metric: Metric) -> Self {
         let of_side = |side: usize| {
-            sides[side].others().map(move |(place, field)| {
+            sides[side].others().map(move |(index, field)| {
                 let name = format!("{}{}", SIDE_PREFIXES[side], field.name());
                 (
                     field.clone().with_name(name),
-                    ColumnOrigin::Side(side, place),
+                    ColumnOrigin::Side(side, index),
                 )
             })
         };
@@ -227,14 +227,14 @@ impl TableProvider for NearestTable {
         _: &[Expr],
         _: Option<usize>,
     ) -> Result<Plan> {
-        let (state, mut wanted) = (own_state(session)?, [Vec::new(), Vec::new()]);
+        let (state, mut projections) = (own_state(session)?, [Vec::new(), Vec::new()]);
         let columns = columns
             .cloned()
             .unwrap_or_else(|| (0..self.origins.len()).collect());
         let origins = columns.iter().map(|&column| match self.origins[column] {
-            ColumnOrigin::Side(side, place) => {
-                wanted[side].push(place);
-                ColumnOrigin::Side(side, wanted[side].len() - 1)
+            ColumnOrigin::Side(side, index) => {
+                projections[side].push(index);
+                ColumnOrigin::Side(side, projections[side].len() - 1)
             }
             own => own,
         });
@@ -245,8 +245,9 @@ impl TableProvider for NearestTable {
             schema: Arc::new(self.schema.project(&columns)?),
             context: state.task_ctx(),
         };
-        let queries = unordered_plan(&state, &self.sides[0].select(&wanted[0], &state)?).await?;
-        let items = unordered_plan(&state, &self.sides[1].select(&wanted[1], &state)?).await?;
+        let queries =
+            unordered_plan(&state, &self.sides[0].select(&projections[0], &state)?).await?;
+        let items = unordered_plan(&state, &self.sides[1].select(&projections[1], &state)?).await?;
         let settings = state.config_options().extensions.get::<Settings>();
         let settings =
             settings.ok_or_else(|| internal_datafusion_err!("a session has settings"))?;

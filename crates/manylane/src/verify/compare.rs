@@ -52,36 +52,38 @@ pub(super) fn difference(
 }
 
 /// Whether each value of `ours` is close to that of `theirs`, or is a float no further from it than
-/// the one in `nudged`.
-pub(super) fn within_swing(
+/// the one in `perturbed`.
+pub(super) fn within_perturbation(
     ours: &[RecordBatch],
     theirs: &[RecordBatch],
-    nudged: &[RecordBatch],
+    perturbed: &[RecordBatch],
 ) -> Result<bool> {
     let Some(schema) = ours.first().map(RecordBatch::schema) else {
         return Ok(false);
     };
-    let [ours, theirs, nudged] =
-        [ours, theirs, nudged].map(|all| sorted(&concat_batches(&schema, all)?));
-    let (ours, theirs, nudged) = (ours?, theirs?, nudged?);
-    let mut within = ours.num_rows() == theirs.num_rows() && ours.num_rows() == nudged.num_rows();
+    let [ours, theirs, perturbed] =
+        [ours, theirs, perturbed].map(|all| sorted(&concat_batches(&schema, all)?));
+    let (ours, theirs, perturbed) = (ours?, theirs?, perturbed?);
+    let mut within =
+        ours.num_rows() == theirs.num_rows() && ours.num_rows() == perturbed.num_rows();
     for index in 0..ours.num_columns() {
         let close = sameness(
             ours.column(index),
             theirs.column(index),
             FloatTolerance::Close,
         )?;
-        let swings = |row| {
-            let [ours, theirs, nudged] = [&ours, &theirs, &nudged].map(|batch| {
+        let is_within = |row| {
+            let [ours, theirs, perturbed] = [&ours, &theirs, &perturbed].map(|batch| {
                 let floats = batch.column(index).as_primitive_opt::<Float64Type>()?;
                 floats
                     .is_valid(row)
                     .then(|| floats.value(row))
                     .filter(|x| x.is_finite())
             });
-            Some((ours? - theirs?).abs() <= (nudged? - theirs?).abs())
+            Some((ours? - theirs?).abs() <= (perturbed? - theirs?).abs())
         };
-        within = within && (0..ours.num_rows()).all(|row| close(row) || swings(row) == Some(true));
+        within =
+            within && (0..ours.num_rows()).all(|row| close(row) || is_within(row) == Some(true));
     }
     Ok(within)
 }
@@ -242,9 +244,10 @@ mod tests {
     }
 
     #[test]
-    fn a_sum_may_differ_by_its_swing_and_no_more() {
-        let within =
-            |ours, nudged| within_swing(&batch(ours), &batch(&[0.0]), &batch(nudged)).unwrap();
+    fn a_sum_may_differ_by_its_perturbation_and_no_more() {
+        let within = |ours, perturbed| {
+            within_perturbation(&batch(ours), &batch(&[0.0]), &batch(perturbed)).unwrap()
+        };
         assert!(within(&[-0.01], &[0.02]));
         assert!(!within(&[0.03], &[0.02]));
         assert!(!within(&[0.01], &[f64::INFINITY]));

@@ -15,7 +15,8 @@ use datafusion::logical_expr::{
     WindowFunctionDefinition, binary_expr, lit,
 };
 use manylane_kernel::{MathFunction, Scalar, f16, math};
-use manylane_lower::{Builtin, FloatExtreme, kernel_type};
+use manylane_lower::float_extremes::FloatExtreme;
+use manylane_lower::{kernel_type, math_function_of};
 use manylane_sql::keeping_names;
 
 use super::windows::Recomputed;
@@ -123,7 +124,7 @@ fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     };
     let mut expr = expr.map_children(operand)?.data;
     if let Expr::ScalarFunction(call) = &mut expr
-        && let Some(Builtin::Math(function)) = Builtin::of(&call.func)
+        && let Some(function) = math_function_of(&call.func)
     {
         call.func = Arc::new(Shim::udf(ShimKind::Math(call.func.clone(), function)));
     }

@@ -8,7 +8,7 @@ use datafusion::common::Result;
 use datafusion::logical_expr::LogicalPlan;
 
 /// `query` without its `LIMIT`, if that is free to take any rows.
-pub(super) fn lifted(query: &LogicalPlan) -> Option<&LogicalPlan> {
+pub(super) fn without_limit(query: &LogicalPlan) -> Option<&LogicalPlan> {
     let LogicalPlan::Limit(limit) = query else {
         return None;
     };

@@ -1,7 +1,14 @@
-//! Checks a query's answer against plain DataFusion's.
+//! Checks a query's answer against plain DataFusion's (differential testing).
 //!
-//! Where the two differ, DataFusion is asked again with the documented [exceptions] written into
+//! Where the two differ, DataFusion is asked again with the documented exceptions written into
 //! the query, so that an exception excuses exactly the rows that it explains.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `compare` | The first row in which two answers differ, and the tolerance for floats |
+//! | `exceptions`, `windows` | Write the exceptions into DataFusion's plan |
+//! | `limit` | Accepts any rows for a `LIMIT` without `ORDER BY` |
+//! | `sums` | Bounds the rounding of a float sum that cancels |
 
 mod compare;
 mod exceptions;
@@ -24,7 +31,7 @@ use manylane_kernel::DeviceError;
 
 use crate::error::message;
 use crate::remote::Here;
-use compare::{FloatTolerance, difference, within_swing};
+use compare::{FloatTolerance, difference, within_perturbation};
 use limit::are_among;
 use windows::with_stable_sorts;
 
@@ -45,9 +52,13 @@ pub enum Agreement {
     NotComparable,
 }
 
+/// An answer that has passed verification.
 pub struct Verified {
+    /// The plan that gave it.
     pub plan: Plan,
+    /// All its rows.
     pub batches: Vec<RecordBatch>,
+    /// How closely DataFusion's matched.
     pub agreement: Agreement,
 }
 
@@ -76,7 +87,7 @@ pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> 
         Err(error) => return Err(confirm_failure(state, &optimized, error).await),
     };
     let keys = sort_keys(query);
-    let mut verdict = judge(state, &optimized, &batches, &keys).await?;
+    let mut verdict = compare_answers(state, &optimized, &batches, &keys).await?;
     // Which rows a LIMIT takes, and how ties fall, is settled only on one thread. The answer given
     // is then that run's, since the first has not been verified.
     if verdict.is_err() && has(query, depends_on_arrival)? {
@@ -84,9 +95,9 @@ pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> 
         alone.config_mut().options_mut().execution.target_partitions = 1;
         plan = physical_plan(&alone, &optimized).await?;
         batches = collect(plan.clone(), alone.task_ctx()).await?;
-        verdict = judge(&alone, &optimized, &batches, &keys).await?;
+        verdict = compare_answers(&alone, &optimized, &batches, &keys).await?;
     }
-    if let Some(whole) = limit::lifted(query).filter(|_| verdict.is_err()) {
+    if let Some(whole) = limit::without_limit(query).filter(|_| verdict.is_err()) {
         let plain = without_fusion(state);
         let count =
             |batches: &[RecordBatch]| batches.iter().map(RecordBatch::num_rows).sum::<usize>();
@@ -107,7 +118,7 @@ pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> 
 }
 
 /// How `ours` agrees with DataFusion's answer, or how it differs.
-async fn judge(
+async fn compare_answers(
     state: &SessionState,
     query: &LogicalPlan,
     ours: &[RecordBatch],
@@ -138,8 +149,8 @@ async fn judge(
         return Ok(Ok(Agreement::WithinTolerance));
     };
     Ok(
-        match (excepted, answer_of(&state, &sums::nudge(&query)?).await) {
-            (Ok(theirs), Ok(nudged)) if within_swing(ours, &theirs, &nudged)? => {
+        match (excepted, answer_of(&state, &sums::perturb(&query)?).await) {
+            (Ok(theirs), Ok(perturbed)) if within_perturbation(ours, &theirs, &perturbed)? => {
                 Ok(Agreement::WithinTolerance)
             }
             _ => Err(difference),

@@ -116,14 +116,14 @@ impl AggregateUDFImpl for Recomputed {
         let call = call
             .schema(Arc::new(arguments.schema.clone()))
             .alias(arguments.name);
-        Ok(Box::new(Frame(call.build()?, VecDeque::new())))
+        Ok(Box::new(FrameAccumulator(call.build()?, VecDeque::new())))
     }
 }
 
 #[derive(Debug)]
-struct Frame(AggregateFunctionExpr, VecDeque<Option<f64>>);
+struct FrameAccumulator(AggregateFunctionExpr, VecDeque<Option<f64>>);
 
-impl Accumulator for Frame {
+impl Accumulator for FrameAccumulator {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         self.1.extend(values[0].as_primitive::<Float64Type>());
         Ok(())

@@ -13,13 +13,15 @@ use manylane_gpu::testing::{Child, Fault, FaultInjector, Folder};
 use manylane_gpu::{Accelerator, Profile};
 
 use crate::vectors::{draw, store};
-use crate::{Heard, block_on, cells, checked, equip, lines, listening, text};
+use crate::{
+    WarningLog, block_on, cells, checked, lines, session_with_warnings, set_only_gpu, text,
+};
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Far faster than PoCL is, and ready at once.
-const FLATTERING: &str = "h100,open=0,compile=0";
+const FAST_PROFILE: &str = "h100,open=0,compile=0";
 
 fn gpu_name() -> DeviceName {
     "opencl".parse().unwrap()
@@ -50,7 +52,7 @@ async fn read_until(session: &Session, has_happened: impl Fn(&Execution) -> bool
     let mut execution = session.sql(sql).await.unwrap();
     let (started, mut next, mut afterwards) = (Instant::now(), 0, 0);
     while afterwards < 3 {
-        assert!(started.elapsed() < PATIENCE, "{}", decision_log(&execution));
+        assert!(started.elapsed() < TIMEOUT, "{}", decision_log(&execution));
         let batch = execution.try_next().await.unwrap().unwrap();
         for row in cells(&[batch]) {
             assert_eq!(row, [next.to_string()]);
@@ -74,29 +76,25 @@ fn a_gpu_joins_a_running_query_and_is_dropped_when_it_does_not_help() {
     let mut taskset = Command::new("taskset");
     taskset.args(["--cpu-list", cores.split(['-', ',', '\n']).next().unwrap()]);
     let child = Child::under(taskset).env("MANYLANE_CACHE_DIR", cache.path());
-    child.env("MANYLANE_TEST_PROFILE", FLATTERING).run(|| {
+    child.env("MANYLANE_TEST_PROFILE", FAST_PROFILE).run(|| {
         block_on(async || {
-            let (session, warnings) = listening("auto");
+            let (session, warnings) = session_with_warnings("auto");
             let execution =
                 read_until(&session, |it| decision_log(it).contains("was dropped")).await;
-            let decision_log = decision_log(&execution);
-            let [ready, joined, dropped] =
-                ["was made ready", "joined at", "was dropped at"].map(|event| {
-                    decision_log
-                        .find(&format!("opencl:0 {event}"))
-                        .expect(&decision_log)
-                });
-            assert!(ready < joined && joined < dropped, "{decision_log}");
+            let log = decision_log(&execution);
+            let [ready, joined, dropped] = ["was made ready", "joined at", "was dropped at"]
+                .map(|event| log.find(&format!("opencl:0 {event}")).expect(&log));
+            assert!(ready < joined && joined < dropped, "{log}");
             assert!(gpu_rows(&execution) > 0 && execution.usage().rows[&DeviceName::CPU] > 0);
             assert_eq!(*warnings.lock().unwrap(), [""; 0]);
         });
     });
 }
 
-fn posed(fault: Fault) -> Option<(Session, Heard, Arc<dyn Accelerator>)> {
+fn session_with_faulty_gpu(fault: Fault) -> Option<(Session, WarningLog, Arc<dyn Accelerator>)> {
     let gpu = FaultInjector::new(false)?.open(fault).0;
-    let (session, warnings) = listening("auto");
-    equip(&session, &gpu, FLATTERING.parse().unwrap());
+    let (session, warnings) = session_with_warnings("auto");
+    set_only_gpu(&session, &gpu, FAST_PROFILE.parse().unwrap());
     Some((session, warnings, gpu))
 }
 
@@ -105,7 +103,7 @@ fn a_gpu_that_is_lost_is_left_out_with_one_warning() {
     block_on(async || {
         // While it compiles, and while it takes its first morsel.
         for call in [0, 18] {
-            let Some((session, warnings, _)) = posed(Fault::Lost(call)) else {
+            let Some((session, warnings, _)) = session_with_faulty_gpu(Fault::Lost(call)) else {
                 return;
             };
             read_until(&session, |_| !warnings.lock().unwrap().is_empty()).await;
@@ -123,10 +121,10 @@ fn a_gpu_that_is_lost_is_left_out_with_one_warning() {
 #[test]
 fn the_reason_for_staying_on_the_cpu_has_its_numbers() {
     block_on(async || {
-        let Some((session, _, gpu)) = posed(Fault::Once(usize::MAX)) else {
+        let Some((session, _, gpu)) = session_with_faulty_gpu(Fault::Once(usize::MAX)) else {
             return;
         };
-        equip(&session, &gpu, Profile::PUBLISHED[0].1);
+        set_only_gpu(&session, &gpu, Profile::PUBLISHED[0].1);
         let table = "CREATE TABLE t AS SELECT value * 0.5 AS x, value * 2.0 AS y FROM range(50000)";
         session.sql(table).await.unwrap();
         for (sql, reason) in [
@@ -153,11 +151,11 @@ fn the_reason_for_staying_on_the_cpu_has_its_numbers() {
 #[test]
 fn a_short_query_that_keeps_coming_gets_its_table_onto_the_gpu() {
     block_on(async || {
-        let Some((session, _, gpu)) = posed(Fault::Once(usize::MAX)) else {
+        let Some((session, _, gpu)) = session_with_faulty_gpu(Fault::Once(usize::MAX)) else {
             return;
         };
         // Over this link, streaming never pays.
-        equip(
+        set_only_gpu(
             &session,
             &gpu,
             "open=0.02,compile=0.02,upload=1e8".parse().unwrap(),
@@ -170,7 +168,7 @@ fn a_short_query_that_keeps_coming_gets_its_table_onto_the_gpu() {
         loop {
             let mut execution = session.sql(sql).await.unwrap();
             assert_eq!(lines(&mut execution).await.unwrap(), want);
-            assert!(started.elapsed() < PATIENCE, "{}", decision_log(&execution));
+            assert!(started.elapsed() < TIMEOUT, "{}", decision_log(&execution));
             if execution.usage().bytes_resident > 0 {
                 break;
             }
@@ -182,13 +180,14 @@ fn a_short_query_that_keeps_coming_gets_its_table_onto_the_gpu() {
 #[test]
 fn a_similarity_join_brings_a_gpu_in_only_if_that_would_help() {
     block_on(async || {
-        let Some((session, warnings, gpu)) = posed(Fault::Once(usize::MAX)) else {
+        let Some((session, warnings, gpu)) = session_with_faulty_gpu(Fault::Once(usize::MAX))
+        else {
             return;
         };
         store(&session, "q", draw(1, 512, 64, 100), 1).await;
         store(&session, "i", draw(2, 20_000, 64, 100), 1).await;
         let sql = "SELECT item_id, score FROM nearest('q', 'i', 'v', 2, 'l2')";
-        equip(&session, &gpu, "f32=1e6".parse().unwrap());
+        set_only_gpu(&session, &gpu, "f32=1e6".parse().unwrap());
         let mut execution = session.sql(sql).await.unwrap();
         let want = lines(&mut execution).await.unwrap();
         assert!(
@@ -198,7 +197,7 @@ fn a_similarity_join_brings_a_gpu_in_only_if_that_would_help() {
         );
         assert_eq!(gpu.memory_usage().peak_bytes, 0);
 
-        equip(
+        set_only_gpu(
             &session,
             &gpu,
             "open=0,compile=0,launch=0,upload=1e13,download=1e13,f32=1e15"
@@ -209,7 +208,7 @@ fn a_similarity_join_brings_a_gpu_in_only_if_that_would_help() {
         while execution.usage().bytes_resident == 0 {
             execution = session.sql(sql).await.unwrap();
             assert!(lines(&mut execution).await.unwrap() == want);
-            assert!(started.elapsed() < PATIENCE, "{}", decision_log(&execution));
+            assert!(started.elapsed() < TIMEOUT, "{}", decision_log(&execution));
         }
         assert!(
             gpu_rows(&execution) > 0 && decision_log(&execution).contains("opencl:0 took pieces")

@@ -1,7 +1,7 @@
-//! The placement policy on simulated machines, against each fixed choice of devices.
+//! Placement's cost model on simulated machines, against each fixed choice of devices.
 //!
 //! The kernels are the real ones of `manylane bench`, and the GPUs have published figures, not measured
-//! ones. The simulation shares no formula with the policy: it follows each morsel through a thread, the
+//! ones. The simulation shares no formula with the cost model: it follows each morsel through a thread, the
 //! link and the card, which each do one thing at a time.
 
 use manylane::{DeviceName, workloads};
@@ -34,7 +34,7 @@ enum Devices {
     Cpu,
     Gpu,
     Both,
-    Policy,
+    CostModel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,11 +53,11 @@ struct Thread {
     gpu_tasks: Vec<f64>,
 }
 
-fn offer(job: &RemainingWork, profile: Profile, start: Start) -> GpuState {
+fn gpu_state(work: &RemainingWork, profile: Profile, start: Start) -> GpuState {
     GpuState {
         profile,
         queues: QUEUES as f64,
-        kept_bytes: job.cost.input_bytes,
+        kept_bytes: work.cost.input_bytes,
         kept_share: f64::from(start == Start::Resident),
         setup: f64::from(start == Start::Cold) * (profile.open + profile.compile),
         slowdown: [1.0; 2],
@@ -65,11 +65,11 @@ fn offer(job: &RemainingWork, profile: Profile, start: Start) -> GpuState {
     }
 }
 
-/// The seconds that `job` takes, and the rows that the GPU took.
-fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64, f64) {
-    let (gpu, cost, ready_at) = (offer.profile, job.cost, offer.setup);
+/// The seconds that `work` takes, and the rows that the GPU took.
+fn simulate(work: &RemainingWork, mut gpu_state: GpuState, devices: Devices) -> (f64, f64) {
+    let (gpu, cost, ready_at) = (gpu_state.profile, work.cost, gpu_state.setup);
     let (up, down) = (
-        cost.input_bytes * (1.0 - offer.kept_share),
+        cost.input_bytes * (1.0 - gpu_state.kept_share),
         cost.output_bytes,
     );
     let link = |bytes: f64, rate: f64| if gpu.shares_memory { 0.0 } else { bytes / rate };
@@ -79,7 +79,7 @@ fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64,
     let largest = (0.02 / stages.iter().sum::<f64>())
         .min(64e6 / (up + down))
         .min(16e6);
-    let share = job.rows / job.threads;
+    let share = work.rows / work.threads;
     let thread = Thread {
         clock: 0.0,
         rows: share,
@@ -90,16 +90,16 @@ fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64,
         },
         gpu_tasks: Vec::new(),
     };
-    let mut threads = vec![thread; job.threads as usize];
+    let mut threads = vec![thread; work.threads as usize];
     let (mut free_at, mut gpu_rows, mut end) = ([0.0_f64; 3], 0.0, 0.0_f64);
-    // A device is only opened if the policy wants it for the job as a whole.
-    let is_wanted = devices != Devices::Policy || !choose(job, &[offer]).parts.is_empty();
-    offer.setup = 0.0;
+    // A device is only opened if the cost model wants it for the work as a whole.
+    let is_wanted = devices != Devices::CostModel || !choose(work, &[gpu_state]).parts.is_empty();
+    gpu_state.setup = 0.0;
     loop {
         let left = RemainingWork {
             rows: threads.iter().map(|thread| thread.rows).sum(),
             threads: threads.iter().filter(|thread| thread.rows > 0.0).count() as f64,
-            ..*job
+            ..*work
         };
         let busy = (0..threads.len()).filter(|&index| threads[index].rows > 0.0);
         let Some(index) = busy.min_by(|&a, &b| threads[a].clock.total_cmp(&threads[b].clock))
@@ -116,7 +116,7 @@ fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64,
         let (most, is_sole) = match devices {
             Devices::Gpu => (f64::MAX, true),
             _ if devices == Devices::Cpu || now < ready_at || !is_wanted => (0.0, false),
-            Devices::Policy => match choose(&left, &[offer]).parts[..] {
+            Devices::CostModel => match choose(&left, &[gpu_state]).parts[..] {
                 [part] => (part.most_rows, part.is_sole),
                 _ => (0.0, false),
             },
@@ -125,7 +125,7 @@ fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64,
         let rows;
         if most > 0.0 && gpu_tasks.len() < QUEUES && thread.gpu_tasks.len() < 2 {
             rows = (thread.morsel_rows.min(most).min(largest).max(BATCH_ROWS)).min(thread.rows);
-            thread.clock = now.max(ready_at) + rows * (job.other + (up + down) / HOST_COPY);
+            thread.clock = now.max(ready_at) + rows * (work.other + (up + down) / HOST_COPY);
             let mut time = thread.clock;
             for (free_at, stage) in free_at.iter_mut().zip(stages) {
                 *free_at = time.max(*free_at) + rows * stage;
@@ -133,23 +133,23 @@ fn simulate(job: &RemainingWork, mut offer: GpuState, devices: Devices) -> (f64,
             }
             thread.gpu_tasks.push(time + 40e-6);
             thread.morsel_rows *= 4.0;
-            (end, gpu_rows, offer.has_joined) = (end.max(time + 40e-6), gpu_rows + rows, true);
+            (end, gpu_rows, gpu_state.has_joined) = (end.max(time + 40e-6), gpu_rows + rows, true);
         } else if is_sole {
             rows = 0.0;
             thread.clock = gpu_tasks.into_iter().fold(f64::MAX, f64::min);
         } else {
-            // Longer steps keep a large job's simulation short.
+            // Longer steps keep a large query's simulation short.
             let next = gpu_tasks
                 .into_iter()
                 .chain([ready_at])
                 .filter(|&time| time > now)
                 .fold(f64::MAX, f64::min);
-            let undisturbed = (next - now) / (job.kernel + job.other);
+            let undisturbed = (next - now) / (work.kernel + work.other);
             rows = undisturbed
                 .min(share / 100.0)
                 .max(BATCH_ROWS)
                 .min(thread.rows);
-            thread.clock += rows * (job.kernel + job.other);
+            thread.clock += rows * (work.kernel + work.other);
             end = end.max(thread.clock);
         }
         thread.rows -= rows;
@@ -167,7 +167,7 @@ async fn cost(name: &str) -> Cost {
 }
 
 #[test]
-fn the_policy_is_within_a_tenth_of_the_best_fixed_choice() {
+fn the_cost_model_is_within_a_tenth_of_the_best_fixed_choice() {
     // `auto` leaves a sort on the CPU, and the work on vectors is no kernel: the tests in `auto` place that.
     assert!(
         workloads::ALL
@@ -190,23 +190,23 @@ fn the_policy_is_within_a_tenth_of_the_best_fixed_choice() {
                 .flat_map(|s| (4..=9).map(move |power| (s, power)))
             {
                 let rows = 10_f64.powi(power);
-                let job = RemainingWork {
+                let work = RemainingWork {
                     rows,
                     threads: (rows / BATCH_ROWS).ceil().min(threads),
                     kernel: kernel * 1e-9,
                     other: other * 1e-9,
                     cost,
                 };
-                let run = |devices| simulate(&job, offer(&job, profile, start), devices);
+                let run = |devices| simulate(&work, gpu_state(&work, profile, start), devices);
                 let fixed =
                     [Devices::Cpu, Devices::Gpu, Devices::Both].map(|devices| run(devices).0);
                 let (best, (seconds, gpu_rows)) = (
                     fixed.into_iter().fold(f64::MAX, f64::min),
-                    run(Devices::Policy),
+                    run(Devices::CostModel),
                 );
                 let case = format!("{name}, {rows} rows, {gpu}, {threads} threads, {start:?}");
                 assert!(name != "vecadd" || gpu_rows == 0.0, "{case}");
-                // In a few milliseconds, which thread gets a queue first decides more than the policy does.
+                // In a few milliseconds, which thread gets a queue first decides more than the cost model does.
                 assert!(
                     seconds < if best < 0.01 { 1.2 } else { 1.1 } * best,
                     "{case}: {seconds} s against {fixed:?}"
@@ -235,14 +235,14 @@ fn vector_addition_is_never_shipped_however_slow_the_cpu() {
             .into_iter()
             .flat_map(|k| [(k, Start::Warm), (k, Start::Resident)])
         {
-            let job = RemainingWork {
+            let work = RemainingWork {
                 rows: 1e12,
                 threads: 1.0,
                 kernel,
                 other: 0.0,
                 cost,
             };
-            assert_eq!(choose(&job, &[offer(&job, profile, start)]).parts, []);
+            assert_eq!(choose(&work, &[gpu_state(&work, profile, start)]).parts, []);
         }
     }
 }

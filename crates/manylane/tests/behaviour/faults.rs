@@ -6,7 +6,7 @@ use manylane::{Session, message};
 use manylane_gpu::Profile;
 use manylane_gpu::testing::{Fault, FaultInjector};
 
-use crate::{Heard, block_on, equip, lines, listening, text};
+use crate::{WarningLog, block_on, lines, session_with_warnings, set_only_gpu, text};
 
 const TABLES: &str = "
     SET manylane.threads = 1;
@@ -21,16 +21,16 @@ const GROUPED_JOIN: &str = "
 /// Runs `sql` with a fault at the driver's first call, then at its second, and so on until there is
 /// none left to fail. Returns the number of calls.
 async fn fail_each_call(
-    rig: &Arc<FaultInjector>,
-    (session, warnings): &(Session, Heard),
+    injector: &Arc<FaultInjector>,
+    (session, warnings): &(Session, WarningLog),
     fault: fn(usize) -> Fault,
     sql: &str,
 ) -> usize {
     let want = text(session, &format!("SET manylane.device = 'off'; {sql}")).await;
     let mut counted = None;
     for call in 0.. {
-        let (gpu, tally) = rig.open(fault(call));
-        equip(session, &gpu, Profile::PUBLISHED[0].1);
+        let (gpu, tally) = injector.open(fault(call));
+        set_only_gpu(session, &gpu, Profile::PUBLISHED[0].1);
         // Storing the rows again drops the copies on the last GPU.
         let script = format!(
             "CREATE OR REPLACE TABLE facts AS FROM facts; SET manylane.device = 'opencl,cpu'; {sql}"
@@ -44,9 +44,9 @@ async fn fail_each_call(
         assert_eq!(rows, *counted.get_or_insert(rows), "{:?}", fault(call));
         assert!(rows >= 5000);
 
-        let heard = std::mem::take(&mut *warnings.lock().unwrap());
-        assert_eq!(heard.len(), usize::from(tally.has_failed()), "{heard:?}");
-        assert!(heard.iter().all(|line| line.contains("injected fault")));
+        let logged = std::mem::take(&mut *warnings.lock().unwrap());
+        assert_eq!(logged.len(), usize::from(tally.has_failed()), "{logged:?}");
+        assert!(logged.iter().all(|line| line.contains("injected fault")));
 
         session.sql("SET manylane.device = 'off'").await.unwrap();
         session
@@ -56,9 +56,9 @@ async fn fail_each_call(
         drop(execution);
         gpu.release();
         assert_eq!(gpu.memory_usage().len_bytes, 0, "{:?}", fault(call));
-        equip(
+        set_only_gpu(
             session,
-            &rig.open(Fault::Corrupts).0,
+            &injector.open(Fault::Corrupts).0,
             Profile::PUBLISHED[0].1,
         );
         drop(gpu);
@@ -76,14 +76,14 @@ fn a_grouped_join_survives_a_fault_at_every_call() {
     block_on(async || {
         for (shares_memory, keep_on_gpu) in [(false, "never"), (false, "always"), (true, "always")]
         {
-            let Some(rig) = FaultInjector::new(shares_memory) else {
+            let Some(injector) = FaultInjector::new(shares_memory) else {
                 return;
             };
-            let session = listening("off");
+            let session = session_with_warnings("off");
             let script = format!("{TABLES}; SET manylane.keep_on_gpu = '{keep_on_gpu}'");
             session.0.sql(&script).await.unwrap();
             for fault in [Fault::Once, Fault::Lost] {
-                assert!(fail_each_call(&rig, &session, fault, GROUPED_JOIN).await > 20);
+                assert!(fail_each_call(&injector, &session, fault, GROUPED_JOIN).await > 20);
             }
         }
     });
@@ -92,41 +92,41 @@ fn a_grouped_join_survives_a_fault_at_every_call() {
 #[test]
 fn rows_keep_their_order_through_a_fault_at_every_call() {
     block_on(async || {
-        let Some(rig) = FaultInjector::new(false) else {
+        let Some(injector) = FaultInjector::new(false) else {
             return;
         };
-        let session = listening("off");
+        let session = session_with_warnings("off");
         session.0.sql(TABLES).await.unwrap();
         let sql = "SELECT id * 3, amount + id FROM facts WHERE id % 9 = 0";
-        assert!(fail_each_call(&rig, &session, Fault::Once, sql).await > 10);
+        assert!(fail_each_call(&injector, &session, Fault::Once, sql).await > 10);
     });
 }
 
 #[test]
 fn a_sort_and_a_window_survive_a_fault_at_every_call() {
     block_on(async || {
-        let Some(rig) = FaultInjector::new(false) else {
+        let Some(injector) = FaultInjector::new(false) else {
             return;
         };
-        let session = listening("off");
+        let session = session_with_warnings("off");
         session.0.sql(TABLES).await.unwrap();
         let sql = "SELECT id, amount, sum(amount) OVER (PARTITION BY id ORDER BY amount) FROM facts ORDER BY 2, 1";
-        assert!(fail_each_call(&rig, &session, Fault::Once, sql).await > 20);
+        assert!(fail_each_call(&injector, &session, Fault::Once, sql).await > 20);
     });
 }
 
 #[test]
 fn without_the_cpu_a_fault_is_an_error_and_the_next_query_runs() {
     block_on(async || {
-        let Some(rig) = FaultInjector::new(false) else {
+        let Some(injector) = FaultInjector::new(false) else {
             return;
         };
-        let (session, _) = listening("off");
+        let (session, _) = session_with_warnings("off");
         session.sql(TABLES).await.unwrap();
         let want = text(&session, GROUPED_JOIN).await;
-        equip(
+        set_only_gpu(
             &session,
-            &rig.open(Fault::Once(12)).0,
+            &injector.open(Fault::Once(12)).0,
             Profile::PUBLISHED[0].1,
         );
         session.sql("SET manylane.device = 'opencl'").await.unwrap();
@@ -140,10 +140,10 @@ fn without_the_cpu_a_fault_is_an_error_and_the_next_query_runs() {
 #[test]
 fn the_work_on_vectors_survives_a_fault_at_every_call() {
     block_on(async || {
-        let Some(rig) = FaultInjector::new(false) else {
+        let Some(injector) = FaultInjector::new(false) else {
             return;
         };
-        let session = listening("off");
+        let session = session_with_warnings("off");
         let table = "SET manylane.threads = 1; SET manylane.keep_on_gpu = 'always';
             CREATE TABLE facts AS SELECT value AS id, [value % 7, value % 11]::DOUBLE[] AS v FROM range(5000)";
         session.0.sql(table).await.unwrap();
@@ -153,8 +153,8 @@ fn the_work_on_vectors_survives_a_fault_at_every_call() {
         ] {
             let want = text(&session.0, &format!("SET manylane.device = 'off'; {sql}")).await;
             for call in 0.. {
-                let (gpu, tally) = rig.open(Fault::Once(call));
-                equip(&session.0, &gpu, Profile::PUBLISHED[0].1);
+                let (gpu, tally) = injector.open(Fault::Once(call));
+                set_only_gpu(&session.0, &gpu, Profile::PUBLISHED[0].1);
                 let script = format!(
                     "CREATE OR REPLACE TABLE facts AS FROM facts; SET manylane.device = 'opencl,cpu'; {sql}"
                 );
@@ -163,8 +163,8 @@ fn the_work_on_vectors_survives_a_fault_at_every_call() {
                     lines(&mut execution).await.unwrap().join("\n") == want,
                     "{call}: {sql}"
                 );
-                let heard = std::mem::take(&mut *session.1.lock().unwrap());
-                assert_eq!(heard.len(), usize::from(tally.has_failed()), "{heard:?}");
+                let logged = std::mem::take(&mut *session.1.lock().unwrap());
+                assert_eq!(logged.len(), usize::from(tally.has_failed()), "{logged:?}");
                 if !tally.has_failed() {
                     assert!(call > 10 && execution.usage().bytes_resident > 0);
                     break;

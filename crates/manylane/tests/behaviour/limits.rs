@@ -6,7 +6,7 @@ use datafusion::physical_expr::expressions::{NegativeExpr, col};
 use datafusion::physical_plan::projection::ProjectionExec;
 use manylane::{DeviceName, FusedExec, MAX_NESTING, message, statements};
 use manylane_common::{ExprRef, Plan};
-use manylane_engine::{Settings, optimizer};
+use manylane_engine::{Settings, fuse_operator};
 
 use crate::{block_on, checked, options, session, text};
 
@@ -86,7 +86,7 @@ fn the_deepest_fused_expression_lowers_on_a_small_stack() {
         .unwrap()
         .placement(&Default::default());
     assert!(
-        optimizer::fuse(&node, &placement, 1)
+        fuse_operator(&node, &placement, 1)
             .unwrap()
             .is::<FusedExec>()
     );

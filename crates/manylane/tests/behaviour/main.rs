@@ -71,19 +71,19 @@ fn session(device: DeviceName) -> Session {
 }
 
 /// The warnings that a session has given.
-type Heard = Arc<Mutex<Vec<String>>>;
+type WarningLog = Arc<Mutex<Vec<String>>>;
 
-fn listening(devices: &str) -> (Session, Heard) {
-    let warnings = Heard::default();
-    let heard = warnings.clone();
+fn session_with_warnings(devices: &str) -> (Session, WarningLog) {
+    let warnings = WarningLog::default();
+    let logged = warnings.clone();
     let options = options(DeviceName::CPU)
         .with_devices(devices.parse().unwrap())
-        .with_warning_handler(move |warning| heard.lock().unwrap().push(warning.to_owned()));
+        .with_warning_handler(move |warning| logged.lock().unwrap().push(warning.to_owned()));
     (Session::new(options).unwrap(), warnings)
 }
 
 /// Makes `gpu` the only one that `session` can reach, as `opencl:0`.
-fn equip(session: &Session, gpu: &Arc<dyn Accelerator>, profile: Profile) {
+fn set_only_gpu(session: &Session, gpu: &Arc<dyn Accelerator>, profile: Profile) {
     let state = session.context().state_ref();
     let mut state = state.write();
     let settings = state

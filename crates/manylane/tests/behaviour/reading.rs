@@ -6,7 +6,7 @@ use manylane::{message, sql_type};
 use manylane_common::join;
 use manylane_kernel::suite::Rng;
 
-use crate::{block_on, cells, listening};
+use crate::{block_on, cells, session_with_warnings};
 
 /// The columns and rows of `sql`, or its error, and then its warnings. `@` is a folder that has `files`.
 pub(crate) fn outcome(files: &[(&str, &[u8])], sql: &str) -> (Result<String, String>, String) {
@@ -14,7 +14,10 @@ pub(crate) fn outcome(files: &[(&str, &[u8])], sql: &str) -> (Result<String, Str
     for (name, bytes) in files {
         std::fs::write(folder.path().join(name), bytes).unwrap();
     }
-    let (prefix, (session, warnings)) = (format!("{}/", folder.path().display()), listening("cpu"));
+    let (prefix, (session, warnings)) = (
+        format!("{}/", folder.path().display()),
+        session_with_warnings("cpu"),
+    );
     let table = block_on(async || {
         let execution = session.sql(&sql.replace('@', &prefix)).await?;
         let fields = execution.schema().unwrap().fields().iter();

@@ -6,15 +6,17 @@ use manylane::{DeviceName, Session, Usage, message};
 use manylane_gpu::testing::Folder;
 use manylane_gpu::{Accelerator, DiskCache, Profile, open_without_self_test};
 
-use crate::{Heard, assert_ran, block_on, devices, equip, lines, listening, verify};
+use crate::{
+    WarningLog, assert_ran, block_on, devices, lines, session_with_warnings, set_only_gpu, verify,
+};
 
 /// For each GPU, a session that has it to itself.
-async fn sessions(settings: &str) -> Vec<(Session, Arc<dyn Accelerator>, Heard)> {
+async fn sessions(settings: &str) -> Vec<(Session, Arc<dyn Accelerator>, WarningLog)> {
     let mut all = Vec::new();
     for (api, index) in devices().into_iter().filter_map(|device| device.0.gpu()) {
         let gpu = open_without_self_test(api, index, &DiskCache::usual(), |_| {}).unwrap();
-        let (session, warnings) = listening("off");
-        equip(&session, &gpu, Profile::PUBLISHED[0].1);
+        let (session, warnings) = session_with_warnings("off");
+        set_only_gpu(&session, &gpu, Profile::PUBLISHED[0].1);
         let script = format!("{settings}; SET manylane.device = 'opencl'");
         session.sql(&script).await.unwrap();
         all.push((session, gpu, warnings));

@@ -1,4 +1,4 @@
-//! A join's keys as a filter on an aggregate below it.
+//! Semi-join reduction: a join's keys as a filter on an aggregate below it.
 
 use manylane::DeviceName;
 
@@ -37,14 +37,14 @@ fn an_aggregate_makes_only_the_groups_that_a_join_keeps() {
             ] {
                 assert!(!checked(&session, device, &sql).await.is_empty(), "{sql}");
                 let plan = text(&session, &format!("EXPLAIN {sql}")).await;
-                assert_eq!(plan.contains("JoinKeysExec"), is_reduced, "{plan}");
+                assert_eq!(plan.contains(" JoinKeysExec"), is_reduced, "{plan}");
             }
         }
     });
 }
 
 #[test]
-fn no_sieve_takes_much_of_a_memory_limit() {
+fn no_reduction_takes_much_of_a_memory_limit() {
     block_on(async || {
         let session = session(DeviceName::CPU);
         session.sql(TABLES).await.unwrap();
@@ -55,7 +55,7 @@ fn no_sieve_takes_much_of_a_memory_limit() {
                 "SET manylane.memory = '{limit}'; EXPLAIN SELECT total FROM many JOIN {TOTALS} USING (item)"
             );
             let plan = text(&session, &sql).await;
-            assert_eq!(plan.contains("JoinKeysExec"), is_reduced, "{plan}");
+            assert_eq!(plan.contains(" JoinKeysExec"), is_reduced, "{plan}");
         }
     });
 }

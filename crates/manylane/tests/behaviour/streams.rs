@@ -7,7 +7,8 @@ use manylane::{DeviceName, Devices, Session, message};
 use manylane_gpu::testing::Child;
 
 use crate::{
-    assert_ran, block_on, checked, devices, lines, listening, options, session, text, verify,
+    assert_ran, block_on, checked, devices, lines, options, session, session_with_warnings, text,
+    verify,
 };
 
 const ENDLESS: &str = "generate_series(1, 9223372036854775807)";
@@ -68,7 +69,7 @@ fn devices_share_a_query_and_keep_its_order() {
 fn an_absent_gpu_is_refused_unless_the_cpu_is_named() {
     block_on(async || {
         assert!(Session::new(options("opencl:99".parse().unwrap())).is_err());
-        let (session, warnings) = listening("opencl:99,cpu");
+        let (session, warnings) = session_with_warnings("opencl:99,cpu");
         let sql = "SELECT sum(value) FROM generate_series(1, 300000)";
         assert_eq!(
             checked(&session, DeviceName::CPU, sql).await,
@@ -109,7 +110,7 @@ fn a_device_without_f64_declines_with_the_reason() {
                     "{error}"
                 );
 
-                let (session, warnings) = listening(&format!("{gpu},cpu"));
+                let (session, warnings) = session_with_warnings(&format!("{gpu},cpu"));
                 assert_eq!(checked(&session, DeviceName::CPU, doubles).await, ["5.0"]);
                 assert!(warnings.lock().unwrap()[0].contains("has no f64"));
                 assert!(
@@ -144,7 +145,7 @@ fn two_gpus_and_the_cpu_share_a_query() {
     }
     Child::new().env("POCL_DEVICES", "pthread pthread").run(|| {
         block_on(async || {
-            let (session, warnings) = listening("cpu,opencl:0,opencl:1");
+            let (session, warnings) = session_with_warnings("cpu,opencl:0,opencl:1");
             let table =
                 "CREATE TABLE t AS SELECT value AS n, 'k' || (value % 7) AS k FROM range(900000)";
             session.sql(table).await.unwrap();

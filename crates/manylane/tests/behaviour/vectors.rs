@@ -81,7 +81,7 @@ fn nearest_is_the_start_of_each_querys_sorted_cross_join() {
                     ("l2", "array_distance", ""),
                     ("dot", "inner_product", "DESC"),
                 ];
-                for (place, (metric, function, order)) in metrics.into_iter().enumerate() {
+                for (index, (metric, function, order)) in metrics.into_iter().enumerate() {
                     if device == DeviceName::CPU {
                         let sql = format!(
                             "SET manylane.device = 'off';
@@ -97,7 +97,7 @@ fn nearest_is_the_start_of_each_querys_sorted_cross_join() {
                     );
                     let mut execution = session.sql(&sql).await.unwrap();
                     assert!(
-                        lines(&mut execution).await.unwrap().join("\n") == wants[place],
+                        lines(&mut execution).await.unwrap().join("\n") == wants[index],
                         "{sql}"
                     );
                     assert_ran(&execution, device, &sql);
@@ -192,14 +192,14 @@ fn a_tables_vectors_stay_on_a_gpu_for_all_kinds_of_work() {
                 "SELECT matmul(v, 'w', 'v') FROM t",
                 "SELECT rfft(v) FROM t",
             ];
-            for (turn, sql) in queries.into_iter().enumerate() {
+            for (run, sql) in queries.into_iter().enumerate() {
                 let (execution, all_bytes) =
                     (verify(&session, sql).await.unwrap(), 20_000 * (8 + 64));
                 assert_ran(&execution, device, sql);
                 assert_eq!(execution.usage().bytes_resident, all_bytes, "{sql}");
                 assert_eq!(
                     execution.usage().bytes_uploaded >= all_bytes,
-                    turn == 0,
+                    run == 0,
                     "{sql}"
                 );
             }

@@ -217,8 +217,9 @@ async fn run(session: &Session, device: DeviceName, sql: &str) -> Result<Vec<Str
     let plan = displayable(&**execution.plan().unwrap())
         .indent(false)
         .to_string();
+    let others = plan.replace("FusedSortExec", "");
     assert!(
-        !plan.contains("WindowAggExec") && !plan.contains("SortExec"),
+        !others.contains("WindowAggExec") && !others.contains("SortExec"),
         "{sql}\n{plan}"
     );
     assert_ran(&execution, device, sql);
