@@ -1,12 +1,17 @@
 //! Helpers for batches of rows.
 
-use datafusion::arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{
+    Array, ArrayData, ArrayRef, RecordBatch, RecordBatchOptions, downcast_primitive_array,
+};
 use datafusion::arrow::buffer::Buffer;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::Result;
-use futures::StreamExt;
 use futures::stream::BoxStream;
 
+/// A stream of batches without a schema. Their columns may be [encoded](crate::encoding) forms of their operator's.
+pub type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// A batch of `rows` rows, even if it has no columns.
 pub fn record_batch(
     schema: &SchemaRef,
     columns: Vec<ArrayRef>,
@@ -20,19 +25,15 @@ pub fn record_batch(
     )?)
 }
 
-/// The columns of these batches stand for those of their operator's schema.
-pub type Batches = BoxStream<'static, Result<RecordBatch>>;
-
 /// The values of `column`, if they have a fixed width.
 pub fn bytes(column: &dyn Array) -> Option<&Buffer> {
-    use datafusion::arrow::array::downcast_primitive_array;
     downcast_primitive_array!(
         column => Some(column.values().inner()),
         _ => None
     )
 }
 
-/// About what `batch` takes. Even one without columns takes something.
+/// Roughly the memory that `batch` takes. Even one without columns takes some.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
     let columns = batch.columns().iter();
     let len_bytes =

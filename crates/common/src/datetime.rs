@@ -1,8 +1,9 @@
-//! A date and time that has been read from text.
+//! A date and time that has been read from text, by the file readers or by `strptime`.
 
 use chrono::format::{Parsed, StrftimeItems, parse};
 use chrono::{NaiveTime, Timelike};
 
+/// The finest resolution of a time.
 pub const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// A date, perhaps with a time of day.
@@ -12,7 +13,7 @@ pub struct DateTime {
     pub days: [Option<i32>; 2],
     /// Whether it has points, with which the day comes first unless something says otherwise.
     pub is_dotted: bool,
-    /// Since midnight.
+    /// The time of day, since midnight.
     pub nanos: Option<i64>,
     /// The seconds by which the clock is ahead of UTC.
     pub offset: Option<i32>,
@@ -85,6 +86,8 @@ impl DateTime {
     }
 }
 
+/// The nanoseconds from midnight to `time`.
+#[inline]
 pub fn since_midnight(time: NaiveTime) -> i64 {
     i64::from(time.num_seconds_from_midnight()) * NANOS_PER_SECOND + i64::from(time.nanosecond())
 }

@@ -1,4 +1,7 @@
-//! The steps of `hash`, whose results are the same on every device and in every release. `docs/functions.md` defines it.
+//! The steps of `hash`, whose results are the same on every device and in every release. `docs/functions.md`
+//! defines it.
+//!
+//! The SQL layer expands a call into these functions, and lowering builds a kernel from the same constants.
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,39 +14,45 @@ use datafusion::logical_expr::{
 };
 use twox_hash::XxHash64;
 
-/// SplitMix64's increment, and its rounds: a shift to fold in, then a factor.
+/// SplitMix64's increment.
 pub const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
+/// SplitMix64's rounds: a shift to fold in, then a factor.
 pub const MIX_STEPS: [(u32, u64); 3] = [
     (30, 0xbf58_476d_1ce4_e5b9),
     (27, 0x94d0_49bb_1331_11eb),
     (31, 1),
 ];
 
-/// A NaN that no value has.
+/// The word that stands for NULL. It is a NaN that no value has.
 pub const NULL_WORD: u64 = 0x7ff4_6e75_6c6c_0000;
 
-/// The part that has a kernel form.
+/// The function that mixes 64-bit words into a hash. It has a kernel form.
 pub fn hash_words() -> Arc<ScalarUDF> {
     static FUNCTION: LazyLock<Arc<ScalarUDF>> =
         LazyLock::new(|| Arc::new(HashStep::new(true).into()));
     FUNCTION.clone()
 }
 
+/// The function that makes a word of text or bytes, by XXH64.
+pub fn hash_bytes() -> Arc<ScalarUDF> {
+    Arc::new(HashStep::new(false).into())
+}
+
 /// Both functions that `hash` stands for.
 pub fn hash_steps() -> [Arc<ScalarUDF>; 2] {
-    [hash_words(), Arc::new(HashStep::new(false).into())]
+    [hash_words(), hash_bytes()]
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct HashStep {
+struct HashStep {
     /// Otherwise it makes a word of bytes.
     is_of_words: bool,
     signature: Signature,
 }
 
 impl HashStep {
-    pub fn new(is_of_words: bool) -> Self {
+    fn new(is_of_words: bool) -> Self {
         Self {
             is_of_words,
             signature: Signature::variadic_any(Volatility::Immutable),

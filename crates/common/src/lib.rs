@@ -32,11 +32,12 @@ pub type Plan = Arc<dyn ExecutionPlan>;
 /// A physical expression.
 pub type ExprRef = Arc<dyn PhysicalExpr>;
 
-/// What these locks guard is still worth reading after a panic.
+/// Locks `mutex`, even if it is poisoned: what these locks guard is still worth reading after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The text of `items`, with `separator` between them.
 pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     items.join(separator)

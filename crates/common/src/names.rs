@@ -3,18 +3,17 @@
 use std::collections::HashSet;
 
 use datafusion::arrow::datatypes::Schema;
-use datafusion::common;
 use datafusion::common::utils::quote_identifier;
 use datafusion::common::{Column, Result, plan_err};
 
 use crate::join;
 
-/// The place of the column that an option names, exactly or else in any letter case. Otherwise, a message.
-pub fn find_column(name: &str, columns: &[common::Column]) -> Result<usize, String> {
+/// The index of the column that an option names, exactly or else in any letter case. Otherwise, a message.
+pub fn find_column(name: &str, columns: &[Column]) -> Result<usize, String> {
     let names = || columns.iter().map(|column| &column.name);
     let in_any_case = || names().position(|own| own.to_lowercase() == name.to_lowercase());
     let place = names().position(|own| own == name).or_else(in_any_case);
-    place.ok_or_else(|| unknown_column(&common::Column::from_name(name), columns))
+    place.ok_or_else(|| unknown_column(&Column::from_name(name), columns))
 }
 
 /// Says that `wanted` is not among `columns`, and which of them is most like it.
@@ -48,6 +47,7 @@ pub fn is_path(name: &str) -> bool {
     name.contains(['.', '/', '\\', '*'])
 }
 
+/// Refuses a schema in which two columns have one name.
 pub fn check_names(schema: &Schema) -> Result<()> {
     let mut names = HashSet::new();
     match schema

@@ -11,7 +11,8 @@ use datafusion::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionO
 /// The bytes in a size such as `512MB` or `1.5 GiB`. Both spellings count in powers of 1,024.
 ///
 /// ```
-/// assert_eq!(manylane::parse_size("1.5 KB")?, 1536);
+/// # use manylane_common::options::parse_size;
+/// assert_eq!(parse_size("1.5 KB")?, 1536);
 /// # Ok::<(), datafusion::error::DataFusionError>(())
 /// ```
 pub fn parse_size(text: &str) -> Result<usize> {
@@ -39,15 +40,17 @@ pub const MAX_THREADS: usize = 1024;
 pub struct Warnings(Arc<dyn Fn(&str) + Send + Sync>);
 
 impl Warnings {
+    /// Sends each warning to `handler`.
     pub fn new(handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self(Arc::new(handler))
     }
 
-    /// Those of a context's queries.
+    /// The handler that `config` carries, or else the default.
     pub fn of(config: &ConfigOptions) -> Self {
         config.extensions.get::<Self>().cloned().unwrap_or_default()
     }
 
+    /// Passes `warning` to the handler, on the calling thread.
     pub fn send(&self, warning: &str) {
         (self.0)(warning);
     }
@@ -72,7 +75,7 @@ impl ConfigExtension for Warnings {
     const PREFIX: &'static str = "manylane_warnings";
 }
 
-/// They ride in DataFusion's configuration, which is all that some layers are given. SQL cannot set them.
+/// The handler is stored in DataFusion's configuration, which is all that some layers are given. SQL cannot set it.
 impl ExtensionOptions for Warnings {
     fn as_any(&self) -> &dyn Any {
         self

@@ -1,7 +1,5 @@
 //! Tasks that end when their result is dropped.
 
-use std::io::Read;
-
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use futures::stream::BoxStream;
@@ -17,7 +15,7 @@ where
     async { (task.join_unwind().await).map_err(|e| DataFusionError::ExecutionJoin(Box::new(e)))? }
 }
 
-/// Runs `items` as a task of its own, which keeps so many ready and ends when the result is dropped.
+/// Prefetches up to `count` of `items`, in a task that ends when the result is dropped.
 pub fn ahead<T: Send + 'static>(
     mut items: BoxStream<'static, Result<T>>,
     count: usize,

@@ -1,8 +1,7 @@
-//! Types by their names in SQL.
+//! Helpers for Arrow's types, and their names in SQL.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::{Result, plan_err};
-use datafusion::logical_expr::ScalarUDFImpl;
 
 use crate::join;
 
@@ -47,6 +46,8 @@ pub fn sql_type(ty: &DataType) -> String {
     name.to_owned()
 }
 
+/// Whether `ty` is a string type, or a dictionary of one.
+#[inline]
 pub fn is_text(ty: &DataType) -> bool {
     match ty {
         DataType::Dictionary(_, values) => values.is_string(),
@@ -54,6 +55,8 @@ pub fn is_text(ty: &DataType) -> bool {
     }
 }
 
+/// The ticks of `unit` in one second.
+#[inline]
 pub fn per_second(unit: TimeUnit) -> i128 {
     match unit {
         TimeUnit::Second => 1,
@@ -63,6 +66,7 @@ pub fn per_second(unit: TimeUnit) -> i128 {
     }
 }
 
+/// The error for a call of the function `name` with arguments of the wrong `types`. `usage` lists the right ones.
 pub fn refuse<T>(name: &str, usage: &str, types: &[DataType]) -> Result<T> {
     plan_err!(
         "{name} takes ({usage}), not ({})",

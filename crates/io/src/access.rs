@@ -1,25 +1,29 @@
-//! What a [guest](super::Session::guest) may read and write.
+//! What a connection to a shared session may read and write.
+//!
+//! The engine enforces this, and not the server, since only the plan tells which files a statement uses.
 
 use std::path::{Component, Path, PathBuf};
 
 use datafusion::common::{DataFusionError, Result, config_datafusion_err, config_err};
 use url::Url;
 
-/// The files, URLs and memory that a guest may use. By default it may use no file or URL.
+/// The files, URLs and memory that a connection may use. By default it may use no file or URL.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     /// With every link resolved.
     folders: Vec<PathBuf>,
     urls: Vec<Url>,
-    pub is_read_only: bool,
-    pub memory: Option<usize>,
+    is_read_only: bool,
+    memory: Option<usize>,
 }
 
-/// Why a guest's statement was not run.
+/// Why a connection's statement was not run.
 #[derive(Debug, thiserror::Error)]
 pub enum AccessError {
+    /// It names a file or a URL that is not allowed. The text says why.
     #[error("{0}")]
     Forbidden(String),
+    /// It would change something.
     #[error("this connection is read-only, so it cannot change tables, functions or files")]
     ReadOnly,
 }
@@ -48,6 +52,12 @@ impl Access {
     /// Whether it refuses all changes.
     pub fn is_read_only(&self) -> bool {
         self.is_read_only
+    }
+
+    /// The limit that [`with_memory`](Self::with_memory) has set.
+    #[doc(hidden)]
+    pub fn memory_limit(&self) -> Option<usize> {
+        self.memory
     }
 
     /// Allows the files in `folder` and below it, wherever links in their names lead there.
@@ -83,7 +93,7 @@ impl Access {
         self
     }
 
-    /// Limits the memory of a guest's queries together. Tables count only towards the session's own limit.
+    /// Limits the memory of a connection's queries together. Tables count only towards the session's own limit.
     pub fn with_memory(mut self, len_bytes: usize) -> Self {
         self.memory = Some(len_bytes);
         self
@@ -107,6 +117,7 @@ impl Access {
     }
 
     /// Checks a file, a folder, a glob or a URL as a statement names it. Gives where a local one leads.
+    #[doc(hidden)]
     pub fn check(&self, name: &str) -> Result<Option<PathBuf>, AccessError> {
         let in_home = name.strip_prefix("~/").zip(std::env::home_dir());
         let path = match (Url::parse(name), in_home) {
@@ -142,7 +153,8 @@ impl Access {
         }
     }
 
-    /// The same for the target of a `COPY`, which is staged beside it and may be merged into the folders below it.
+    /// Checks the target of a `COPY`, which is staged beside it and may be merged into the folders below it.
+    #[doc(hidden)]
     pub fn check_target(&self, name: &str) -> Result<(), AccessError> {
         let Some(real) = self.check(name)? else {
             return Ok(());

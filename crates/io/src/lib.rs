@@ -8,6 +8,8 @@
 //! | `files` | Files, folders and globs as tables |
 //! | `copy` | `COPY ... TO`, whose output appears whole or not at all |
 //!
+//! [`FileCatalog`] is the way in for reading, and [`CopyJob`] for writing.
+//!
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
 mod access;
@@ -15,12 +17,14 @@ mod copy;
 mod files;
 mod formats;
 mod stores;
+#[cfg(test)]
+mod tests;
 
 pub use access::{Access, AccessError};
 pub use copy::CopyJob;
 pub use copy::parts::{PartWriter, Parts};
 pub use files::FileCatalog;
-pub use files::error_context::{is_damage, name_files};
+pub use files::error_context::{is_corruption, name_files};
 pub use files::request::ReadRequest;
 pub use files::table::shared_bytes;
 pub use formats::cells::number::DecimalMark;
@@ -28,7 +32,7 @@ pub use formats::csv::write::CsvWriter;
 pub use formats::json::write::json_lines;
 pub use formats::options::ReadOptions;
 pub use formats::portable::PortableScan;
-pub use formats::{FileKind, Format, InferenceProgress};
-pub use stores::confined::{ConfinedStore, SCHEME};
+pub use formats::{FileKind, InferenceProgress, PathFormat};
+pub use stores::confined::{CONFINED_SCHEME, ConfinedStore};
 pub use stores::literal_url;
 pub use stores::remote::StoreRegistry;

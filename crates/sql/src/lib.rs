@@ -3,42 +3,46 @@
 //! | Module | Job |
 //! |---|---|
 //! | `syntax` | The dialect, the parser and parameters |
-//! | [`binder`] | Resolves the names of columns, in any letter case |
-//! | [`functions`] | The functions that manylane adds, and `CREATE FUNCTION` |
-//! | `statements` | `DESCRIBE`, `SUMMARIZE`, `SET` and `RESET` |
+//! | `binder` | Resolves the names of columns, in any letter case |
+//! | `functions` | The functions that manylane adds, and `CREATE FUNCTION` |
+//! | [`describe`] | `DESCRIBE` and `SUMMARIZE` |
+//! | `settings` | `SET` and `RESET` |
 //! | `time_zone` | Puts a connection's times into its zone |
 //! | `rewrite`, `types`, `time_format` | Helpers for logical plans, the names of types, and `%` patterns |
 //! | `upstream` | Corrections of DataFusion's faults |
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
-pub mod binder;
-pub mod functions;
+mod binder;
+pub mod describe;
+mod functions;
 mod rewrite;
-mod statements;
+mod settings;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod time_format;
 mod time_zone;
 mod types;
 mod upstream;
 
-pub use functions::defined;
+pub use binder::bind_names;
+pub use functions::{register_functions, user_functions};
 pub use rewrite::{keeping_names, replace_scans};
-pub use statements::variables::PARTITIONS;
-pub use statements::{describe, variables};
-pub use syntax::ast::alias;
+pub use settings::{PARTITIONS_SETTING, translate_setting};
 pub use syntax::copy::copy_within;
-pub use syntax::dialect::{ManylaneDialect, visit};
+pub use syntax::dialect::{ManylaneDialect, visit_statement};
 pub use syntax::option_value::OptionValue;
-pub use syntax::parameters::{Parameters, placeholder};
+pub use syntax::parameters::{Parameters, placeholder_name};
 pub use syntax::parse::{MAX_NESTING, ReportKind, STACK_BYTES, Statement, statements};
 pub use syntax::vector_tables::{
-    MATRIX, NEAREST, SIDE_PREFIXES, is_named, spell_out_tables, text, unnamed,
+    MATRIX_FUNCTION, NEAREST_FUNCTION, SIDE_PREFIXES, expand_vector_tables, is_function_name,
+    positional_argument, text_argument,
 };
 pub use time_format::chrono_format;
-pub use time_zone::into_zone;
+pub use time_zone::into_time_zone;
 pub use types::named_type;
-pub use upstream::lost_dml_filters::is_idle;
-pub use upstream::negation::ArithmeticNegation;
-pub use upstream::table_function_identity::tell_apart;
-pub use upstream::{literal_precision, negation};
+pub use upstream::literal_precision::preserve_literals;
+pub use upstream::lost_dml_filters::changes_no_rows;
+pub use upstream::negation::{ArithmeticNegation, protect_negation};
+pub use upstream::table_function_identity::distinguish_table_functions;

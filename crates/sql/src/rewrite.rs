@@ -1,4 +1,4 @@
-//! Rewrites a logical plan's expressions without renaming its columns.
+//! Rewrites a logical plan's expressions or scans, and keeps the nodes above them valid.
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -22,6 +22,7 @@ pub fn keeping_names(
     })
 }
 
+/// `plan`, with each scan for which `replacement` gives a plan replaced, and the schemas above it recomputed.
 pub fn replace_scans(
     plan: LogicalPlan,
     mut replacement: impl FnMut(&TableScan) -> Result<Option<LogicalPlan>>,

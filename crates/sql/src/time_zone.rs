@@ -1,4 +1,4 @@
-//! Corrects what a plan's scans give: a view's tables are today's, and a guest's times are in its zone.
+//! Casts the timestamps that a plan scans to a connection's time zone.
 
 use std::sync::Arc;
 
@@ -8,12 +8,12 @@ use datafusion::common::{Column, Result};
 use datafusion::logical_expr::{
     DdlStatement, Expr, LogicalPlan, LogicalPlanBuilder, TableScan, cast,
 };
-use futures::FutureExt;
 
 use crate::rewrite::replace_scans;
 
-/// Arrow takes the day or the hour of a time in its column's zone, and PostgreSQL in the connection's.
-pub fn into_zone(plan: LogicalPlan, zone: &str) -> Result<LogicalPlan> {
+/// `plan`, with each scanned `TIMESTAMPTZ` in `zone`. Arrow takes the day or the hour of a time in its column's zone,
+/// and PostgreSQL in the connection's.
+pub fn into_time_zone(plan: LogicalPlan, zone: &str) -> Result<LogicalPlan> {
     if matches!(
         plan,
         LogicalPlan::Dml(_)
@@ -55,7 +55,7 @@ pub fn into_zone(plan: LogicalPlan, zone: &str) -> Result<LogicalPlan> {
     if !plan.transformed {
         return Ok(plan.data);
     }
-    // A subquery has its own note of the type of an outer column.
+    // A subquery keeps its own copy of the type of an outer column.
     let retype = |expr| {
         Ok(match expr {
             Expr::OuterReferenceColumn(field, column) if let Some(ty) = moved(&field) => {

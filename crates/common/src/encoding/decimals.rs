@@ -1,7 +1,8 @@
-//! Between `Decimal128` and the shorter integers that hold its digits.
+//! Converts between `Decimal128` and the shorter integers that hold its digits.
 //!
 //! A short column is a `Decimal32` or a `Decimal64` with no scale, whose precision is that of its
-//! largest value. So its size is known without reading it.
+//! largest value. So the bits that it needs are known from its type, without reading it. Lowering carries
+//! that bound through every operation, to choose between one 64-bit word and two.
 
 use std::sync::Arc;
 
@@ -12,7 +13,13 @@ use datafusion::arrow::datatypes::{
 };
 use datafusion::common::Result;
 
-/// The most [`bits_of`] any value in `array`, if it holds decimals.
+/// The least `bits` for which `value` lies from `-2^bits` up to below `2^bits`.
+#[inline]
+pub fn bits_of(value: i128) -> u32 {
+    128 - (value ^ value >> 127).leading_zeros()
+}
+
+/// An upper bound on [`bits_of`] the values in `array`, or zero if they are not decimals.
 pub fn bits(array: &dyn Array) -> u32 {
     match *array.data_type() {
         DataType::Decimal32(digits, _) | DataType::Decimal64(digits, _) => {
@@ -38,6 +45,7 @@ fn map<T>(array: &dyn Array, part: impl Fn(i128) -> T) -> Vec<T> {
     }
 }
 
+/// The low 32 bits of each decimal in `array`. A `Decimal32` is not copied.
 pub fn low_half_words(array: &dyn Array) -> Buffer {
     match array.as_primitive_opt::<Decimal32Type>() {
         Some(array) => array.values().inner().clone(),
@@ -45,6 +53,7 @@ pub fn low_half_words(array: &dyn Array) -> Buffer {
     }
 }
 
+/// The low 64 bits of each decimal in `array`. A `Decimal64` is not copied.
 pub fn low_words(array: &dyn Array) -> Buffer {
     match array.as_primitive_opt::<Decimal64Type>() {
         Some(array) => array.values().inner().clone(),
@@ -52,6 +61,7 @@ pub fn low_words(array: &dyn Array) -> Buffer {
     }
 }
 
+/// The high 64 bits of each decimal in `array`, taken as a 128-bit integer.
 pub fn high_words(array: &dyn Array) -> Buffer {
     Buffer::from_vec(map(array, |value| (value >> 64) as i64))
 }
@@ -67,7 +77,8 @@ fn digits_for(bits: u32) -> u8 {
     (1_u64 << bits).ilog10() as u8 + 1
 }
 
-/// `batch`, whose `Decimal64` columns have the types that a file declares, with those as short columns.
+/// `batch`, with each `Decimal64` that stands for a `declared` `Decimal128` as a short column, or widened if its
+/// values are too long for one.
 pub fn fit(batch: RecordBatch, declared: &Schema) -> Result<RecordBatch> {
     let fit = |(array, field): (&ArrayRef, &FieldRef)| -> ArrayRef {
         let is_shortened = array.data_type() != field.data_type();
@@ -116,9 +127,4 @@ pub fn shorten(arrays: &[ArrayRef]) -> Option<Vec<ArrayRef>> {
         }
     };
     Some(arrays.iter().map(short).collect())
-}
-
-/// The least `bits` for which `value` lies from `-2^bits` up to below `2^bits`.
-pub fn bits_of(value: i128) -> u32 {
-    128 - (value ^ value >> 127).leading_zeros()
 }

@@ -2,6 +2,11 @@
 //!
 //! A table in memory holds repetitive strings as a dictionary, and short decimals in 32 or 64 bits.
 //! manylane's operators take such arrays as they are, and [`decode`] only what goes out to DataFusion's.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`decimals`] | Decimals in 32 or 64 bits |
+//! | [`strings`] | Codes for strings |
 
 pub mod decimals;
 pub mod strings;
@@ -29,7 +34,14 @@ pub fn decode(array: &ArrayRef, ty: &DataType) -> Result<ArrayRef> {
     })
 }
 
-/// `array` with the positive quiet NaN for every NaN. It is copied only if it has another.
+/// `batch`, with each column [decoded](decode) to its type in `schema`.
+pub fn decoded(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(schema.fields());
+    let columns = columns.map(|(column, field)| decode(column, field.data_type()));
+    record_batch(schema, columns.collect::<Result<_>>()?, batch.num_rows())
+}
+
+/// `array` with canonical NaNs: each becomes the positive quiet one. It is copied only if it has a NaN.
 pub fn one_nan(array: &ArrayRef) -> ArrayRef {
     fn with<T: ArrowPrimitiveType>(array: &ArrayRef, nan: T::Native) -> Option<ArrayRef> {
         let floats = array.as_primitive_opt::<T>()?;
@@ -59,7 +71,7 @@ pub fn by_key<T: Copy>(array: &dyn Array, entries: &[T]) -> Vec<T> {
     rows
 }
 
-/// What has been worked out from the last dictionary seen, which the next batch may share.
+/// A cache of one entry: what was computed from the last dictionary seen, which the next batch may share.
 pub struct PerDictionary<T>(Option<(ArrayRef, T)>);
 
 impl<T> Default for PerDictionary<T> {
@@ -69,8 +81,8 @@ impl<T> Default for PerDictionary<T> {
 }
 
 impl<T> PerDictionary<T> {
-    /// Whether `values` are worth going through for `rows` rows.
-    pub fn pays(&self, values: &ArrayRef, rows: usize) -> bool {
+    /// Whether computing once for each of a dictionary's `values` is likely to beat computing for each of `rows`.
+    pub fn is_worthwhile(&self, values: &ArrayRef, rows: usize) -> bool {
         self.has(values) || values.len() <= 4 * rows
     }
 
@@ -78,6 +90,7 @@ impl<T> PerDictionary<T> {
         (self.0.as_ref()).is_some_and(|(known, _)| known.to_data().ptr_eq(&values.to_data()))
     }
 
+    /// The cached result for `values`, or else what `make` gives, which replaces it.
     pub fn get(&mut self, values: &ArrayRef, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         let has = self.has(values);
         let entry = match self.0.take().filter(|_| has) {
@@ -86,11 +99,4 @@ impl<T> PerDictionary<T> {
         };
         Ok(&self.0.insert(entry).1)
     }
-}
-
-/// A stored batch in the types of `schema`.
-pub fn decoded(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    let columns = batch.columns().iter().zip(schema.fields());
-    let columns = columns.map(|(column, field)| decode(column, field.data_type()));
-    record_batch(schema, columns.collect::<Result<_>>()?, batch.num_rows())
 }

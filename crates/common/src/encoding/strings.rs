@@ -1,4 +1,6 @@
-//! Numbers strings: zero is NULL, and each new string gets the next code.
+//! Dictionary encoding of strings: zero is NULL, and each new string gets the next code.
+//!
+//! A kernel never sees a string. Where one is a key, the kernel gets its code.
 
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ use super::{PerDictionary, by_key, decode};
 /// A table of up to this many slots is in cache.
 const SPARSE_SLOTS: usize = 1 << 16;
 
+/// A hash table, with linear probing, from strings to their codes.
 #[derive(Debug)]
 pub struct StringDictionary {
     /// For each code, Arrow's view of a short string, or the length and the start of a long one.
@@ -78,14 +81,23 @@ impl<'a> LookupKey<'a> {
 
 impl StringDictionary {
     /// The number of strings, without NULL.
+    #[inline]
     pub fn len(&self) -> usize {
         self.heads.len() - 1
     }
 
+    /// Whether it has no string.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The memory that it has allocated.
     pub fn len_bytes(&self) -> usize {
         24 * self.heads.capacity() + self.text.capacity() + 8 * self.slots.len()
     }
 
+    #[inline]
     fn get(&self, code: u32) -> Option<&str> {
         let code = code as usize;
         Some(&self.text[self.ends[code.checked_sub(1)?]..self.ends[code]])
@@ -100,22 +112,22 @@ impl StringDictionary {
         )
     }
 
-    /// The code of each row of `array`, which adds those that are new.
+    /// The code of each row of `array`. New strings are added. `cache` keeps the codes of a dictionary array's values.
     pub fn insert(
         &mut self,
         array: &ArrayRef,
-        known: &mut PerDictionary<Vec<u32>>,
+        cache: &mut PerDictionary<Vec<u32>>,
     ) -> Result<Vec<u32>> {
         if self.len() + 4 * array.len() >= 1 << 31 {
             return resources_err!("a key has more than 2,000 million distinct strings");
         }
-        codes(array, known, |views| {
+        codes(array, cache, |views| {
             let mut codes = Vec::with_capacity(views.len());
             for_each_block(views, |block| {
                 self.prefetch(block);
-                codes.extend(block.iter().map(|sought| match self.search(sought) {
+                codes.extend(block.iter().map(|key| match self.search(key) {
                     Ok(code) => code,
-                    Err(slot) => self.add(slot, sought, views.value(sought.row)),
+                    Err(slot) => self.add(slot, key, views.value(key.row)),
                 }));
             });
             codes
@@ -126,46 +138,43 @@ impl StringDictionary {
     pub fn follows(
         &mut self,
         values: &ArrayRef,
-        known: &mut PerDictionary<Vec<u32>>,
+        cache: &mut PerDictionary<Vec<u32>>,
     ) -> Result<bool> {
         let with_null = || Ok([self.insert(values, &mut Default::default())?, vec![0]].concat());
-        let codes = &known.get(values, with_null)?[..values.len()];
+        let codes = &cache.get(values, with_null)?[..values.len()];
         Ok(is_counting(codes))
     }
 
     /// The code of each row of `array`, or [`NOT_FOUND`].
-    pub fn find(&self, array: &ArrayRef, known: &mut PerDictionary<Vec<u32>>) -> Result<Vec<u32>> {
-        codes(array, known, |views| {
+    pub fn find(&self, array: &ArrayRef, cache: &mut PerDictionary<Vec<u32>>) -> Result<Vec<u32>> {
+        codes(array, cache, |views| {
             let mut codes = Vec::with_capacity(views.len());
             for_each_block(views, |block| {
                 self.prefetch(block);
                 codes.extend(
                     block
                         .iter()
-                        .map(|sought| self.search(sought).unwrap_or(NOT_FOUND)),
+                        .map(|key| self.search(key).unwrap_or(NOT_FOUND)),
                 );
             });
             codes
         })
     }
 
-    /// Asks for all that a search for each of `block` will read, a level at a time.
+    /// Group prefetching: asks for all that the searches for `block` will read, one level of indirection at a time.
     #[inline(always)]
     fn prefetch(&self, block: &[LookupKey<'_>]) {
         if self.slots.len() <= SPARSE_SLOTS {
             return;
         }
-        let slot = |sought: &LookupKey<'_>| {
-            &self.slots[(sought.hash >> 32) as usize & (self.slots.len() - 1)]
-        };
+        let slot =
+            |key: &LookupKey<'_>| &self.slots[(key.hash >> 32) as usize & (self.slots.len() - 1)];
         block
             .iter()
-            .for_each(|sought| prefetch(std::ptr::from_ref(slot(sought)).addr()));
+            .for_each(|key| prefetch(std::ptr::from_ref(slot(key)).addr()));
         let likely = || {
-            let alike = block
-                .iter()
-                .filter(|sought| (slot(sought) ^ sought.hash) >> 32 == 0);
-            alike.map(|sought| *slot(sought) as u32 as usize)
+            let alike = block.iter().filter(|key| (slot(key) ^ key.hash) >> 32 == 0);
+            alike.map(|key| *slot(key) as u32 as usize)
         };
         for code in likely() {
             prefetch(self.heads.as_ptr().addr() + 16 * code);
@@ -178,20 +187,20 @@ impl StringDictionary {
 
     /// The string's code, or else the slot where it belongs.
     #[inline(always)]
-    fn search(&self, sought: &LookupKey<'_>) -> Result<u32, usize> {
-        if sought.is_null {
+    fn search(&self, key: &LookupKey<'_>) -> Result<u32, usize> {
+        if key.is_null {
             return Ok(0);
         }
-        let mut at = (sought.hash >> 32) as usize;
+        let mut at = (key.hash >> 32) as usize;
         loop {
             at &= self.slots.len() - 1;
             let (slot, code) = (self.slots[at], self.slots[at] as u32);
             if slot == 0 {
                 return Err(at);
             }
-            if (slot ^ sought.hash) >> 32 == 0
-                && self.heads[code as usize] == sought.head
-                && (sought.long.is_none() || self.get(code) == sought.long)
+            if (slot ^ key.hash) >> 32 == 0
+                && self.heads[code as usize] == key.head
+                && (key.long.is_none() || self.get(code) == key.long)
             {
                 return Ok(code);
             }
@@ -200,12 +209,12 @@ impl StringDictionary {
     }
 
     #[inline(never)]
-    fn add(&mut self, slot: usize, sought: &LookupKey<'_>, text: &str) -> u32 {
+    fn add(&mut self, slot: usize, key: &LookupKey<'_>, text: &str) -> u32 {
         let code = self.heads.len();
-        self.heads.push(sought.head);
+        self.heads.push(key.head);
         self.text += text;
         self.ends.push(self.text.len());
-        self.slots[slot] = sought.hash >> 32 << 32 | code as u64;
+        self.slots[slot] = key.hash >> 32 << 32 | code as u64;
         let len = self.slots.len();
         if code * if len < SPARSE_SLOTS { 8 } else { 2 } > len {
             for slot in std::mem::replace(&mut self.slots, vec![0; 2 * len]) {
@@ -238,7 +247,7 @@ fn keys_plus_one(array: &dyn Array) -> Vec<u32> {
 /// The codes of an array of any string type, given those of views.
 fn codes(
     array: &ArrayRef,
-    known: &mut PerDictionary<Vec<u32>>,
+    cache: &mut PerDictionary<Vec<u32>>,
     of_views: impl FnOnce(&StringViewArray) -> Vec<u32>,
 ) -> Result<Vec<u32>> {
     let of_plain = |array| {
@@ -247,9 +256,9 @@ fn codes(
         ))
     };
     match array.as_any_dictionary_opt().map(|d| d.values()) {
-        Some(values) if known.pays(values, array.len()) => {
+        Some(values) if cache.is_worthwhile(values, array.len()) => {
             let with_null = || of_plain(values).map(|codes| [codes, vec![0]].concat());
-            let codes = known.get(values, with_null)?;
+            let codes = cache.get(values, with_null)?;
             // The usual case for a table in memory, and one that needs no table.
             let are_in_order = codes.len() <= array.len() && is_counting(&codes[..values.len()]);
             Ok(match are_in_order && array.null_count() == 0 {

@@ -1,4 +1,9 @@
 //! Reserves memory from DataFusion's pool.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`pool`] | The pool that `--memory` limits |
+//! | [`quota`] | One connection's share of it, which `--query-memory` limits |
 
 pub mod pool;
 pub mod quota;
@@ -11,7 +16,7 @@ use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execute_stream_partitioned;
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 
 use crate::Plan;
 use crate::task::spawn;
@@ -49,10 +54,10 @@ pub async fn hold(
     mut stream: SendableRecordBatchStream,
     reservation: &MemoryReservation,
 ) -> Result<Vec<RecordBatch>> {
-    let (mut batches, mut meter) = (Vec::new(), MemoryCounter::default());
+    let (mut batches, mut counter) = (Vec::new(), MemoryCounter::default());
     while let Some(batch) = stream.try_next().await? {
         if batch.num_rows() > 0 {
-            reservation.try_grow(meter.add(batch.columns()))?;
+            reservation.try_grow(counter.add(batch.columns()))?;
             batches.push(batch);
         }
     }

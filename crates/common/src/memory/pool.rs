@@ -1,14 +1,16 @@
 //! The pool that `--memory` limits. Its limit can change while tables hold their part of it.
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use datafusion::common::{Result, resources_err};
 use datafusion::execution::memory_pool::{
     MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation, human_readable_size,
 };
 
-/// What cannot spill takes what it asks for, while there is any. What can spill shares the rest
+use crate::lock;
+
+/// A fair-spill pool. Consumers that cannot spill are served first come, first served. Those that can share the rest
 /// evenly, so that no operator starves another.
 #[derive(Debug, Default)]
 pub struct LimitedPool(Mutex<PoolUsage>);
@@ -16,21 +18,23 @@ pub struct LimitedPool(Mutex<PoolUsage>);
 #[derive(Debug, Default)]
 struct PoolUsage {
     limit: Option<usize>,
-    /// The bytes of those who cannot spill, and of those who can.
+    /// The bytes of the consumers that cannot spill, and of those that can.
     reserved: [usize; 2],
     spillers: usize,
 }
 
 impl LimitedPool {
+    /// Sets the limit in bytes, or lifts it. What is already reserved stays so.
     pub fn set_limit(&self, limit: Option<usize>) {
-        self.state().limit = limit;
+        self.usage().limit = limit;
     }
 
-    fn state(&self) -> MutexGuard<'_, PoolUsage> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn usage(&self) -> MutexGuard<'_, PoolUsage> {
+        lock(&self.0)
     }
 }
 
+/// Its index in [`PoolUsage::reserved`].
 fn kind(reservation: &MemoryReservation) -> usize {
     reservation.consumer().can_spill().into()
 }
@@ -62,27 +66,27 @@ impl MemoryPool for LimitedPool {
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
-        self.state().spillers += usize::from(consumer.can_spill());
+        self.usage().spillers += usize::from(consumer.can_spill());
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
-        self.state().spillers -= usize::from(consumer.can_spill());
+        self.usage().spillers -= usize::from(consumer.can_spill());
     }
 
     fn grow(&self, reservation: &MemoryReservation, additional: usize) {
-        self.state().reserved[kind(reservation)] += additional;
+        self.usage().reserved[kind(reservation)] += additional;
     }
 
     fn shrink(&self, reservation: &MemoryReservation, shrink: usize) {
-        self.state().reserved[kind(reservation)] -= shrink;
+        self.usage().reserved[kind(reservation)] -= shrink;
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
-        let mut state = self.state();
-        if let Some(limit) = state.limit.filter(|_| additional > 0) {
-            let shared = limit.saturating_sub(state.reserved[0]);
-            let free = shared.saturating_sub(state.reserved[1]);
-            let share = (shared / state.spillers.max(1)).saturating_sub(reservation.size());
+        let mut usage = self.usage();
+        if let Some(limit) = usage.limit.filter(|_| additional > 0) {
+            let shared = limit.saturating_sub(usage.reserved[0]);
+            let free = shared.saturating_sub(usage.reserved[1]);
+            let share = (shared / usage.spillers.max(1)).saturating_sub(reservation.size());
             let left = match reservation.consumer().can_spill() {
                 // It has nothing to spill, so it may take more than its share for a start.
                 true if reservation.size() == 0 => share.max(free),
@@ -99,16 +103,16 @@ impl MemoryPool for LimitedPool {
                 );
             }
         }
-        state.reserved[kind(reservation)] += additional;
+        usage.reserved[kind(reservation)] += additional;
         Ok(())
     }
 
     fn reserved(&self) -> usize {
-        self.state().reserved.iter().sum()
+        self.usage().reserved.iter().sum()
     }
 
     fn memory_limit(&self) -> MemoryLimit {
-        self.state()
+        self.usage()
             .limit
             .map_or(MemoryLimit::Infinite, MemoryLimit::Finite)
     }

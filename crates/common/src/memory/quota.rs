@@ -1,4 +1,4 @@
-//! One guest's part of a pool that several share.
+//! One connection's share of a pool that several use.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use datafusion::execution::memory_pool::{
 
 use super::pool::describe;
 
-/// What the name of a table's consumer starts with. A table outlives its statement, and belongs to no guest.
+/// What the name of a table's consumer starts with. A table outlives its statement, so it counts towards no quota.
 pub const TABLE_CONSUMER: &str = "the table ";
 
+/// A view of a shared pool that enforces `--query-memory` as well as the pool's own limit.
 #[derive(Debug)]
 pub struct MemoryQuota {
     pool: Arc<dyn MemoryPool>,
@@ -23,6 +24,7 @@ pub struct MemoryQuota {
 }
 
 impl MemoryQuota {
+    /// Lets its consumers together take up to `limit` bytes of `pool`.
     pub fn new(pool: Arc<dyn MemoryPool>, limit: usize) -> Self {
         Self {
             pool,
@@ -77,7 +79,7 @@ impl MemoryPool for MemoryQuota {
         self.pool.shrink(reservation, shrink);
     }
 
-    /// Those that can spill share it evenly, as they do the pool.
+    /// Consumers that can spill share the quota evenly, as they do the pool.
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
         let (more, held) = (counted(reservation, additional), reservation.size());
         let left = match reservation.consumer().can_spill() && held > 0 {

@@ -1,9 +1,16 @@
-//! `COPY ... TO`. DataFusion encodes the files, and this makes them appear whole or not at all.
+//! `COPY ... TO`. DataFusion plans it, and this makes its files appear whole or not at all.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `staging` | The hidden folder that is written to, and the move from there to the target |
+//! | `sink` | Writes CSV and JSON with manylane's own writers |
+//! | `parts` | Files that other processes write, in a cluster |
 
 pub(crate) mod parts;
 mod sink;
 mod staging;
 
+use std::collections::HashSet;
 use std::path::{Path, is_separator};
 use std::sync::Arc;
 
@@ -18,14 +25,14 @@ use datafusion::sql::sqlparser::ast::Value;
 use manylane_common::Plan;
 use manylane_common::names::find_column;
 
-use crate::files::schema_cache::SchemaCache;
-use crate::formats::{FileKind, Format};
+use crate::files::FileCatalog;
+use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
 use parts::Parts;
 use staging::Staging;
 
 /// The key of NULL until the folders are renamed. DataFusion writes NULL as nothing, and refuses Hive's name.
-const NULL_STAND_IN: &str = "__MANYLANE_NULL_PARTITION__";
+const NULL_PLACEHOLDER: &str = "__MANYLANE_NULL_PARTITION__";
 
 /// What becomes of the files that a target folder has already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +42,10 @@ enum IfExists {
     Append,
 }
 
+/// One `COPY`, from its statement to its output. Dropping it before it is published discards what it has written.
+///
+/// The steps are [`take`](Self::take), [`stage`](Self::stage), [`replace_sink`](Self::replace_sink),
+/// [`write`](Self::write) and [`publish`](Self::publish).
 pub struct CopyJob {
     target: String,
     kind: FileKind,
@@ -83,7 +94,7 @@ impl CopyJob {
             copy.target.clone(),
             std::mem::take(&mut copy.partitioned_by),
         );
-        let (format, stored_as) = (Format::of(&target), copy.stored_as.take());
+        let (format, stored_as) = (PathFormat::of(&target), copy.stored_as.take());
         let extension = stored_as
             .as_deref()
             .unwrap_or(format.extension)
@@ -141,7 +152,7 @@ impl CopyJob {
         })
     }
 
-    fn blame(&self, error: DataFusionError) -> DataFusionError {
+    fn with_path(&self, error: DataFusionError) -> DataFusionError {
         error.context(format!("cannot write '{}'", self.target))
     }
 
@@ -161,13 +172,13 @@ impl CopyJob {
             .filter_map(|cause| cause.downcast_ref())
             .find(is_full)
         {
-            Some(cause) => self.blame(DataFusionError::Execution(cause.to_string())),
+            Some(cause) => self.with_path(DataFusionError::Execution(cause.to_string())),
             None => error,
         }
     }
 
     /// Gives the `COPY` in `plan` its keys, and a hidden place to write to.
-    pub async fn divert(&mut self, plan: &mut LogicalPlan, state: &SessionState) -> Result<()> {
+    pub async fn stage(&mut self, plan: &mut LogicalPlan, state: &SessionState) -> Result<()> {
         let (plan, runs) = match plan {
             LogicalPlan::Explain(explain) => (Arc::make_mut(&mut explain.plan), false),
             LogicalPlan::Analyze(analyze) => (Arc::make_mut(&mut analyze.input), true),
@@ -182,7 +193,7 @@ impl CopyJob {
             .insert("single_file_output".to_owned(), (!is_folder).to_string());
         if runs {
             let staging = Staging::new(&self.target, self.existing, self.kind, state.runtime_env());
-            let staging = staging.await.map_err(|error| self.blame(error))?;
+            let staging = staging.await.map_err(|error| self.with_path(error))?;
             if is_folder {
                 std::fs::create_dir(staging.path())?;
                 let parts = Parts::new(
@@ -201,7 +212,7 @@ impl CopyJob {
 
     fn add_keys(&self, copy: &mut CopyTo, state: &SessionState) -> Result<()> {
         let columns = copy.input.schema().columns();
-        let mut names = std::collections::HashSet::new();
+        let mut names = HashSet::new();
         if let Some(twice) = columns.iter().find(|column| !names.insert(&column.name)) {
             return plan_err!("two columns are named {}; rename one with AS", twice.name);
         }
@@ -230,7 +241,7 @@ impl CopyJob {
         let item = |column: Column| match copy.partition_by.contains(&column.name) {
             true => {
                 let text = cast(Expr::Column(column.clone()), DataType::Utf8View);
-                coalesce(vec![text, lit(NULL_STAND_IN)]).alias(column.name)
+                coalesce(vec![text, lit(NULL_PLACEHOLDER)]).alias(column.name)
             }
             false => Expr::Column(column),
         };
@@ -240,11 +251,13 @@ impl CopyJob {
         Ok(())
     }
 
+    /// Where other processes may write, if the target is a folder and has been staged.
     pub fn parts(&self) -> Option<Arc<Parts>> {
         self.parts.clone()
     }
 
-    pub fn adapt(&self, plan: Plan) -> Result<Plan> {
+    /// `plan`, with manylane's writer in place of DataFusion's for CSV and JSON.
+    pub fn replace_sink(&self, plan: Plan) -> Result<Plan> {
         sink::replace(plan, self.escapes_formulas)
     }
 
@@ -262,8 +275,8 @@ impl CopyJob {
         written.map_err(|error| self.name_target_if_full(error))
     }
 
-    /// Moves the output to its place.
-    pub async fn publish(mut self, schemas: &SchemaCache, state: &SessionState) -> Result<()> {
+    /// Moves the output to its place, and drops what `files` and `state` have cached of the old one.
+    pub async fn publish(mut self, files: &FileCatalog, state: &SessionState) -> Result<()> {
         let Some(staging) = self.staging.take() else {
             return Ok(());
         };
@@ -273,12 +286,12 @@ impl CopyJob {
             parts.discard().await;
         }
         // A new file may have the old one's size, and its time to the clock's precision.
-        schemas.forget(&key);
+        files.schemas.forget(&key);
         state
             .runtime_env()
             .cache_manager
             .get_file_metadata_cache()
             .clear();
-        published.map_err(|error| self.blame(error))
+        published.map_err(|error| self.with_path(error))
     }
 }

@@ -37,12 +37,12 @@ const BUFFER_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug)]
 struct TextSink {
     config: FileSinkConfig,
-    lines: Arc<Lines>,
+    lines: Arc<LineFormat>,
     compression: (CompressionTypeVariant, Option<u32>),
 }
 
 #[derive(Debug)]
-enum Lines {
+enum LineFormat {
     /// With whether there is a header.
     Csv(CsvWriter, bool),
     Json,
@@ -69,7 +69,7 @@ impl TextSink {
             let options = json.writer_options();
             return Some(Self {
                 config: json.config().clone(),
-                lines: Arc::new(Lines::Json),
+                lines: Arc::new(LineFormat::Json),
                 compression: (options.compression, options.compression_level),
             });
         }
@@ -92,7 +92,7 @@ impl TextSink {
         };
         Some(Self {
             config: csv.config().clone(),
-            lines: Arc::new(Lines::Csv(writer, given.header())),
+            lines: Arc::new(LineFormat::Csv(writer, given.header())),
             compression: (options.compression, options.compression_level),
         })
     }
@@ -124,7 +124,7 @@ impl TextSink {
     }
 }
 
-impl Lines {
+impl LineFormat {
     fn of(&self, batch: &RecordBatch, is_first: bool) -> Result<Vec<u8>> {
         Ok(match self {
             Self::Csv(writer, has_header) => writer.write(batch, *has_header && is_first)?.into(),

@@ -19,9 +19,9 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
 
 use super::parts::Parts;
-use super::{IfExists, NULL_STAND_IN};
+use super::{IfExists, NULL_PLACEHOLDER};
 use crate::files::partition_keys::NULL_KEY;
-use crate::formats::{FileKind, Format};
+use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
 
 const PREFIX: &str = ".manylane-";
@@ -36,13 +36,13 @@ const SYNC_PERIOD: Duration = Duration::from_millis(100);
 /// A hidden folder, on the target's file system if it has one. Dropping it discards the output.
 pub(super) struct Staging {
     folder: TempDir,
-    target: Target,
+    target: CopyTarget,
     url: ListingTableUrl,
     /// Where the output goes in its store.
     pub key: Key,
 }
 
-enum Target {
+enum CopyTarget {
     /// A file, or a folder that is not there yet.
     Replace(PathBuf),
     /// A folder whose files stay.
@@ -89,7 +89,10 @@ impl Staging {
                     old.clear();
                 }
             }
-            let (folder, target) = (TempDir::with_prefix(PREFIX)?, Target::Remote(store, old));
+            let (folder, target) = (
+                TempDir::with_prefix(PREFIX)?,
+                CopyTarget::Remote(store, old),
+            );
             return Ok(Self {
                 folder,
                 target,
@@ -102,7 +105,7 @@ impl Staging {
             .metadata()
             .is_ok_and(|found| !found.is_file() && !found.is_dir());
         if is_stream || path.starts_with("/dev/fd") || path == Path::new("/dev/stdout") {
-            let (folder, target) = (TempDir::with_prefix(PREFIX)?, Target::Stream(path));
+            let (folder, target) = (TempDir::with_prefix(PREFIX)?, CopyTarget::Stream(path));
             return Ok(Self {
                 folder,
                 target,
@@ -130,15 +133,15 @@ impl Staging {
                             "OVERWRITE cannot replace the working folder; choose one within it"
                         );
                     }
-                    true => Target::Exchange(path.clone()),
-                    false => Target::Join(path.clone()),
+                    true => CopyTarget::Exchange(path.clone()),
+                    false => CopyTarget::Join(path.clone()),
                 }
             }
-            _ => Target::Replace(path.clone()),
+            _ => CopyTarget::Replace(path.clone()),
         };
         let mut places = path
             .ancestors()
-            .skip(usize::from(!matches!(target, Target::Join(_))));
+            .skip(usize::from(!matches!(target, CopyTarget::Join(_))));
         let folder =
             TempDir::with_prefix_in(PREFIX, places.find(|place| place.is_dir()).unwrap_or(&path))?;
         Ok(Self {
@@ -156,7 +159,7 @@ impl Staging {
 
     /// A hidden folder for other processes to write to, in the target's store.
     pub(super) fn parts_url(&self) -> Result<ListingTableUrl> {
-        if !matches!(self.target, Target::Remote(..)) {
+        if !matches!(self.target, CopyTarget::Remote(..)) {
             return literal_url(&self.folder.path().join("parts"), true);
         }
         let name = self.folder.path().file_name().unwrap_or_default();
@@ -166,7 +169,7 @@ impl Staging {
 
     /// Syncs a single file again and again while it grows, so that little is left to wait for in the end.
     pub(super) async fn keep_synced(&self) -> Result<()> {
-        while matches!(self.target, Target::Replace(_)) && !self.path().is_dir() {
+        while matches!(self.target, CopyTarget::Replace(_)) && !self.path().is_dir() {
             let folder = self.folder.path().to_owned();
             let sync = move || {
                 // The caller's runtime may have no timers.
@@ -187,7 +190,7 @@ impl Staging {
     /// Moves the output to its place.
     pub(super) async fn publish(self, parts: Option<&Parts>) -> Result<()> {
         let (staged, parts) = (self.path(), parts.map(Parts::chosen).unwrap_or_default());
-        let Target::Remote(store, old) = &self.target else {
+        let CopyTarget::Remote(store, old) = &self.target else {
             let publish = move || {
                 for part in parts.iter().filter_map(Key::filename) {
                     merge(&self.folder.path().join("parts").join(part), &staged)?;
@@ -202,7 +205,7 @@ impl Staging {
         for part in &parts {
             for file in store.list(Some(part)).try_collect::<Vec<_>>().await? {
                 let within = &file.location.as_ref()[part.as_ref().len()..];
-                let key = format!("{}{}", self.key, within.replace(NULL_STAND_IN, NULL_KEY));
+                let key = format!("{}{}", self.key, within.replace(NULL_PLACEHOLDER, NULL_KEY));
                 let key = Key::parse(key).map_err(object_store::Error::from)?;
                 moves.push(async move { store.copy(&file.location, &key).await });
             }
@@ -226,12 +229,12 @@ impl Staging {
 
     fn publish_here(&self, staged: &Path) -> io::Result<()> {
         let path = match &self.target {
-            Target::Stream(path) => {
+            CopyTarget::Stream(path) => {
                 let mut out = File::options().append(true).open(path)?;
                 return io::copy(&mut File::open(staged)?, &mut out).map(drop);
             }
-            Target::Replace(path) | Target::Join(path) | Target::Exchange(path) => path,
-            Target::Remote(..) => return Ok(()),
+            CopyTarget::Replace(path) | CopyTarget::Join(path) | CopyTarget::Exchange(path) => path,
+            CopyTarget::Remote(..) => return Ok(()),
         };
         // Without this, a power cut could leave the new name on data that never reached the disk.
         files(staged)?
@@ -243,8 +246,8 @@ impl Staging {
         let parent = path.parent().unwrap_or(path);
         fs::create_dir_all(parent)?;
         match self.target {
-            Target::Join(_) => merge(staged, path)?,
-            Target::Exchange(_) => self.exchange(staged, path)?,
+            CopyTarget::Join(_) => merge(staged, path)?,
+            CopyTarget::Exchange(_) => self.exchange(staged, path)?,
             _ => fs::rename(staged, path)?,
         }
         // Not every file system can sync a folder.
@@ -269,7 +272,7 @@ fn check(
     kind: FileKind,
 ) -> Result<bool> {
     let kind_of = |path: &str| {
-        Some(Format::of(path))
+        Some(PathFormat::of(path))
             .filter(|format| !format.is_txt())?
             .kind
     };
@@ -322,7 +325,7 @@ fn restore_null_keys(path: &Path) -> io::Result<()> {
         if let Some(key) = entry
             .file_name()
             .to_string_lossy()
-            .strip_suffix(NULL_STAND_IN)
+            .strip_suffix(NULL_PLACEHOLDER)
         {
             fs::rename(entry.path(), path.join(format!("{key}{NULL_KEY}")))?;
         }

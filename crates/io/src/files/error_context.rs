@@ -21,9 +21,9 @@ pub fn name_files(error: DataFusionError, plan: &Plan) -> DataFusionError {
     use ArrowError as A;
     let in_decoding = match error.find_root() {
         DataFusionError::ParquetError(_) => true,
-        DataFusionError::IoError(cause) => is_damage(cause),
+        DataFusionError::IoError(cause) => is_corruption(cause),
         DataFusionError::ArrowError(cause, _) => match &**cause {
-            A::IoError(_, cause) => is_damage(cause),
+            A::IoError(_, cause) => is_corruption(cause),
             A::CsvError(_) | A::JsonError(_) | A::ParseError(_) => true,
             A::ParquetError(_) | A::IpcError(_) => true,
             _ => false,
@@ -39,7 +39,7 @@ pub fn name_files(error: DataFusionError, plan: &Plan) -> DataFusionError {
             .downcast_ref::<DataSourceExec>()
             .map(DataSourceExec::data_source);
         let scan = source.and_then(|source| source.downcast_ref::<FileScanConfig>());
-        // Those name the file themselves.
+        // manylane's own readers name the file themselves.
         if let Some(scan) = scan.filter(|scan| !scan.file_source().is::<ReaderSource>()) {
             let files = scan.file_groups.iter().flat_map(|group| group.iter());
             paths.extend(files.filter_map(|file| Some(format!("'{}'", file.path().filename()?))));
@@ -60,7 +60,7 @@ pub fn name_files(error: DataFusionError, plan: &Plan) -> DataFusionError {
 }
 
 /// Whether `error` is how a decompressor or a decoder fails.
-pub fn is_damage(error: &io::Error) -> bool {
+pub fn is_corruption(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::UnexpectedEof | ErrorKind::InvalidData

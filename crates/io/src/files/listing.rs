@@ -10,7 +10,7 @@ use glob::{MatchOptions, Pattern};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
-use crate::formats::{FileKind, Format};
+use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
 
 /// As in a shell, `*` stays within one folder and passes over hidden names.
@@ -46,10 +46,10 @@ fn root_of(glob: &str) -> &str {
 }
 
 impl Location {
-    /// `stand_in` is a file to read instead.
-    pub(super) fn new(path: &str, stand_in: Option<std::path::PathBuf>) -> Result<Self> {
+    /// `local_copy` is a file to read instead.
+    pub(super) fn new(path: &str, local_copy: Option<std::path::PathBuf>) -> Result<Self> {
         let in_home = path.strip_prefix("~/").zip(std::env::home_dir());
-        let local = stand_in
+        let local = local_copy
             .or(in_home.map(|(rest, home)| home.join(rest)))
             .unwrap_or(path.into());
         let url = match std::fs::metadata(&local) {
@@ -73,7 +73,7 @@ impl Location {
         })
     }
 
-    pub(super) fn blame(&self, error: DataFusionError) -> DataFusionError {
+    pub(super) fn with_path(&self, error: DataFusionError) -> DataFusionError {
         error.context(format!("cannot read '{}'", self.path))
     }
 
@@ -120,24 +120,25 @@ impl Location {
     }
 }
 
-/// The files of `places`, each once, and their kind. Unless that is `given`, their names must agree on it.
+/// The files of `locations`, each once, and their kind. Unless that is `given`, their names must agree on it.
 pub(super) async fn list(
-    places: &[Location],
+    locations: &[Location],
     store: &Arc<dyn ObjectStore>,
     given: Option<FileKind>,
 ) -> Result<(FileKind, Vec<ListedFile>)> {
     let (mut kind, mut files, mut seen) = (given, Vec::<ListedFile>::new(), HashSet::new());
-    for place in places {
+    for location in locations {
         let admit = async {
-            for file in place.list(store).await? {
-                let Some(own) = given.or(Format::of(file.meta.location.as_ref()).kind) else {
+            for file in location.list(store).await? {
+                let Some(own) = given.or(PathFormat::of(file.meta.location.as_ref()).kind) else {
                     return plan_err!(
                         "the name '{}' does not tell its format, as .parquet, .csv, .json or .arrow would; \
                          leave it out with a glob, or use read_csv, read_json or read_parquet",
                         file.name
                     );
                 };
-                let is_txt = |file: &ListedFile| Format::of(file.meta.location.as_ref()).is_txt();
+                let is_txt =
+                    |file: &ListedFile| PathFormat::of(file.meta.location.as_ref()).is_txt();
                 let is_odd = |first| given.is_none() && is_txt(first) != is_txt(&file);
                 if *kind.get_or_insert(own) != own || files.first().is_some_and(is_odd) {
                     return plan_err!(
@@ -153,9 +154,9 @@ pub(super) async fn list(
             }
             Ok(())
         };
-        admit.await.map_err(|error| place.blame(error))?;
+        admit.await.map_err(|error| location.with_path(error))?;
     }
-    Ok((kind.expect("each place has a file"), files))
+    Ok((kind.expect("each location has a file"), files))
 }
 
 async fn find(
@@ -210,5 +211,5 @@ async fn at_depth(
 
 /// Whether a file or folder is a writer's own, as Spark's `_SUCCESS` and `_temporary` are.
 fn is_bookkeeping(name: &str) -> bool {
-    name.starts_with('_') && !name.contains('=') && Format::of(name).kind.is_none()
+    name.starts_with('_') && !name.contains('=') && PathFormat::of(name).kind.is_none()
 }

@@ -3,10 +3,9 @@
 //! | Module | Job |
 //! |---|---|
 //! | `request` | The options of `read_csv` and its like |
-//! | `listing`, `keys` | The files that a name stands for, and their `key=value` folders |
-//! | `table`, `schemas` | Those files as a table, and what is remembered of them |
-//! | `disk`, `confined`, `remote`, `spool` | Where their bytes come from |
-//! | `blame` | Names a Parquet file in an error |
+//! | `listing`, `partition_keys` | The files that a name stands for, and their `key=value` folders |
+//! | `table`, `schema_cache` | Those files as a table, and their inferred schemas |
+//! | `error_context` | Names a Parquet file in an error |
 
 pub(crate) mod error_context;
 mod listing;
@@ -29,6 +28,7 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::prelude::SessionContext;
 use manylane_common::names::is_path;
 
+use crate::formats::InferenceProgress;
 use crate::stores::confined::ConfinedStore;
 use crate::stores::local::LocalStore;
 use crate::stores::spool::Spool;
@@ -41,14 +41,15 @@ tokio::task_local! {
     static OPENED: RefCell<HashMap<String, Arc<dyn TableProvider>>>;
 }
 
+/// Resolves the name of a table that does not exist as a file, a folder or a glob.
 pub struct FileCatalog {
     /// The catalog belongs to the state, so a strong reference would keep both alive for ever.
     state: Box<dyn Fn() -> Option<SessionState> + Send + Sync>,
-    pub schemas: Arc<SchemaCache>,
+    pub(crate) schemas: Arc<SchemaCache>,
     spool: Spool,
     /// The catalog without the files.
     tables: Arc<dyn CatalogProviderList>,
-    /// For a guest, all that it may read.
+    /// For a connection, all that it may read.
     confined: Option<Arc<ConfinedStore>>,
 }
 
@@ -65,7 +66,9 @@ impl FileCatalog {
         )
     }
 
-    /// The same for a guest of this one's session.
+    /// The same for a connection's `context`, which shares this catalog's tables and schema cache, and reads local
+    /// files
+    /// through `confined`.
     pub fn for_connection(
         &self,
         context: &SessionContext,
@@ -97,6 +100,11 @@ impl FileCatalog {
         files
     }
 
+    /// How far the schema inference of the running statement has come.
+    pub fn inference_progress(&self) -> &InferenceProgress {
+        &self.schemas.progress
+    }
+
     /// A file, a folder or a glob as a table.
     pub async fn open(&self, path: &str, state: &SessionState) -> Result<Arc<dyn TableProvider>> {
         Ok(Arc::new(
@@ -124,7 +132,7 @@ impl FileCatalog {
 
 impl std::fmt::Debug for FileCatalog {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Files")
+        f.write_str("FileCatalog")
     }
 }
 

@@ -1,4 +1,4 @@
-//! Folders named `key=value`, as columns.
+//! Hive partitioning: folders named `key=value`, as columns.
 
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{Result, ScalarValue, plan_err};

@@ -3,18 +3,21 @@
 use crate::formats::FileKind;
 use crate::formats::options::ReadOptions;
 
+/// The files to read as one table, and how to read them.
 #[derive(Clone, Debug, Default)]
 pub struct ReadRequest {
     /// Files, folders and globs.
     pub paths: Vec<String>,
-    /// Otherwise the files' names tell it.
+    /// The format. If absent, the files' names tell it.
     pub kind: Option<FileKind>,
+    /// What the user gave in place of detection.
     pub options: ReadOptions,
     /// Whether a column gives each row's file.
     pub has_filename: bool,
 }
 
 impl ReadRequest {
+    /// A request for one file, folder or glob, with everything detected.
     pub fn of_path(path: &str) -> Self {
         Self {
             paths: vec![path.to_owned()],

@@ -1,4 +1,4 @@
-//! Remembers what a pass over a file has found, for as long as the file is unchanged.
+//! Caches each file's inferred schema, for as long as the file is unchanged.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
@@ -14,11 +14,11 @@ use crate::formats::{FileKind, InferenceProgress, InferredSchema};
 /// With more, all are forgotten.
 const MAX_FILES: usize = 100_000;
 
-type Entry = (FileKind, InputFile, Arc<InferredSchema>);
+type CachedSchema = (FileKind, InputFile, Arc<InferredSchema>);
 
 #[derive(Debug, Default)]
-pub struct SchemaCache {
-    known: Mutex<HashMap<Path, Entry>>,
+pub(crate) struct SchemaCache {
+    known: Mutex<HashMap<Path, CachedSchema>>,
     pub progress: Arc<InferenceProgress>,
 }
 
@@ -32,8 +32,8 @@ impl SchemaCache {
         is_same.then(|| inferred.clone())
     }
 
-    /// Counts `input` towards the work ahead, if it will need a pass.
-    pub(super) fn expect(&self, kind: FileKind, input: &InputFile) {
+    /// Counts `input` towards the work ahead, unless its schema is cached.
+    pub(super) fn add_to_progress(&self, kind: FileKind, input: &InputFile) {
         if kind.is_text() && self.known(kind, input).is_none() {
             self.progress
                 .total_bytes
@@ -41,7 +41,7 @@ impl SchemaCache {
         }
     }
 
-    pub(super) async fn of(
+    pub(super) async fn get_or_infer(
         &self,
         kind: FileKind,
         input: &InputFile,

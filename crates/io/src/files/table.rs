@@ -2,6 +2,7 @@
 //!
 //! DataFusion's `ListingTable` leaves out subfolders and files of another extension without a word,
 //! mixes up the columns of CSV files whose headers differ, and gives a `LIMIT` any of the files.
+//! Parquet files are still read by DataFusion's scan, with its pruning and its cache of footers.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,14 +38,14 @@ use super::{FileCatalog, partition_keys};
 use crate::formats::input::InputFile;
 use crate::formats::options::ReadOptions;
 use crate::formats::source::ReaderSource;
-use crate::formats::{FileKind, Format, InferredSchema, unite};
+use crate::formats::{FileKind, InferredSchema, PathFormat, unite};
 
 const FILENAME: &str = "filename";
 
 #[derive(Debug)]
 pub(super) struct FileTable {
     reader: FileReader,
-    places: Vec<Location>,
+    locations: Vec<Location>,
     given_kind: Option<FileKind>,
     /// The files' columns, then one for each of `keys`, and then perhaps the file's name.
     schema: TableSchema,
@@ -73,20 +74,20 @@ struct FileReader {
 }
 
 impl FileReader {
-    /// What is known of each of `files`.
-    async fn inferred(
+    /// The schema of each of `files`.
+    async fn infer_schemas(
         &self,
         files: &[ListedFile],
         state: &dyn Session,
     ) -> Result<Vec<(InputFile, Arc<InferredSchema>)>> {
         let (config, threads) = (state.config_options(), state.config().target_partitions());
         let warnings = Warnings::of(config);
-        let mut schemas = Vec::new();
+        let mut inferences = Vec::new();
         for file in files {
             let compression = self
                 .options
                 .compression
-                .or(Format::of(file.meta.location.as_ref()).compression);
+                .or(PathFormat::of(file.meta.location.as_ref()).compression);
             let input = InputFile {
                 store: self.store.clone(),
                 meta: file.meta.clone(),
@@ -99,8 +100,8 @@ impl FileReader {
                 warnings: warnings.clone(),
                 progress: self.schemas.progress.clone(),
             };
-            self.schemas.expect(self.kind, &input);
-            schemas.push(async move {
+            self.schemas.add_to_progress(self.kind, &input);
+            inferences.push(async move {
                 let inferred = match &self.parquet {
                     Some(parquet) => {
                         let schema = parquet.infer_schema(
@@ -112,7 +113,7 @@ impl FileReader {
                             .await
                             .map(|schema| Arc::new(InferredSchema::Typed(schema)))
                     }
-                    None => self.schemas.of(self.kind, &input).await,
+                    None => self.schemas.get_or_infer(self.kind, &input).await,
                 };
                 let inferred = inferred
                     .map_err(|error| error.context(format!("cannot read '{}'", input.name)))?;
@@ -124,7 +125,7 @@ impl FileReader {
         } else {
             config.execution.meta_fetch_concurrency.get()
         };
-        futures::stream::iter(schemas)
+        futures::stream::iter(inferences)
             .buffered(at_once)
             .try_collect()
             .await
@@ -154,14 +155,14 @@ impl FileReader {
 }
 
 impl FileTable {
-    pub async fn open(
+    pub(super) async fn open(
         request: ReadRequest,
         files: &FileCatalog,
         state: &SessionState,
     ) -> Result<Self> {
-        let (mut places, mut is_local, mut is_spooled) = (Vec::new(), false, false);
+        let (mut locations, mut is_local, mut is_spooled) = (Vec::new(), false, false);
         for path in &request.paths {
-            let place = async {
+            let location = async {
                 if let Some(confined) = &files.confined {
                     let local = confined.access.check(path)?;
                     if local
@@ -172,17 +173,18 @@ impl FileTable {
                     }
                     is_local |= local.is_some();
                 }
-                let stand_in = files.spool.stand_in(path).await?;
-                is_spooled |= stand_in.is_some();
-                Location::new(path, stand_in)
+                let local_copy = files.spool.local_copy(path).await?;
+                is_spooled |= local_copy.is_some();
+                Location::new(path, local_copy)
             };
-            let place = place.await;
-            places.push(place.map_err(|error| error.context(format!("cannot read '{path}'")))?);
+            let location = location.await;
+            locations
+                .push(location.map_err(|error| error.context(format!("cannot read '{path}'")))?);
         }
-        let first = &places[0];
-        if places
+        let first = &locations[0];
+        if locations
             .iter()
-            .any(|place| place.url.object_store() != first.url.object_store())
+            .any(|location| location.url.object_store() != first.url.object_store())
         {
             return plan_err!(
                 "the files of one list must be on one disk, bucket or server; use UNION ALL BY NAME"
@@ -191,10 +193,10 @@ impl FileTable {
         let store = state
             .runtime_env()
             .object_store(&first.url)
-            .map_err(|error| first.blame(error))?;
+            .map_err(|error| first.with_path(error))?;
         let confined = files.confined.clone().filter(|_| is_local);
         let store = confined.map_or(store, |confined| confined as _);
-        let (kind, found) = list(&places, &store, request.kind).await?;
+        let (kind, found) = list(&locations, &store, request.kind).await?;
         let parquet = || {
             let factory = state.get_file_format_factory(kind.name());
             (factory.ok_or_else(|| internal_datafusion_err!("no reader of Parquet"))?)
@@ -207,9 +209,9 @@ impl FileTable {
             schemas: files.schemas.clone(),
             parquet: (kind == FileKind::Parquet).then(parquet).transpose()?,
         };
-        let schemas = reader.inferred(&found, state).await?;
-        let columns =
-            InferredSchema::unite(&schemas, &reader.options).map_err(|error| first.blame(error))?;
+        let schemas = reader.infer_schemas(&found, state).await?;
+        let columns = InferredSchema::unite(&schemas, &reader.options)
+            .map_err(|error| first.with_path(error))?;
         // A column that is also a key comes from the folders, unless every file has it.
         let key_names = partition_keys::names(&found[0]);
         let is_from_files = |field: &&Arc<Field>| {
@@ -228,7 +230,7 @@ impl FileTable {
         let columns = Arc::new(Schema::new_with_metadata(own, columns.metadata.clone()));
         if request.has_filename && columns.column_with_name(FILENAME).is_some() {
             return plan_err!("it has a column {FILENAME} of its own")
-                .map_err(|error| first.blame(error));
+                .map_err(|error| first.with_path(error));
         }
         let metas = found
             .iter()
@@ -240,7 +242,7 @@ impl FileTable {
         let added: Vec<_> = keys.iter().cloned().chain(filename).map(Arc::new).collect();
         Ok(Self {
             reader,
-            places,
+            locations,
             given_kind: request.kind,
             schema: TableSchema::builder(columns)
                 .with_table_partition_cols(added)
@@ -258,7 +260,7 @@ impl FileTable {
             return Ok(());
         }
         let now = InferredSchema::unite(
-            &self.reader.inferred(found, state).await?,
+            &self.reader.infer_schemas(found, state).await?,
             &self.reader.options,
         )?;
         for field in self.schema.file_schema().fields() {
@@ -299,19 +301,19 @@ impl FileTable {
         filters: &[Expr],
         state: &dyn Session,
     ) -> Result<(Vec<ListedFile>, Vec<PartitionedFile>)> {
-        let (kind, found) = list(&self.places, &self.reader.store, self.given_kind).await?;
-        let blame = |error| self.places[0].blame(error);
+        let (kind, found) = list(&self.locations, &self.reader.store, self.given_kind).await?;
+        let with_path = |error| self.locations[0].with_path(error);
         if kind != self.reader.kind {
             return plan_err!("the files have changed format; create the view again")
-                .map_err(blame);
+                .map_err(with_path);
         }
-        self.check_changes(&found, state).await.map_err(blame)?;
+        self.check_changes(&found, state).await.map_err(with_path)?;
         let filters: Vec<Expr> = filters.iter().filter(|f| self.prunes(f)).cloned().collect();
         let added = DFSchema::try_from(Schema::new(self.schema.table_partition_cols().clone()))?;
         let mut kept = Vec::new();
         for file in found {
             let mut values = partition_keys::values(&file, self.schema.file_schema(), &self.keys)
-                .map_err(blame)?;
+                .map_err(with_path)?;
             if added.fields().len() > values.len() {
                 values.push(ScalarValue::Utf8View(Some(file.name.clone())));
             }
@@ -365,7 +367,7 @@ impl TableProvider for FileTable {
                 projection,
             )?)));
         }
-        let (schemas, mut files) = (self.reader.inferred(&found, state).await?, Vec::new());
+        let (schemas, mut files) = (self.reader.infer_schemas(&found, state).await?, Vec::new());
         for (part, inferred) in parts.into_iter().zip(&schemas) {
             let statistics = self
                 .reader
@@ -387,7 +389,7 @@ impl TableProvider for FileTable {
                 schemas,
             )),
         };
-        let scan = FileScanConfigBuilder::new(self.places[0].url.object_store(), source)
+        let scan = FileScanConfigBuilder::new(self.locations[0].url.object_store(), source)
             .with_file_groups(groups.collect::<Result<_>>()?)
             .with_statistics(statistics)
             .with_projection_indices(projection.cloned())?

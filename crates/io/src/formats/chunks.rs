@@ -20,7 +20,7 @@ use super::input::InputFile;
 const CHUNK_BYTES: usize = 2 << 20;
 
 /// The length of the whole rows at the start of some text, if there are any.
-pub(super) type Cut = Box<dyn Fn(&[u8]) -> Option<usize> + Send>;
+pub(super) type RowCutter = Box<dyn Fn(&[u8]) -> Option<usize> + Send>;
 
 pub(super) struct TextChunk {
     bytes: Vec<u8>,
@@ -58,14 +58,14 @@ pub(super) fn line_ends(bytes: &[u8]) -> u64 {
 }
 
 /// A file's text, in UTF-8 and without a byte order mark.
-pub(super) struct Text {
+pub(super) struct TextReader {
     reader: Box<dyn Read + Send>,
     ahead: Vec<u8>,
     line: u64,
     has_ended: bool,
 }
 
-impl Text {
+impl TextReader {
     pub(super) async fn open(input: &InputFile) -> Result<Self> {
         let bytes = input.reader().await?;
         let (compression, encoding) = (input.compression, input.options.encoding);
@@ -110,7 +110,7 @@ impl Text {
         Ok(())
     }
 
-    fn next(&mut self, cut: &Cut) -> Result<Option<TextChunk>> {
+    fn next(&mut self, cut: &RowCutter) -> Result<Option<TextChunk>> {
         let mut wanted = CHUNK_BYTES;
         let len = loop {
             match self.peek(wanted)? {
@@ -132,11 +132,11 @@ impl Text {
     /// The result of `work` on each chunk, in order, with so many `threads` at it.
     pub(super) fn map<T: Send + 'static>(
         self,
-        cut: Cut,
+        cut: RowCutter,
         threads: usize,
         work: impl Fn(&TextChunk) -> Result<T> + Send + Sync + 'static,
     ) -> BoxStream<'static, Result<T>> {
-        let read = |(mut text, cut): (Self, Cut)| {
+        let read = |(mut text, cut): (Self, RowCutter)| {
             blocking(move || Ok(text.next(&cut)?.map(|chunk| (chunk, (text, cut)))))
         };
         let work = Arc::new(work);

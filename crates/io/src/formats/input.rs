@@ -37,13 +37,13 @@ impl InputFile {
         let reader: Box<dyn Read + Send> = match self.store.get(&self.meta.location).await?.payload
         {
             GetResultPayload::File(file, _) => Box::new(file),
-            GetResultPayload::Stream(parts) => Box::new(Download {
+            GetResultPayload::Stream(parts) => Box::new(DownloadReader {
                 parts,
                 part: Bytes::new(),
                 runtime: Handle::current(),
             }),
         };
-        Ok(Box::new(Counted(
+        Ok(Box::new(CountingReader(
             reader.take(self.meta.size),
             self.progress.clone(),
         )))
@@ -55,13 +55,13 @@ impl InputFile {
     }
 }
 
-struct Download {
+struct DownloadReader {
     parts: BoxStream<'static, object_store::Result<Bytes>>,
     part: Bytes,
     runtime: Handle,
 }
 
-impl Read for Download {
+impl Read for DownloadReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.part.is_empty() {
             match self.runtime.block_on(self.parts.next()) {
@@ -76,9 +76,9 @@ impl Read for Download {
     }
 }
 
-struct Counted<R>(R, Arc<InferenceProgress>);
+struct CountingReader<R>(R, Arc<InferenceProgress>);
 
-impl<R: Read> Read for Counted<R> {
+impl<R: Read> Read for CountingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.len_bytes.fetch_add(count as u64, Ordering::Relaxed);

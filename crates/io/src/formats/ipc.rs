@@ -1,4 +1,4 @@
-//! Arrow's file and stream formats. DataFusion's reader goes by the places of columns, and not by their names.
+//! Arrow's file and stream formats. DataFusion's reader goes by the positions of columns, and not by their names.
 
 use std::io::{BufReader, Cursor, Read, Seek};
 use std::sync::Arc;

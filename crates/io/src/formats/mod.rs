@@ -1,14 +1,17 @@
 //! Reads and writes CSV, JSON and Arrow files. Parquet is DataFusion's.
 //!
-//! A text file is read twice. Its [`InferredSchema`] looks at every row, so that a column's type holds all its values and
-//! a bad row stops a statement before that has any effect. A scan then decodes the columns that it wants.
+//! CSV and JSON have readers of manylane's own, since DataFusion's take types from the first rows and know one
+//! spelling of a number. A text file is read twice. Schema inference looks at every row, so that a column's type holds
+//! all its values and a bad row stops a statement before that has any effect. What it observes only ever adds up, so
+//! chunks and files merge in any order. The scan then decodes only the columns that the query wants.
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `options` | What the user gives in place of detection |
 //! | `input`, `chunks` | A file's bytes, and its text in chunks of whole rows |
-//! | `cells` | Numbers, dates and truths as people write them |
+//! | `cells` | Numbers, dates and booleans as people write them |
 //! | `csv`, `json`, `ipc` | The formats |
-//! | `unite` | One table from files whose columns differ |
+//! | `unite` | One schema for files whose columns differ |
 //! | `source`, `portable` | The scan, and the same for another process |
 
 pub(crate) mod cells;
@@ -40,11 +43,16 @@ use options::ReadOptions;
 const MAX_ROW_BYTES: usize = 32 << 20;
 const MAX_COLUMNS: usize = 10_000;
 
+/// A format that manylane reads and writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum FileKind {
+    /// Delimited text, with any separator.
     Csv,
+    /// Objects, one after another or in one array.
     Json,
+    /// Apache Parquet, through DataFusion's reader and writer.
     Parquet,
+    /// Arrow's IPC file or stream format.
     Arrow,
 }
 
@@ -60,6 +68,7 @@ impl FileKind {
         })
     }
 
+    /// Its name in DataFusion's registry of formats.
     pub fn name(self) -> &'static str {
         match self {
             Self::Csv => "csv",
@@ -69,6 +78,7 @@ impl FileKind {
         }
     }
 
+    /// Whether its schema must be inferred from its rows.
     pub fn is_text(self) -> bool {
         matches!(self, Self::Csv | Self::Json)
     }
@@ -76,14 +86,19 @@ impl FileKind {
 
 /// What a file's name says of its contents.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Format<'a> {
+pub struct PathFormat<'a> {
+    /// The name without its folders, its extension or that of its compression.
     pub stem: &'a str,
+    /// The extension before the compression's, as `csv` in `a.csv.gz`.
     pub extension: &'a str,
+    /// Absent if the extension is unknown.
     pub kind: Option<FileKind>,
+    /// The codec that the whole file is compressed with.
     pub compression: Option<CompressionTypeVariant>,
 }
 
-impl<'a> Format<'a> {
+impl<'a> PathFormat<'a> {
+    /// Reads the last part of `path`. The file need not exist.
     pub fn of(path: &'a str) -> Self {
         let name = path.rsplit('/').next().unwrap_or(path);
         let split = |name: &'a str| name.rsplit_once('.').unwrap_or((name, ""));
@@ -113,15 +128,19 @@ impl<'a> Format<'a> {
     }
 }
 
-/// How far surveys have come.
+/// How far schema inference has come.
 #[derive(Debug, Default)]
 pub struct InferenceProgress {
+    /// The rows seen so far.
     pub rows: AtomicU64,
+    /// The bytes read so far, before decompression.
     pub len_bytes: AtomicU64,
+    /// The size of all files that need inference.
     pub total_bytes: AtomicU64,
 }
 
 impl InferenceProgress {
+    /// Starts the counts again, for a new statement.
     pub fn reset(&self) {
         for count in [&self.rows, &self.len_bytes, &self.total_bytes] {
             count.store(0, Ordering::Relaxed);
@@ -209,7 +228,7 @@ fn excerpt(text: &str) -> String {
     format!("'{}{dots}'", start.chars().map(escape).collect::<String>())
 }
 
-fn misfit<T>(line: u64, column: &str, cell: &str, ty: &DataType) -> Result<T> {
+fn type_mismatch<T>(line: u64, column: &str, cell: &str, ty: &DataType) -> Result<T> {
     exec_err!(
         "line {line}, column {column}: {} is no {}; read_csv has types for a column's type, nullstr \
          for words that mean NULL, and decimal_separator, day_first and dateformat for spellings",

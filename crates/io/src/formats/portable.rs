@@ -1,4 +1,5 @@
-//! A scan of CSV, JSON or Arrow files in a form that another process can take up, without surveying them again.
+//! A scan of CSV, JSON or Arrow files in a form that another process can take up, without inferring their schemas
+//! again.
 
 use std::sync::Arc;
 
@@ -100,6 +101,7 @@ impl PortableScan {
     }
 
     /// `node`, if it is such a scan, with the threads and the handler of warnings that `config` has.
+    #[doc(hidden)]
     pub fn adopt(node: &Plan, config: &ConfigOptions) -> Option<Plan> {
         let scan = node.downcast_ref::<DataSourceExec>()?.data_source();
         let mut scan = scan.downcast_ref::<FileScanConfig>()?.clone();

@@ -66,7 +66,7 @@ impl FileOpener for ReaderOpener {
         let (input, inferred) = self.0.files[file.path()].clone();
         let (schema, hints, batch_rows) = (self.1.clone(), self.0.hints, self.0.batch_rows);
         let context = format!("cannot read '{}'", input.name);
-        let blame = move |error: datafusion::common::DataFusionError| error.context(&context);
+        let with_path = move |error: datafusion::common::DataFusionError| error.context(&context);
         let batches = async move {
             match &*inferred {
                 InferredSchema::Csv(inferred) => {
@@ -77,7 +77,7 @@ impl FileOpener for ReaderOpener {
                 InferredSchema::Empty => Ok(futures::stream::empty().boxed()),
             }
         };
-        Ok(futures::future::ok(batches.try_flatten_stream().map_err(blame).boxed()).boxed())
+        Ok(futures::future::ok(batches.try_flatten_stream().map_err(with_path).boxed()).boxed())
     }
 }
 

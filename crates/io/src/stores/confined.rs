@@ -1,4 +1,4 @@
-//! The local file system as a guest sees it. Each file is checked when it is used, since a folder that was allowed
+//! The local file system as a connection sees it. Each file is checked when it is used, since a folder that was allowed
 //! may have a link in it, or get one.
 
 use std::fmt;
@@ -16,16 +16,19 @@ use object_store::{
 use super::local::LocalStore;
 use crate::access::Access;
 
-/// The scheme by which a guest's external tables name it, for whoever reads them.
-pub const SCHEME: &str = "allowed";
+/// The URL scheme by which a connection's external tables name this store, so that it is used whoever reads them.
+pub const CONFINED_SCHEME: &str = "allowed";
 
+/// A store of local files that refuses any path outside the allowed folders.
 #[derive(Clone, Debug)]
 pub struct ConfinedStore {
     disk: Arc<LocalStore>,
+    /// The rules that it enforces.
     pub access: Arc<Access>,
 }
 
 impl ConfinedStore {
+    /// The local files that `access` allows.
     pub fn new(access: Access) -> Self {
         Self {
             disk: Arc::default(),

@@ -1,6 +1,7 @@
 //! The local file system, without the zeros that `object_store` writes to a buffer before it reads into it.
 //!
 //! A Parquet column of a row group is larger than the cache, so those zeros cost a trip to memory.
+//! Files are read and not mapped, since a mapped file that another program shortens would kill the process.
 
 use std::fmt;
 use std::fs::File;
@@ -45,7 +46,7 @@ impl ObjectStore for LocalStore {
         let (path, wanted) = (self.0.path_to_filesystem(location)?, ranges.to_vec());
         match tokio::task::spawn_blocking(|| read(path, wanted)).await? {
             Some(bytes) => Ok(bytes),
-            // It words the error.
+            // The standard store fails too, with its usual message.
             None => self.0.get_ranges(location, ranges).await,
         }
     }

@@ -1,4 +1,11 @@
-//! Where a file's bytes come from: the disk, a confined part of it, S3 and the web, or a pipe.
+//! Where a file's bytes come from.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `local` | The disk |
+//! | `confined` | The part of the disk that a connection may use |
+//! | `remote` | S3 and web servers |
+//! | `spool` | Local copies of pipes, and of downloads that allow no ranges |
 
 pub(crate) mod confined;
 pub(crate) mod local;

@@ -23,6 +23,7 @@ const CREDENTIALS: [&str; 6] = [
     "AWS_SKIP_SIGNATURE",
 ];
 
+/// DataFusion's registry of stores, which also makes those for `s3://`, `http://` and `https://` on first use.
 #[derive(Debug, Default)]
 pub struct StoreRegistry(DefaultObjectStoreRegistry);
 

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tokio::sync::Mutex;
 
 use super::remote;
-use crate::formats::Format;
+use crate::formats::PathFormat;
 
 /// Each source is fetched once, and kept for the session.
 #[derive(Debug, Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Spool(Mutex<HashMap<String, (PathBuf, TempDir)>>);
 
 impl Spool {
     /// A file with the contents of `path`, unless that can be read in place. Its name tells its format.
-    pub(crate) async fn stand_in(&self, path: &str) -> Result<Option<PathBuf>> {
+    pub(crate) async fn local_copy(&self, path: &str) -> Result<Option<PathBuf>> {
         let path = if path == "-" { "/dev/stdin" } else { path };
         let is_web = path.starts_with("http://") || path.starts_with("https://");
         let is_pipe = || fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir());
@@ -46,7 +46,7 @@ impl Spool {
             true => download(path, &mut out).await?,
             false => blocking(move || copy(&source, &mut out)).await?,
         }
-        let format = Format::of(path.split(['?', '#']).next().unwrap_or(path));
+        let format = PathFormat::of(path.split(['?', '#']).next().unwrap_or(path));
         let file = folder.path().join(name_for(&fetched, format)?);
         fs::rename(fetched, &file)?;
         kept.insert(path.to_owned(), (file.clone(), folder));
@@ -64,7 +64,7 @@ fn copy(source: &str, out: &mut File) -> Result<()> {
 
 /// Text is read twice, so it is better fetched once.
 async fn gives_ranges(url: &str) -> bool {
-    let is_binary = Format::of(url).kind.is_some_and(|kind| !kind.is_text());
+    let is_binary = PathFormat::of(url).kind.is_some_and(|kind| !kind.is_text());
     let probe = async {
         Some(
             remote::web(url)
@@ -105,7 +105,7 @@ async fn download(url: &str, out: &mut File) -> Result<()> {
 }
 
 /// A name that tells the format of `file`. Its first bytes do, where `format` does not.
-fn name_for(file: &Path, format: Format<'_>) -> Result<String> {
+fn name_for(file: &Path, format: PathFormat<'_>) -> Result<String> {
     let head = |compression: FileCompressionType| {
         let mut head = Vec::new();
         compression

@@ -1,6 +1,7 @@
-//! Spells out `JOIN ... USING` and `NATURAL JOIN` with `ON`, and gives each of their keys its one column.
+//! Rewrites `JOIN ... USING` and `NATURAL JOIN` with `ON`, and gives each of their keys its one column.
 //!
-//! DataFusion takes a key from either side, even where an outer join has made that side NULL, and refuses it in `WHERE`.
+//! DataFusion takes a key from either side, even where an outer join has made that side NULL, and refuses it in
+//! `WHERE`.
 
 use datafusion::common::{Result, not_impl_err, plan_err};
 use datafusion::sql::sqlparser::ast::{
@@ -10,12 +11,14 @@ use datafusion::sql::sqlparser::ast::{
     TableAlias, TableFactor, TableWithJoins, WildcardAdditionalOptions,
 };
 
-use super::{BoundColumn, BoundColumns, constraint, dropped, last_part, spelling};
+use super::columns::{BoundColumn, BoundColumns};
+use super::nodes::{constraint, last_part, spelling};
+use super::wildcard::dropped;
 use crate::syntax::ast;
 
 /// The tables that a `FROM` shows, with the keys that they share. It is empty if no join goes by names.
 #[derive(Default)]
-pub(super) struct Joined {
+pub(super) struct UsingJoins {
     tables: Vec<JoinedTable>,
     keys: Vec<UsingKey>,
 }
@@ -101,7 +104,7 @@ fn is_refused(options: &WildcardAdditionalOptions) -> bool {
     }
 }
 
-impl Joined {
+impl UsingJoins {
     /// `columns` are those of each table of `from`, in order.
     pub fn new(
         from: &mut [TableWithJoins],

@@ -2,7 +2,7 @@
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::{Expr, ScalarUDF, cast};
-use manylane_common::hash::{HashStep, hash_words};
+use manylane_common::hash::{hash_bytes, hash_words};
 
 use super::FunctionMacro;
 
@@ -26,7 +26,7 @@ pub(crate) fn hash() -> ScalarUDF {
 /// `value` as a `BIGINT`, signed or not, or a `DOUBLE`.
 fn word(value: Expr, ty: &DataType) -> Expr {
     use DataType as T;
-    let of_bytes = |value| ScalarUDF::from(HashStep::new(false)).call(vec![value]);
+    let of_bytes = |value| hash_bytes().call(vec![value]);
     match ty {
         T::Dictionary(_, values) => word(cast(value, *values.clone()), values),
         T::UInt64 => value,

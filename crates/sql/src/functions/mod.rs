@@ -1,17 +1,23 @@
-//! The functions that a [`Session`](crate::Session) adds to DataFusion's, under DuckDB's names.
+//! The functions that manylane adds to DataFusion's, under DuckDB's names.
 //!
-//! Most are [`FunctionMacro`]s, and like a user's own they are replaced by their definitions before a plan is
-//! analysed. So they fuse wherever those do.
+//! Most are [`FunctionMacro`]s, and like a user's own they are inlined before a plan is analysed. So they fuse
+//! wherever their definitions do.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `text`, `time`, `json`, `hash` | Scalar functions |
+//! | `extreme` | The aggregates `arg_min` and `arg_max` |
+//! | [`user_functions`] | `CREATE FUNCTION` and `DROP FUNCTION` |
 
-pub mod defined;
 mod extreme;
 pub(crate) mod hash;
 mod json;
 mod text;
 mod time;
+pub mod user_functions;
 
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
@@ -26,14 +32,15 @@ use datafusion::logical_expr::{
 use datafusion::prelude::SessionContext;
 use manylane_common::types::refuse;
 
-use defined::Defined;
 use hash::hash;
 use json::JsonOperators;
+use user_functions::UserFunction;
 
-pub fn register(context: &SessionContext) -> Result<()> {
+/// Adds the functions, the JSON operators and the rule that inlines calls to `context`.
+pub fn register_functions(context: &SessionContext) -> Result<()> {
     let shared = context.state_ref();
     let mut state = shared.write();
-    state.register_function_rewrite(Arc::new(Inline))?;
+    state.register_function_rewrite(Arc::new(InlineFunctions))?;
     state.register_expr_planner(Arc::new(JsonOperators))?;
     datafusion_functions_json::register_all(&mut *state)?;
     for function in [time::all(), text::all(), json::all(), vec![hash()]].concat() {
@@ -76,8 +83,8 @@ impl ScalarUDFImpl for FunctionMacro {
     }
 
     fn signature(&self) -> &Signature {
-        static ANY: std::sync::LazyLock<Signature> =
-            std::sync::LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
+        static ANY: LazyLock<Signature> =
+            LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
         &ANY
     }
 
@@ -102,10 +109,11 @@ fn literal_text(expr: &Expr) -> Option<&str> {
     expr.as_literal()?.try_as_str()?
 }
 
+/// Replaces each call of a macro or of a user's function by its definition.
 #[derive(Debug)]
-struct Inline;
+struct InlineFunctions;
 
-impl Inline {
+impl InlineFunctions {
     /// `expr`, whose arguments have been through this already.
     fn call(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         let Expr::ScalarFunction(call) = &expr else {
@@ -115,25 +123,25 @@ impl Inline {
         let types = || -> Result<Vec<_>> {
             (call.args.iter().map(|argument| argument.get_type(schema))).collect()
         };
-        if let Some(defined) = inner.downcast_ref::<Defined>() {
-            defined.coerce_types(&types()?)?;
-            return Ok(defined
+        if let Some(function) = inner.downcast_ref::<UserFunction>() {
+            function.coerce_types(&types()?)?;
+            return Ok(function
                 .inline(&call.args)?
                 .map_or(Transformed::no(expr), Transformed::yes));
         }
-        let Some(shorthand) = inner.downcast_ref::<FunctionMacro>() else {
+        let Some(function_macro) = inner.downcast_ref::<FunctionMacro>() else {
             return Ok(Transformed::no(expr));
         };
         let types = types()?;
-        let ty = shorthand.return_type(&types)?;
+        let ty = function_macro.return_type(&types)?;
         Ok(Transformed::yes(cast(
-            (shorthand.expand)(call.args.clone(), &types)?,
+            (function_macro.expand)(call.args.clone(), &types)?,
             ty,
         )))
     }
 }
 
-impl FunctionRewrite for Inline {
+impl FunctionRewrite for InlineFunctions {
     fn name(&self) -> &str {
         "manylane_inline"
     }

@@ -126,10 +126,10 @@ impl ScalarUDFImpl for TextFunction {
     }
 }
 
-type Pair<'a> = Option<(&'a str, &'a str)>;
+type TextPair<'a> = Option<(&'a str, &'a str)>;
 
-/// What `make` gives for `key`, which is mostly the same as for the row before.
-fn remembered<'a, 'b, T>(
+/// What `make` gives for `key`, cached for the next row, which mostly has the same key.
+fn cached<'a, 'b, T>(
     last: &'b mut Option<(&'a str, T)>,
     key: &'a str,
     make: impl Fn(&str) -> Result<T>,
@@ -143,7 +143,7 @@ fn remembered<'a, 'b, T>(
 
 /// Empty text where there is no match.
 fn extract<'a>(
-    rows: impl Iterator<Item = Pair<'a>>,
+    rows: impl Iterator<Item = TextPair<'a>>,
     groups: Option<&ArrayRef>,
 ) -> Result<ArrayRef> {
     let (groups, mut last) = (
@@ -153,14 +153,14 @@ fn extract<'a>(
     let compile = |pattern: &str| {
         Regex::new(pattern).map_err(|error| exec_datafusion_err!("regexp_extract: {error}"))
     };
-    let part = |(row, pair): (usize, Pair<'a>)| {
+    let part = |(row, pair): (usize, TextPair<'a>)| {
         let group = groups.map_or(Some(0), |groups| {
             groups.is_valid(row).then(|| groups.value(row))
         });
         let Some(((text, pattern), group)) = pair.zip(group) else {
             return Ok(None);
         };
-        let regex = remembered(&mut last, pattern, compile)?;
+        let regex = cached(&mut last, pattern, compile)?;
         let found = match usize::try_from(group) {
             Ok(0) => regex.find(text),
             Ok(group) if group < regex.captures_len() => {
@@ -178,7 +178,7 @@ fn extract<'a>(
 }
 
 /// An empty separator splits between characters.
-fn split<'a>(rows: impl Iterator<Item = Pair<'a>>) -> ArrayRef {
+fn split<'a>(rows: impl Iterator<Item = TextPair<'a>>) -> ArrayRef {
     let mut lists = ListBuilder::new(StringViewBuilder::new());
     for row in rows {
         match row {
@@ -194,15 +194,15 @@ fn split<'a>(rows: impl Iterator<Item = Pair<'a>>) -> ArrayRef {
 }
 
 /// A time that is read with its zone comes out in UTC.
-fn times<'a>(rows: impl Iterator<Item = Pair<'a>>, is_lenient: bool) -> Result<ArrayRef> {
+fn times<'a>(rows: impl Iterator<Item = TextPair<'a>>, is_lenient: bool) -> Result<ArrayRef> {
     let mut last = None;
-    let time = |row: Pair<'a>| {
+    let time = |row: TextPair<'a>| {
         let Some((text, format)) = row else {
             return Ok(None);
         };
-        let translated = remembered(&mut last, format, |format| chrono_format(format, true))?;
+        let translated = cached(&mut last, format, |format| chrono_format(format, true))?;
         match DateTime::with_format(text.trim(), translated)
-            .and_then(|moment| moment.ticks(None, 1_000_000))
+            .and_then(|datetime| datetime.ticks(None, 1_000_000))
         {
             None if !is_lenient => exec_err!(
                 "strptime: '{text}' does not fit '{format}'; try_strptime gives NULL instead"

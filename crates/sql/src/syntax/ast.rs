@@ -16,7 +16,8 @@ pub(crate) fn all_of(table: TableFactor) -> Box<Query> {
     query
 }
 
-pub fn alias(name: Ident) -> TableAlias {
+/// `AS name`.
+pub(crate) fn alias(name: Ident) -> TableAlias {
     TableAlias {
         explicit: true,
         name,

@@ -84,9 +84,9 @@ impl CopyOptions {
                     continue;
                 }
                 "overwrite" | "append" | "escape_formulas" => {
-                    (&*value.0, value.truth()?.to_string())
+                    (&*value.0, value.boolean()?.to_string())
                 }
-                "header" => ("has_header", value.truth()?.to_string()),
+                "header" => ("has_header", value.boolean()?.to_string()),
                 "delimiter" | "delim" | "sep" => ("delimiter", character(value.delimiter()?)),
                 "quote" => ("quote", character(value.delimiter()?)),
                 "null" | "nullstr" => ("null_value", value.text()?),

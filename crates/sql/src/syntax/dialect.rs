@@ -17,8 +17,9 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use manylane_common::join;
 
 use super::parse::keyword;
-use crate::statements::variables::{PARTITIONS, THREADS};
+use crate::settings::{PARTITIONS_SETTING, THREADS_SETTING};
 
+/// PostgreSQL's dialect for `sqlparser`, with `* EXCLUDE`, `* EXCEPT`, `* REPLACE`, `{'key': value}` and `FROM` first.
 #[derive(Debug)]
 pub struct ManylaneDialect;
 
@@ -32,11 +33,14 @@ macro_rules! as_postgres {
     };
 }
 
-/// Shows `visitor` all the SQL within `statement`.
-pub fn visit<V: VisitorMut>(statement: &mut Statement, visitor: &mut V) -> ControlFlow<V::Break> {
+/// Walks `visitor` over all the SQL within `statement`, including that under DataFusion's `EXPLAIN` and `COPY`.
+pub fn visit_statement<V: VisitorMut>(
+    statement: &mut Statement,
+    visitor: &mut V,
+) -> ControlFlow<V::Break> {
     match statement {
         Statement::Statement(statement) => statement.visit(visitor),
-        Statement::Explain(explain) => visit(&mut explain.statement, visitor),
+        Statement::Explain(explain) => visit_statement(&mut explain.statement, visitor),
         Statement::CopyTo(CopyToStatement {
             source: CopyToSource::Query(query),
             ..
@@ -46,9 +50,9 @@ pub fn visit<V: VisitorMut>(statement: &mut Statement, visitor: &mut V) -> Contr
 }
 
 /// Spells out what the parser would refuse: `FROM t WHERE ...` without `SELECT *`, and a column named `user`.
-pub(super) fn spell_out(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+pub(super) fn expand_shorthands(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     #[derive(Clone, Copy, Default)]
-    enum Query {
+    enum QueryPhase {
         #[default]
         Unstarted,
         /// By the `FROM` at this place.
@@ -56,29 +60,29 @@ pub(super) fn spell_out(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         Started,
         Inserting,
     }
-    let (mut query, mut outer, mut places) = (Query::default(), Vec::new(), HashSet::new());
+    let (mut query, mut outer, mut places) = (QueryPhase::default(), Vec::new(), HashSet::new());
     for (place, token) in tokens.iter().enumerate() {
         use Keyword as K;
         query = match (query, &token.token, keyword(token)) {
             (_, Token::LParen, _) => {
                 outer.push(query);
-                Query::Unstarted
+                QueryPhase::Unstarted
             }
             (_, Token::RParen, _) => outer.pop().unwrap_or_default(),
-            (_, _, K::SELECT | K::DELETE | K::UPDATE | K::SHOW) => Query::Started,
-            (_, _, K::UNION | K::INTERSECT) => Query::Unstarted,
+            (_, _, K::SELECT | K::DELETE | K::UPDATE | K::SHOW) => QueryPhase::Started,
+            (_, _, K::UNION | K::INTERSECT) => QueryPhase::Unstarted,
             (_, _, K::EXCEPT) if tokens.get(place + 1).map(keyword) == Some(K::FROM) => {
-                Query::Unstarted
+                QueryPhase::Unstarted
             }
-            (Query::Unstarted, _, K::INSERT) => Query::Inserting,
-            (Query::Inserting, _, K::FROM) => {
+            (QueryPhase::Unstarted, _, K::INSERT) => QueryPhase::Inserting,
+            (QueryPhase::Inserting, _, K::FROM) => {
                 places.insert(place);
-                Query::Started
+                QueryPhase::Started
             }
-            (Query::Unstarted, _, K::FROM) => Query::FromFirst(place),
-            (Query::FromFirst(from), _, K::WHERE | K::GROUP | K::QUALIFY) => {
+            (QueryPhase::Unstarted, _, K::FROM) => QueryPhase::FromFirst(place),
+            (QueryPhase::FromFirst(from), _, K::WHERE | K::GROUP | K::QUALIFY) => {
                 places.insert(from);
-                Query::Started
+                QueryPhase::Started
             }
             _ => query,
         };
@@ -104,12 +108,12 @@ impl VisitorMut for ManylaneDialect {
 
     fn pre_visit_statement(&mut self, statement: &mut ast::Statement) -> ControlFlow<Self::Break> {
         if let ast::Statement::ShowVariable { variable } = statement
-            && join(&*variable, ".").eq_ignore_ascii_case(THREADS)
+            && join(&*variable, ".").eq_ignore_ascii_case(THREADS_SETTING)
         {
-            *variable = PARTITIONS.split('.').map(Ident::new).collect();
+            *variable = PARTITIONS_SETTING.split('.').map(Ident::new).collect();
         }
         match statement {
-            // All are.
+            // All tables and views are temporary, and DataFusion refuses the word.
             ast::Statement::CreateTable(table) => table.temporary = false,
             ast::Statement::CreateView(view) => view.temporary = false,
             _ => {}

@@ -1,4 +1,13 @@
 //! From text to a statement, and the rewrites of its tree that need no catalog of columns.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `parse` | Splits a script, parses its statements and limits their nesting |
+//! | `dialect` | What the dialect adds to PostgreSQL's |
+//! | `copy`, `option_value` | The options of `COPY`, and the values of any options |
+//! | `parameters` | `$1` and `$name` |
+//! | `vector_tables` | The tables that `nearest` and `matmul` name |
+//! | `ast` | Builds small parts of a tree |
 
 pub(crate) mod ast;
 pub(crate) mod copy;

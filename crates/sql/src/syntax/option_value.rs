@@ -17,7 +17,7 @@ impl OptionValue<'_> {
             Expr::Identifier(word) => Ok(word.value.clone()),
             Expr::Value(value) => match &value.value {
                 Value::Number(digits, _) => Ok(digits.clone()),
-                Value::Boolean(truth) => Ok(truth.to_string()),
+                Value::Boolean(boolean) => Ok(boolean.to_string()),
                 other => other
                     .clone()
                     .into_string()
@@ -27,7 +27,8 @@ impl OptionValue<'_> {
         }
     }
 
-    pub fn truth(&self) -> Result<bool> {
+    /// `true` or `1`, `false` or `0`, in any letter case.
+    pub fn boolean(&self) -> Result<bool> {
         match self.text().map(|text| text.to_lowercase()).as_deref() {
             Ok("true" | "1") => Ok(true),
             Ok("false" | "0") => Ok(false),
@@ -35,6 +36,7 @@ impl OptionValue<'_> {
         }
     }
 
+    /// A whole number that is not negative.
     pub fn count(&self) -> Result<usize> {
         let count = self.text().ok().and_then(|text| text.parse().ok());
         count.map_or_else(|| self.refuse("a whole number, and not negative"), Ok)
@@ -50,6 +52,7 @@ impl OptionValue<'_> {
         }
     }
 
+    /// One character, which cannot be left out.
     pub fn delimiter(&self) -> Result<u8> {
         self.character()?
             .ok_or_else(|| plan_datafusion_err!("{} cannot be empty", self.0))
@@ -69,6 +72,7 @@ impl OptionValue<'_> {
             .collect()
     }
 
+    /// The keys and values of `{'key': 'value'}`, in order.
     pub fn pairs(&self) -> Result<Vec<(String, String)>> {
         let Expr::Dictionary(fields) = self.1 else {
             return self.refuse("like {'zip': 'VARCHAR'}");

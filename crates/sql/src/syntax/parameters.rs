@@ -18,7 +18,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 use manylane_common::types::sql_type;
 
-use super::dialect::{ManylaneDialect, visit};
+use super::dialect::{ManylaneDialect, visit_statement};
 use super::parse::Statement;
 
 /// Values for the statements of a script, by the names that follow `$`. Those of a list are `1`, `2` and so on.
@@ -56,7 +56,7 @@ impl Parameters {
             {
                 continue;
             }
-            if let ControlFlow::Break(error) = visit(&mut statement.tree, &mut self) {
+            if let ControlFlow::Break(error) = visit_statement(&mut statement.tree, &mut self) {
                 return Err(error);
             }
         }
@@ -67,7 +67,8 @@ impl Parameters {
     }
 }
 
-pub fn placeholder(expr: &Expr) -> Option<&str> {
+/// What follows the `$`, if `expr` is a parameter.
+pub fn placeholder_name(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Value(value) if let Value::Placeholder(name) = &value.value => name.strip_prefix('$'),
         _ => None,
@@ -80,7 +81,7 @@ impl VisitorMut for Parameters {
     /// Otherwise a column would be named after a value, and two equal values would clash.
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
         let find = |expr: &Expr| {
-            placeholder(expr).map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+            placeholder_name(expr).map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
         };
         for item in &mut select.projection {
             if let SelectItem::UnnamedExpr(expr) = item
@@ -97,7 +98,7 @@ impl VisitorMut for Parameters {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {
-        let Some(name) = placeholder(expr) else {
+        let Some(name) = placeholder_name(expr) else {
             return ControlFlow::Continue(());
         };
         self.used.insert(name.to_owned());

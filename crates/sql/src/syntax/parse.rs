@@ -13,7 +13,7 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 use super::copy::{CopyOptions, copy_within};
-use super::dialect::{ManylaneDialect, spell_out, visit};
+use super::dialect::{ManylaneDialect, expand_shorthands, visit_statement};
 
 /// The deepest that a statement may nest. Each operator in a chain such as `a + b + c` is a level.
 pub const MAX_NESTING: usize = 1000;
@@ -33,10 +33,14 @@ const OWN_TABLES: &str = "SELECT table_name AS name, table_type AS type FROM inf
 /// One parsed statement.
 #[derive(Debug)]
 pub struct Statement {
+    /// DataFusion's syntax tree.
+    #[doc(hidden)]
     pub tree: parser::Statement,
-    /// If so, `tree` is a query, and the result is about its columns.
+    /// If present, `tree` is a query, and the result is about its columns.
+    #[doc(hidden)]
     pub report: Option<ReportKind>,
     /// For a `COPY` or an `EXPLAIN`, a plan to take instead of its query.
+    #[doc(hidden)]
     pub input: Option<Arc<LogicalPlan>>,
 }
 
@@ -71,9 +75,12 @@ impl Statement {
     }
 }
 
+/// A statement that gives a row for each column of a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReportKind {
+    /// `DESCRIBE`: names and types.
     Describe,
+    /// `SUMMARIZE`: statistics of the values.
     Summarize,
 }
 
@@ -167,7 +174,7 @@ fn parse_here(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
         return plan_err!("there is no POSITIONAL JOIN; join on row_number() OVER ()");
     }
     let (report, brackets) = (take_report(&mut tokens), CopyOptions::take(&mut tokens)?);
-    let parser = DFParserBuilder::new(spell_out(tokens)).with_dialect(&ManylaneDialect);
+    let parser = DFParserBuilder::new(expand_shorthands(tokens)).with_dialect(&ManylaneDialect);
     let parsed = parser
         .with_recursion_limit(MAX_NESTING)
         .build()?
@@ -187,7 +194,7 @@ fn parse_here(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
              of OR, or compute part of it in a table first"
         );
     };
-    let ControlFlow::Continue(()) = visit(&mut statement, &mut ManylaneDialect);
+    let ControlFlow::Continue(()) = visit_statement(&mut statement, &mut ManylaneDialect);
     copy_within(&mut statement)
         .map(|copy| brackets.add_to(copy))
         .transpose()?;
@@ -248,7 +255,7 @@ fn is_set_operator(keyword: Keyword) -> bool {
 }
 
 fn is_too_deep(mut statement: &parser::Statement) -> bool {
-    let mut depth = Depth::default();
+    let mut depth = NestingDepth::default();
     let visited = loop {
         match statement {
             parser::Statement::Explain(explain) if depth.enter(1).is_continue() => {
@@ -272,9 +279,9 @@ fn is_too_deep(mut statement: &parser::Statement) -> bool {
 
 /// The current depth. A visit stops as soon as it passes the limit.
 #[derive(Default)]
-struct Depth(usize);
+struct NestingDepth(usize);
 
-impl Depth {
+impl NestingDepth {
     fn enter(&mut self, levels: usize) -> ControlFlow<()> {
         self.0 += levels;
         if self.0 > MAX_NESTING {
@@ -299,7 +306,7 @@ fn levels<'a>(query: &'a Query) -> usize {
     std::iter::successors(Some(&*query.body), left).count()
 }
 
-impl Visitor for Depth {
+impl Visitor for NestingDepth {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {

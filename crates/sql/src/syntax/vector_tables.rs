@@ -1,5 +1,5 @@
 //! `nearest` and `matmul` name tables in strings. Those become subqueries before a statement is planned, so that
-//! views, files and `WITH` are found as they are anywhere else.
+//! views, files and `WITH` are found as they are anywhere else. Each is then planned as a query of its own.
 
 use std::convert::Infallible;
 use std::ops::ControlFlow;
@@ -14,24 +14,25 @@ use datafusion::sql::sqlparser::ast::{
 use manylane_common::names::is_path;
 
 use super::ast::{alias, all_of};
-use super::dialect::visit;
+use super::dialect::visit_statement;
 
-pub const NEAREST: &str = "nearest";
+/// The table function that joins each query vector to its nearest items.
+pub const NEAREST_FUNCTION: &str = "nearest";
 
-/// What the columns of its two sides start with.
+/// What the columns from the two sides of `nearest` start with.
 pub const SIDE_PREFIXES: [&str; 2] = ["query_", "item_"];
 
 /// The table function that stands for a matrix. It has one row, with all vectors in a list.
-pub const MATRIX: &str = "matrix_of";
+pub const MATRIX_FUNCTION: &str = "matrix_of";
 
-/// Returns whether `statement` has one of the two functions.
-pub fn spell_out_tables(statement: &mut parser::Statement, state: &SessionState) -> bool {
-    let mut speller = TableArguments {
+/// Turns the names of tables in `nearest` and `matmul` into subqueries. Returns whether `statement` has such a call.
+pub fn expand_vector_tables(statement: &mut parser::Statement, state: &SessionState) -> bool {
+    let mut expander = TableArguments {
         state,
         has_found: false,
     };
-    let ControlFlow::Continue(()) = visit(statement, &mut speller);
-    speller.has_found
+    let ControlFlow::Continue(()) = visit_statement(statement, &mut expander);
+    expander.has_found
 }
 
 struct TableArguments<'a> {
@@ -39,19 +40,22 @@ struct TableArguments<'a> {
     has_found: bool,
 }
 
-pub fn is_named(name: &ObjectName, word: &str) -> bool {
+/// Whether `name` is `word` alone, in any letter case.
+pub fn is_function_name(name: &ObjectName, word: &str) -> bool {
     matches!(&name.0[..], [part] if part.as_ident().is_some_and(|part| part.value.eq_ignore_ascii_case(word)))
 }
 
-pub fn unnamed(argument: &FunctionArg) -> Option<&Expr> {
+/// The expression of an argument that is not passed by name.
+pub fn positional_argument(argument: &FunctionArg) -> Option<&Expr> {
     match argument {
         FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr),
         _ => None,
     }
 }
 
-pub fn text(argument: &FunctionArg) -> Option<&str> {
-    match unnamed(argument)? {
+/// The text of a positional argument that is a string literal.
+pub fn text_argument(argument: &FunctionArg) -> Option<&str> {
+    match positional_argument(argument)? {
         Expr::Value(value) if let Value::SingleQuotedString(text) = &value.value => Some(text),
         _ => None,
     }
@@ -83,11 +87,12 @@ fn naming_matmul(expr: &mut Expr) -> Option<&mut Vec<FunctionArg>> {
         return None;
     };
     match &mut function.args {
-        FunctionArguments::List(list) if is_named(&function.name, "matmul") => {
+        FunctionArguments::List(list) if is_function_name(&function.name, "matmul") => {
             let [_, table, column, ..] = &list.args[..] else {
                 return None;
             };
-            (text(column)? != "transposed" || text(table).is_some()).then_some(&mut list.args)
+            (text_argument(column)? != "transposed" || text_argument(table).is_some())
+                .then_some(&mut list.args)
         }
         _ => None,
     }
@@ -95,12 +100,12 @@ fn naming_matmul(expr: &mut Expr) -> Option<&mut Vec<FunctionArg>> {
 
 impl TableArguments<'_> {
     /// Makes a subquery of `argument`, if it is a name. A table of just that name comes before a file.
-    fn spell(&self, argument: &mut FunctionArg) {
+    fn expand(&self, argument: &mut FunctionArg) {
         let exists = |table: &&TableReference| {
             let schema = self.state.schema_for_ref((*table).clone());
             schema.is_ok_and(|schema| schema.table_names().iter().any(|own| own == table.table()))
         };
-        let parts = match (text(argument), unnamed(argument)) {
+        let parts = match (text_argument(argument), positional_argument(argument)) {
             (Some(name), _) => {
                 let readings = [TableReference::bare(name), TableReference::parse_str(name)];
                 match readings.iter().find(exists) {
@@ -139,8 +144,8 @@ impl VisitorMut for TableArguments<'_> {
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Infallible> {
         if let Some(arguments) = naming_matmul(expr) {
             let mut named: Vec<_> = arguments.drain(1..3).collect();
-            self.spell(&mut named[0]);
-            arguments.insert(1, subquery(Ident::new(MATRIX).into(), Some(named)));
+            self.expand(&mut named[0]);
+            arguments.insert(1, subquery(Ident::new(MATRIX_FUNCTION).into(), Some(named)));
             self.has_found = true;
         }
         ControlFlow::Continue(())
@@ -153,14 +158,14 @@ impl VisitorMut for TableArguments<'_> {
             alias: own,
             ..
         } = factor
-            && is_named(name, NEAREST)
+            && is_function_name(name, NEAREST_FUNCTION)
         {
-            (*name, self.has_found) = (Ident::new(NEAREST).into(), true);
-            own.get_or_insert_with(|| alias(Ident::new(NEAREST)));
+            (*name, self.has_found) = (Ident::new(NEAREST_FUNCTION).into(), true);
+            own.get_or_insert_with(|| alias(Ident::new(NEAREST_FUNCTION)));
             call.args
                 .iter_mut()
                 .take(2)
-                .for_each(|side| self.spell(side));
+                .for_each(|side| self.expand(side));
         }
         ControlFlow::Continue(())
     }

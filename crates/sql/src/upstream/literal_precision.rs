@@ -1,5 +1,9 @@
-//! Keeps a literal's meaning on its way into a column or a cast. DataFusion would take a decimal through a float, and
-//! a time without an offset as one in the column's zone.
+//! Keeps a literal's meaning on its way into a column or a cast.
+//!
+//! DataFusion 55 reads a number with a fraction as a float, even on its way to a `DECIMAL`
+//! (<https://github.com/apache/datafusion/issues/14612>). It also takes a time without an offset as one in the column's
+//! zone, and not in the session's. This can go when `datafusion_still_reads_a_decimal_as_a_float` and
+//! `datafusion_still_reads_a_time_in_the_zone_of_its_column` both fail.
 
 use std::ops::ControlFlow;
 
@@ -13,7 +17,7 @@ use datafusion::sql::sqlparser::ast::{
     UnaryOperator, Value, VisitorMut,
 };
 
-use crate::syntax::dialect::visit;
+use crate::syntax::dialect::visit_statement;
 
 /// Makes a number without an exponent text, which is read exactly.
 fn quote(expr: &mut Expr) {
@@ -33,9 +37,9 @@ fn quote(expr: &mut Expr) {
     }
 }
 
-struct Casts;
+struct DecimalCasts;
 
-impl VisitorMut for Casts {
+impl VisitorMut for DecimalCasts {
     type Break = ();
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
@@ -51,6 +55,7 @@ impl VisitorMut for Casts {
     }
 }
 
+/// Rewrites `expr`, if it is a literal that would lose its meaning in `column`.
 fn fit(expr: &mut Expr, column: Option<&Field>) {
     match (column.map(Field::data_type), &*expr) {
         (Some(DataType::Decimal128(..) | DataType::Decimal256(..)), _) => quote(expr),
@@ -83,8 +88,10 @@ fn named<'a>(columns: &'a SchemaRef, name: &ObjectName) -> Option<&'a Field> {
     columns.field_with_name(name.table()).ok()
 }
 
-pub async fn keep(tree: &mut Statement, state: &SessionState) {
-    let _ = visit(tree, &mut Casts);
+/// Rewrites the literals in casts to `DECIMAL`, and those that `INSERT` or `UPDATE` puts into a decimal or a zoned
+/// column.
+pub async fn preserve_literals(tree: &mut Statement, state: &SessionState) {
+    let _ = visit_statement(tree, &mut DecimalCasts);
     let Statement::Statement(statement) = tree else {
         return;
     };
@@ -129,5 +136,46 @@ pub async fn keep(tree: &mut Statement, state: &SessionState) {
             }
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use datafusion::arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+    use datafusion::datasource::MemTable;
+    use datafusion::prelude::{SessionConfig, SessionContext};
+
+    use crate::upstream::testing::first_row;
+
+    #[tokio::test]
+    async fn datafusion_still_reads_a_decimal_as_a_float() {
+        let sql = "SELECT CAST(1234567890123456.78 AS DECIMAL(20, 2))";
+        let row = first_row(&SessionContext::new(), sql).await.unwrap();
+        assert_ne!(
+            row, "1234567890123456.78",
+            "DataFusion has mended this: remove this module's handling of decimals"
+        );
+    }
+
+    #[tokio::test]
+    async fn datafusion_still_reads_a_time_in_the_zone_of_its_column() {
+        let config = SessionConfig::new().set_str("datafusion.execution.time_zone", "+02:00");
+        let context = SessionContext::new_with_config(config);
+        let ty = DataType::Timestamp(TimeUnit::Second, Some("+00:00".into()));
+        let schema = Arc::new(Schema::new(vec![Field::new("ts", ty, true)]));
+        let table = MemTable::try_new(schema, vec![Vec::new()]).unwrap();
+        context.register_table("t", Arc::new(table)).unwrap();
+        first_row(&context, "INSERT INTO t VALUES ('1970-01-01 02:00:00')")
+            .await
+            .unwrap();
+        let row = first_row(&context, "SELECT CAST(ts AS BIGINT) FROM t")
+            .await
+            .unwrap();
+        assert_ne!(
+            row, "0",
+            "DataFusion has mended this: remove this module's handling of times"
+        );
     }
 }

@@ -1,6 +1,31 @@
 //! Corrections of DataFusion's faults in syntax trees and logical plans.
+//!
+//! Each module has a test that shows its fault on plain DataFusion, and so fails once the module can go.
+//!
+//! | Module | Fault |
+//! |---|---|
+//! | `literal_precision` | A literal loses digits, or takes the wrong time zone, on its way into a column |
+//! | `lost_dml_filters` | `UPDATE` and `DELETE` lose a condition, and change every row |
+//! | `negation` | `-n` is simplified as if it were the bitwise NOT |
+//! | `table_function_identity` | Subqueries that differ only in a table function's arguments are taken for one |
 
-pub mod literal_precision;
+pub(crate) mod literal_precision;
 pub(crate) mod lost_dml_filters;
-pub mod negation;
+pub(crate) mod negation;
 pub(crate) mod table_function_identity;
+
+#[cfg(test)]
+mod testing {
+    use datafusion::arrow::util::display::array_value_to_string;
+    use datafusion::common::Result;
+    use datafusion::prelude::SessionContext;
+
+    /// The values in the first row that `sql` gives, with spaces between them.
+    pub(super) async fn first_row(context: &SessionContext, sql: &str) -> Result<String> {
+        let batches = context.sql(sql).await?.collect().await?;
+        let batch = batches.iter().find(|batch| batch.num_rows() > 0);
+        let columns = batch.into_iter().flat_map(|batch| batch.columns());
+        let values = columns.map(|column| array_value_to_string(column, 0));
+        Ok(values.collect::<Result<Vec<_>, _>>()?.join(" "))
+    }
+}

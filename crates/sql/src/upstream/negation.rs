@@ -1,7 +1,8 @@
 //! Keeps `-n` arithmetic beside bit operations.
 //!
 //! DataFusion 55's simplifier reads it as the bitwise NOT: `n & -n` becomes 0, and `-(a & b)`
-//! becomes `-a | -b`. It leaves `0 - n` alone.
+//! becomes `-a | -b`. It leaves `0 - n` alone (<https://github.com/apache/datafusion/issues/24665>).
+//! This can go when `datafusion_still_takes_negation_for_bitwise_not` fails.
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result, ScalarValue};
@@ -25,12 +26,13 @@ impl AnalyzerRule for ArithmeticNegation {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        rewrite(plan)
+        protect_negation(plan)
     }
 }
 
-/// The rule's work. `PREPARE` needs it done beforehand, since it simplifies without analysing.
-pub fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// Applies [`ArithmeticNegation`] to `plan`. `PREPARE` needs that done beforehand, since it simplifies without
+/// analysing.
+pub fn protect_negation(plan: LogicalPlan) -> Result<LogicalPlan> {
     let search = plan.apply_with_subqueries(|node| {
         node.apply_expressions(|expr| {
             Ok(match expr.exists(|part| Ok(is_bitwise(part)))? {
@@ -44,13 +46,13 @@ pub fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
-        keeping_names(node, |expr| keep_negation(expr, &schema))
+        keeping_names(node, |expr| protect_expr(expr, &schema))
     })?;
     Ok(rewritten.data)
 }
 
 /// `expr`, with each integer `-n` as `0 - n`.
-pub(crate) fn keep_negation(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+pub(crate) fn protect_expr(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     expr.transform_up(|part| subtract_from_zero(part, schema))
 }
 
@@ -69,4 +71,21 @@ fn subtract_from_zero(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>
         }
         _ => Transformed::no(Expr::Negative(operand)),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::prelude::SessionContext;
+
+    use crate::upstream::testing::first_row;
+
+    #[tokio::test]
+    async fn datafusion_still_takes_negation_for_bitwise_not() {
+        let sql = "SELECT value & -value, -(value & 6) FROM generate_series(12, 12)";
+        let row = first_row(&SessionContext::new(), sql).await.unwrap();
+        assert_ne!(
+            row, "4 -4",
+            "DataFusion has mended this: remove this module"
+        );
+    }
 }

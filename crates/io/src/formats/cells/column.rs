@@ -17,7 +17,7 @@ use manylane_common::types::{is_text, per_second};
 use super::datetime::{read_datetime, time_of_day};
 use super::number::DecimalMark;
 use super::plain::with_digits;
-use super::{is_null_word, number, plain, truth};
+use super::{boolean, is_null_word, number, plain};
 
 /// How a column's numbers and dates are spelled.
 #[derive(Clone, Debug, Default)]
@@ -30,15 +30,15 @@ pub(crate) struct CellFormat {
 }
 
 pub(crate) struct ColumnBuilder {
-    values: Values,
+    values: TypedBuilder,
     ty: DataType,
-    style: CellFormat,
+    cell_format: CellFormat,
     plain: String,
 }
 
-enum Values {
+enum TypedBuilder {
     Text(StringViewBuilder),
-    Truths(BooleanBuilder),
+    Booleans(BooleanBuilder),
     Integers(Int64Builder, RangeInclusive<i64>),
     /// With their scale.
     Decimals(Decimal128Builder, RangeInclusive<i128>, usize),
@@ -50,29 +50,34 @@ enum Values {
 }
 
 impl ColumnBuilder {
-    pub(crate) fn new(ty: &DataType, style: CellFormat) -> Result<Self> {
+    pub(crate) fn new(ty: &DataType, cell_format: CellFormat) -> Result<Self> {
         let integers = || Int64Builder::with_capacity(0);
-        let decimals =
-            |range, scale| Values::Decimals(Decimal128Builder::with_capacity(0), range, scale);
+        let decimals = |range, scale| {
+            TypedBuilder::Decimals(Decimal128Builder::with_capacity(0), range, scale)
+        };
         let bits = 8 * ty.primitive_width().unwrap_or(0);
         let values = match *ty {
-            _ if is_text(ty) => Values::Text(StringViewBuilder::with_capacity(0)),
-            DataType::Boolean => Values::Truths(BooleanBuilder::with_capacity(0)),
+            _ if is_text(ty) => TypedBuilder::Text(StringViewBuilder::with_capacity(0)),
+            DataType::Boolean => TypedBuilder::Booleans(BooleanBuilder::with_capacity(0)),
             DataType::UInt64 => decimals(0..=u64::MAX.into(), 0),
-            _ if ty.is_unsigned_integer() => Values::Integers(integers(), 0..=(1 << bits) - 1),
+            _ if ty.is_unsigned_integer() => {
+                TypedBuilder::Integers(integers(), 0..=(1 << bits) - 1)
+            }
             _ if ty.is_integer() => {
                 let least = i64::MIN >> (64 - bits);
-                Values::Integers(integers(), least..=!least)
+                TypedBuilder::Integers(integers(), least..=!least)
             }
             DataType::Decimal128(digits, scale @ 0..) => {
                 let most = 10_i128.pow(digits.into()) - 1;
                 decimals(-most..=most, scale as usize)
             }
-            _ if ty.is_floating() => Values::Floats(Float64Builder::with_capacity(0)),
-            DataType::Date32 => Values::Dates(integers()),
-            DataType::Timestamp(unit, _) => Values::Timestamps(integers(), per_second(unit) as i64),
+            _ if ty.is_floating() => TypedBuilder::Floats(Float64Builder::with_capacity(0)),
+            DataType::Date32 => TypedBuilder::Dates(integers()),
+            DataType::Timestamp(unit, _) => {
+                TypedBuilder::Timestamps(integers(), per_second(unit) as i64)
+            }
             DataType::Time64(unit) if per_second(unit) == NANOS_PER_SECOND.into() => {
-                Values::Times(integers())
+                TypedBuilder::Times(integers())
             }
             _ => {
                 return plan_err!("text cannot be read as {ty}; read it as VARCHAR, and CAST that");
@@ -81,21 +86,21 @@ impl ColumnBuilder {
         Ok(Self {
             values,
             ty: ty.clone(),
-            style,
+            cell_format,
             plain: String::new(),
         })
     }
 
     pub(crate) fn push_null(&mut self) {
         match &mut self.values {
-            Values::Text(values) => values.append_null(),
-            Values::Truths(values) => values.append_null(),
-            Values::Decimals(values, ..) => values.append_null(),
-            Values::Floats(values) => values.append_null(),
-            Values::Integers(values, _)
-            | Values::Dates(values)
-            | Values::Timestamps(values, _)
-            | Values::Times(values) => values.append_null(),
+            TypedBuilder::Text(values) => values.append_null(),
+            TypedBuilder::Booleans(values) => values.append_null(),
+            TypedBuilder::Decimals(values, ..) => values.append_null(),
+            TypedBuilder::Floats(values) => values.append_null(),
+            TypedBuilder::Integers(values, _)
+            | TypedBuilder::Dates(values)
+            | TypedBuilder::Timestamps(values, _)
+            | TypedBuilder::Times(values) => values.append_null(),
         }
     }
 
@@ -110,19 +115,19 @@ impl ColumnBuilder {
     #[must_use]
     pub(crate) fn push_within(&mut self, cell: &str, rest: &[u8]) -> bool {
         match &mut self.values {
-            Values::Integers(values, range)
+            TypedBuilder::Integers(values, range)
                 if let Some(value) = with_digits(cell, rest, |digits| digits.integer())
                     .filter(|value| range.contains(value)) =>
             {
                 values.append_value(value);
             }
-            Values::Floats(values)
-                if self.style.mark == DecimalMark::Point
+            TypedBuilder::Floats(values)
+                if self.cell_format.mark == DecimalMark::Point
                     && let Some(value) = plain::float(cell, rest) =>
             {
                 values.append_value(value);
             }
-            Values::Text(values) => values.append_value(cell),
+            TypedBuilder::Text(values) => values.append_value(cell),
             _ => return self.push_any(cell.trim_ascii()).is_some(),
         }
         true
@@ -133,45 +138,45 @@ impl ColumnBuilder {
             self.push_null();
             return Some(());
         }
-        let (style, plain) = (&self.style, &mut self.plain);
+        let (cell_format, plain) = (&self.cell_format, &mut self.plain);
         let datetime = || {
             let formatted = |format: &String| DateTime::with_format(cell, format);
-            (style.date_formats.iter().find_map(formatted)).or_else(|| read_datetime(cell))
+            (cell_format.date_formats.iter().find_map(formatted)).or_else(|| read_datetime(cell))
         };
         match &mut self.values {
-            Values::Text(values) => values.append_value(cell),
-            Values::Truths(values) => values.append_value(match cell {
+            TypedBuilder::Text(values) => values.append_value(cell),
+            TypedBuilder::Booleans(values) => values.append_value(match cell {
                 "0" | "1" => cell == "1",
-                _ => truth(cell)?,
+                _ => boolean(cell)?,
             }),
-            Values::Integers(values, range) => {
-                number::read(cell, style.mark, plain)?;
+            TypedBuilder::Integers(values, range) => {
+                number::read(cell, cell_format.mark, plain)?;
                 let (whole, fraction) = plain.split_once('.').unwrap_or((plain, ""));
                 let is_whole = fraction.bytes().all(|digit| digit == b'0');
                 let value = whole.parse().ok().filter(|value| range.contains(value));
                 values.append_value(value.filter(|_| is_whole)?);
             }
-            Values::Decimals(values, range, scale) => {
-                number::read(cell, style.mark, plain)?;
+            TypedBuilder::Decimals(values, range, scale) => {
+                number::read(cell, cell_format.mark, plain)?;
                 let value = parse_string_to_decimal_native::<Decimal128Type>(plain, *scale).ok();
                 values.append_value(value.filter(|value| range.contains(value))?);
             }
-            Values::Floats(values) => {
-                let direct =
-                    (style.mark == DecimalMark::Point).then(|| plain::float(cell, cell.as_bytes()));
+            TypedBuilder::Floats(values) => {
+                let direct = (cell_format.mark == DecimalMark::Point)
+                    .then(|| plain::float(cell, cell.as_bytes()));
                 let spelled =
-                    || number::read(cell, style.mark, plain).and_then(|_| plain.parse().ok());
+                    || number::read(cell, cell_format.mark, plain).and_then(|_| plain.parse().ok());
                 let value = direct.flatten().or_else(spelled);
                 values.append_value(value.or_else(|| number::special(cell))?);
             }
-            Values::Dates(values) => {
+            TypedBuilder::Dates(values) => {
                 let datetime = datetime().filter(|datetime| datetime.nanos.unwrap_or(0) == 0)?;
-                values.append_value(datetime.day(style.day_first)?.into());
+                values.append_value(datetime.day(cell_format.day_first)?.into());
             }
-            Values::Timestamps(values, per_second) => {
-                values.append_value(datetime()?.ticks(style.day_first, *per_second)?);
+            TypedBuilder::Timestamps(values, per_second) => {
+                values.append_value(datetime()?.ticks(cell_format.day_first, *per_second)?);
             }
-            Values::Times(values) => {
+            TypedBuilder::Times(values) => {
                 let with_seconds = || time_of_day(&format!("{cell}:00"));
                 values.append_value(time_of_day(cell).or_else(with_seconds)?);
             }
@@ -186,16 +191,16 @@ impl ColumnBuilder {
     /// The cells since the last call.
     pub(crate) fn finish(&mut self) -> Result<ArrayRef> {
         let values: ArrayRef = match &mut self.values {
-            Values::Text(values) => ArrayBuilder::finish(values),
-            Values::Truths(values) => ArrayBuilder::finish(values),
-            Values::Floats(values) => ArrayBuilder::finish(values),
-            Values::Decimals(values, _, scale) => {
+            TypedBuilder::Text(values) => ArrayBuilder::finish(values),
+            TypedBuilder::Booleans(values) => ArrayBuilder::finish(values),
+            TypedBuilder::Floats(values) => ArrayBuilder::finish(values),
+            TypedBuilder::Decimals(values, _, scale) => {
                 Arc::new(values.finish().with_precision_and_scale(38, *scale as i8)?)
             }
-            Values::Integers(values, _)
-            | Values::Dates(values)
-            | Values::Timestamps(values, _)
-            | Values::Times(values) => ArrayBuilder::finish(values),
+            TypedBuilder::Integers(values, _)
+            | TypedBuilder::Dates(values)
+            | TypedBuilder::Timestamps(values, _)
+            | TypedBuilder::Times(values) => ArrayBuilder::finish(values),
         };
         Ok(cast(&values, &self.ty)?)
     }

@@ -1,4 +1,11 @@
-//! The text of one value: what type it has, and its place in an array.
+//! The text of one value: what type it has, and how it goes into an array.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `observed` | Type inference, from one cell at a time |
+//! | `column` | Builds an array from cells |
+//! | `number`, `datetime` | The general parsers, for all the spellings that people use |
+//! | `plain` | Fast paths for the spellings that programs write |
 
 pub(crate) mod column;
 mod datetime;
@@ -13,7 +20,7 @@ fn is_null_word(cell: &str) -> bool {
     cell.len() <= 4 && words.iter().any(|word| word.eq_ignore_ascii_case(cell))
 }
 
-fn truth(cell: &str) -> Option<bool> {
+fn boolean(cell: &str) -> Option<bool> {
     let is_true = cell.eq_ignore_ascii_case("true");
     (is_true || cell.eq_ignore_ascii_case("false")).then_some(is_true)
 }

@@ -5,8 +5,10 @@ use serde::{Deserialize, Serialize};
 /// What stands before a number's fraction. The other of the two may separate thousands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub enum DecimalMark {
+    /// As in `1,234.5`.
     #[default]
     Point,
+    /// As in `1.234,5`.
     Comma,
 }
 

@@ -1,4 +1,5 @@
-//! What cells show about their column's type. Facts only ever add up, so the order of rows does not matter.
+//! What cells show about their column's type. It is a set of flags that only grows, so the order of rows does not
+//! matter.
 
 use std::ops::{BitOr, BitOrAssign};
 
@@ -9,23 +10,23 @@ use serde::{Deserialize, Serialize};
 use super::datetime::{read_datetime, time_of_day};
 use super::number::DecimalMark;
 use super::plain::{Digits, INTEGER_DIGITS, with_digits};
-use super::{is_null_word, number, plain, truth};
+use super::{boolean, is_null_word, number, plain};
 use crate::formats::options::ReadOptions;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct ObservedTypes(u32);
 
-macro_rules! facts {
+macro_rules! flags {
     ($($(#[$doc:meta])* $name:ident = $bit:literal,)*) => {
         impl ObservedTypes { $($(#[$doc])* pub(crate) const $name: Self = Self(1 << $bit);)* }
     };
 }
 
-facts! {
+flags! {
     TEXT = 0,
     /// Digits that are no quantity, such as `007`.
     CODE = 1,
-    TRUTH = 2,
+    BOOLEAN = 2,
     NUMBER = 3,
     DATE = 4,
     TIME = 5,
@@ -81,7 +82,7 @@ impl ObservedTypes {
         Self(if holds { self.0 } else { 0 })
     }
 
-    /// Whether the cells are all truths, all numbers, all dates or all times.
+    /// Whether the cells are all booleans, all numbers, all dates or all times.
     pub(crate) fn is_typed(self) -> bool {
         let class = self.class();
         class.0.is_power_of_two() && !class.has(Self::TEXT | Self::CODE)
@@ -89,7 +90,7 @@ impl ObservedTypes {
 
     pub(crate) fn class(self) -> Self {
         let classes =
-            Self::TEXT | Self::CODE | Self::TRUTH | Self::NUMBER | Self::DATE | Self::TIME;
+            Self::TEXT | Self::CODE | Self::BOOLEAN | Self::NUMBER | Self::DATE | Self::TIME;
         Self(self.0 & classes.0) | Self::NUMBER.only_if(self.has(Self::SPECIAL))
     }
 
@@ -97,7 +98,7 @@ impl ObservedTypes {
     #[inline(always)]
     pub(crate) fn of(cell: &str, rest: &[u8], options: &ReadOptions) -> Self {
         match options.date_formats.is_empty() {
-            true if let Some(facts) = with_digits(cell, rest, Self::of_digits) => facts,
+            true if let Some(observed) = with_digits(cell, rest, Self::of_digits) => observed,
             true if let Some(datetime) = plain::datetime(cell) => Self::of_datetime(datetime),
             _ => Self::of_any(cell, options),
         }
@@ -111,7 +112,7 @@ impl ObservedTypes {
         match cell.trim_ascii() {
             "" => Self::NULL_WORD,
             cell if is_null_word(cell) => Self::NULL_WORD,
-            cell if truth(cell).is_some() => Self::TRUTH,
+            cell if boolean(cell).is_some() => Self::BOOLEAN,
             cell if let Some(datetime) = read_datetime(cell) => Self::of_datetime(datetime),
             cell if number::special(cell).is_some() => Self::SPECIAL,
             cell if time_of_day(cell).is_some() => Self::TIME,
@@ -133,13 +134,13 @@ impl ObservedTypes {
     }
 
     pub(crate) fn of_number(cell: &str) -> Self {
-        let (mut facts, mut plain) = (Self::NONE, String::new());
+        let (mut observed, mut plain) = (Self::NONE, String::new());
         let marks = [
             (DecimalMark::Point, Self::NOT_POINT, Self::POINT_FRACTION),
             (DecimalMark::Comma, Self::NOT_COMMA, Self::COMMA_FRACTION),
         ];
         for (mark, refuted, fraction) in marks {
-            facts |= match number::read(cell, mark, &mut plain) {
+            observed |= match number::read(cell, mark, &mut plain) {
                 None => refuted,
                 Some(read) if read.has_leading_zero => return Self::CODE,
                 Some(read) if !read.is_whole => fraction,
@@ -150,16 +151,16 @@ impl ObservedTypes {
                 Some(_) => Self::WIDE.only_if(plain.parse::<i64>().is_err()),
             };
         }
-        if facts.has(Self::NOT_POINT) && facts.has(Self::NOT_COMMA) {
+        if observed.has(Self::NOT_POINT) && observed.has(Self::NOT_COMMA) {
             return Self::TEXT;
         }
-        facts
+        observed
             | Self::NUMBER
             | Self::HAS_POINT.only_if(cell.contains('.'))
             | Self::HAS_COMMA.only_if(cell.contains(','))
             | Self::EITHER
-                .only_if(facts.has(Self::POINT_FRACTION) != facts.has(Self::COMMA_FRACTION))
-                .only_if(!facts.has(Self::NOT_POINT | Self::NOT_COMMA))
+                .only_if(observed.has(Self::POINT_FRACTION) != observed.has(Self::COMMA_FRACTION))
+                .only_if(!observed.has(Self::NOT_POINT | Self::NOT_COMMA))
     }
 
     /// Of a JSON string, which is a date only if its year comes first.
@@ -190,7 +191,7 @@ impl ObservedTypes {
         let both = |a, b| self.has(a) && self.has(b);
         match self.class() {
             Self::NONE => DataType::Null,
-            Self::TRUTH => DataType::Boolean,
+            Self::BOOLEAN => DataType::Boolean,
             Self::TIME => DataType::Time64(TimeUnit::Nanosecond),
             Self::NUMBER if self.has(refuted) => DataType::Utf8View,
             Self::NUMBER if self.has(fraction | Self::SPECIAL) => DataType::Float64,

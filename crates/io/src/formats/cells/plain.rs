@@ -1,4 +1,4 @@
-//! Shortcuts for the spellings that programs write. Each gives what the general reader would, or nothing.
+//! Fast paths for the spellings that programs write. Each gives what the general reader would, or nothing.
 
 use chrono::NaiveDate;
 use manylane_common::datetime::{DateTime, NANOS_PER_SECOND};
@@ -30,7 +30,8 @@ const EACH: u64 = u64::MAX / 0xff;
 
 /// Digits, perhaps with a minus before them and a point among them.
 ///
-/// They are read eight at a time, since a loop over each would be mispredicted wherever lengths vary.
+/// They are parsed eight at a time within a word (SWAR), since a loop over each would be mispredicted wherever
+/// lengths vary.
 #[derive(Clone, Copy)]
 pub(super) struct Digits<'a> {
     /// From the first digit on.
@@ -192,9 +193,9 @@ pub(super) fn datetime(cell: &str) -> Option<DateTime> {
 mod tests {
     use manylane_kernel::suite::Rng;
 
-    use super::super::datetime::spelled;
-    use super::super::observed::ObservedTypes;
     use super::*;
+    use crate::formats::cells::datetime::spelled;
+    use crate::formats::cells::observed::ObservedTypes;
     use crate::formats::options::ReadOptions;
 
     /// Cells of these shapes, with any digit for a 9, and now and then another byte in any place.
@@ -242,7 +243,7 @@ mod tests {
     }
 
     #[test]
-    fn moments_are_read_as_the_general_reader_would() {
+    fn datetimes_are_read_as_the_general_reader_would() {
         let cells = cells(&["9999-09-19", "2999-19-99 99:99:99", "2024-02-29T19:39:59"]);
         let read = |cell: &String| Some((datetime(cell)?, spelled(cell)));
         let both: Vec<_> = cells.iter().filter_map(read).collect();

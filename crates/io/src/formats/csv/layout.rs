@@ -12,10 +12,10 @@ use datafusion::common::{Result, exec_err};
 use memchr::{memchr2, memrchr2};
 use serde::{Deserialize, Serialize};
 
-use super::records::{CsvDialect, MalformedField, Records};
+use super::records::{CsvDialect, MalformedField, RecordSplitter};
 use super::rows::describe;
 use crate::formats::cells::observed::ObservedTypes;
-use crate::formats::chunks::{Text, as_text, line_ends, too_long};
+use crate::formats::chunks::{TextReader, as_text, line_ends, too_long};
 use crate::formats::input::InputFile;
 use crate::formats::options::ReadOptions;
 use crate::formats::{MAX_COLUMNS, MAX_ROW_BYTES, excerpt};
@@ -58,13 +58,13 @@ impl SampleRow {
 struct DialectSample {
     dialect: CsvDialect,
     rows: Vec<SampleRow>,
-    flaw: Option<MalformedField>,
+    malformed: Option<MalformedField>,
 }
 
 impl DialectSample {
     fn new(text: &str, is_all: bool, dialect: CsvDialect) -> Self {
-        let (mut records, mut fields) = (Records::new(text, dialect), Vec::new());
-        let (mut rows, mut flaw) = (Vec::new(), None);
+        let (mut records, mut fields) = (RecordSplitter::new(text, dialect), Vec::new());
+        let (mut rows, mut malformed) = (Vec::new(), None);
         while rows.len() < SAMPLE_ROWS {
             match records.next(&mut fields) {
                 Ok(true) => rows.push(SampleRow {
@@ -77,7 +77,7 @@ impl DialectSample {
                 Ok(false) => break,
                 Err(MalformedField::Unclosed(_)) if !is_all => break,
                 Err(found) => {
-                    flaw = Some(found);
+                    malformed = Some(found);
                     break;
                 }
             }
@@ -85,7 +85,7 @@ impl DialectSample {
         Self {
             dialect,
             rows,
-            flaw,
+            malformed,
         }
     }
 
@@ -110,7 +110,7 @@ impl DialectSample {
     /// How much of the first rows is numbers, dates and the like. A wrong separator makes text of them.
     fn typed_bytes(&self, options: &ReadOptions) -> usize {
         let cells = self.rows.iter().take(8).flat_map(|row| &row.cells);
-        let typed = cells.filter(|cell| facts(cell, options).is_typed());
+        let typed = cells.filter(|cell| observe(cell, options).is_typed());
         typed.map(String::len).sum()
     }
 
@@ -159,7 +159,7 @@ impl DialectSample {
                 .into_iter()
                 .flatten()
                 .map(sample)
-                .find(|sample| sample.flaw.is_none());
+                .find(|sample| sample.malformed.is_none());
             sound.unwrap_or_else(|| sample((Some(b'"'), None)))
         };
         let score = |sample: &Self| match sample.width() {
@@ -186,16 +186,20 @@ impl DialectSample {
         if options.skip.is_some() || options.header == Some(false) {
             return first;
         }
-        let has_types =
-            |row: &SampleRow| row.cells.iter().any(|cell| facts(cell, options).is_typed());
+        let has_types = |row: &SampleRow| {
+            row.cells
+                .iter()
+                .any(|cell| observe(cell, options).is_typed())
+        };
         let is_header = |&top: &usize| {
             let filled = rows[top].filled();
             let is_telling = || rows.get(top + 1).is_some_and(has_types);
             let names_types = || {
                 let below = rows.get(top + 1).into_iter().flat_map(|row| &row.cells);
                 let mut typed = (rows[top].cells.iter().zip(below))
-                    .filter(|(_, cell)| facts(cell, options).is_typed());
-                is_telling() && typed.all(|(name, _)| facts(name, options).has(ObservedTypes::TEXT))
+                    .filter(|(_, cell)| observe(cell, options).is_typed());
+                is_telling()
+                    && typed.all(|(name, _)| observe(name, options).has(ObservedTypes::TEXT))
             };
             let is_note = |(index, row): (usize, &SampleRow)| match row.cells.len() == width {
                 _ if row.filled() == 0 => true,
@@ -227,7 +231,7 @@ fn is_set_apart(rows: &[SampleRow]) -> bool {
     rows.iter().any(|row| row.filled() == 0)
 }
 
-fn facts(cell: &str, options: &ReadOptions) -> ObservedTypes {
+fn observe(cell: &str, options: &ReadOptions) -> ObservedTypes {
     if cell.is_empty() {
         ObservedTypes::NONE
     } else {
@@ -249,8 +253,10 @@ fn is_data(first: &SampleRow, others: &[SampleRow], options: &ReadOptions) -> bo
     let mut fits = false;
     for (index, cell) in first.cells.iter().enumerate() {
         let below = others.iter().filter_map(|row| row.cells.get(index));
-        let below = below.fold(ObservedTypes::NONE, |all, cell| all | facts(cell, options));
-        let own = facts(cell, options);
+        let below = below.fold(ObservedTypes::NONE, |all, cell| {
+            all | observe(cell, options)
+        });
+        let own = observe(cell, options);
         match (below | own).is_typed() {
             true => fits |= own.is_typed(),
             false if below.is_typed() => return false,
@@ -262,7 +268,7 @@ fn is_data(first: &SampleRow, others: &[SampleRow], options: &ReadOptions) -> bo
 
 impl CsvLayout {
     /// Absent if the file has no rows and no header. This may block.
-    pub(super) fn find(file: &mut Text, input: &InputFile) -> Result<Option<Self>> {
+    pub(super) fn find(file: &mut TextReader, input: &InputFile) -> Result<Option<Self>> {
         let (mut options, mut wanted) = (ReadOptions::clone(&input.options), SAMPLE_BYTES);
         loop {
             let (bytes, is_all) = file.peek(wanted)?;
@@ -288,11 +294,11 @@ impl CsvLayout {
             let text = as_text(&bytes[start..], line)?;
             let sample = DialectSample::best(text, is_all, &options);
             let is_last_try = is_all || wanted >= MAX_ROW_BYTES || sample.rows.len() == SAMPLE_ROWS;
-            match (sample.width().1, sample.flaw) {
-                (0, Some(flaw)) => {
+            match (sample.width().1, sample.malformed) {
+                (0, Some(malformed)) => {
                     return exec_err!(
                         "{}",
-                        describe(flaw, "", |at| line + line_ends(&text.as_bytes()[..at]))
+                        describe(malformed, "", |at| line + line_ends(&text.as_bytes()[..at]))
                     );
                 }
                 (0, _) if is_all => return Ok(None),

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `layout` | The dialect, the header, and what lies above it |
 //! | `records`, `rows` | Fields, and the rows that fit the header |
-//! | `tally` | A column's type and spelling |
+//! | `inference` | A column's type and spelling |
 //! | `write` | Writes what reads back the same |
 
 pub(crate) mod inference;
@@ -27,15 +27,15 @@ use serde::{Deserialize, Serialize};
 
 use super::cells::column::{CellFormat, ColumnBuilder};
 use super::cells::observed::ObservedTypes;
-use super::chunks::{Text, TextChunk};
+use super::chunks::{TextChunk, TextReader};
 use super::input::InputFile;
 use super::options::ReadOptions;
-use super::{misfit, unite};
+use super::{type_mismatch, unite};
 use inference::{ColumnInference, FormatHints};
 use layout::CsvLayout;
-use rows::{Omitted, RowReader};
+use rows::{OmittedRows, RowReader};
 
-/// What a pass over a file has found.
+/// What schema inference has found in a CSV file.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct CsvSchema {
     #[serde(with = "super::portable::shared")]
@@ -49,23 +49,23 @@ pub(crate) struct CsvSchema {
 struct ChunkInference {
     rows: u64,
     /// For each column. Those after the last that has a name or a value are dropped in the end.
-    tallies: Vec<ColumnInference>,
-    empty: Omitted,
-    bad: Omitted,
+    columns: Vec<ColumnInference>,
+    empty: OmittedRows,
+    bad: OmittedRows,
 }
 
 impl ChunkInference {
     fn of(chunk: &TextChunk, layout: &CsvLayout, options: &ReadOptions) -> Result<Self> {
         let (mut rows, mut count) = (RowReader::new(chunk, layout, options)?, 0);
-        let mut tallies = vec![ColumnInference::default(); layout.names.len()];
+        let mut columns = vec![ColumnInference::default(); layout.names.len()];
         while rows.advance()? {
-            for (tally, &field) in tallies.iter_mut().zip(&rows.fields) {
-                if field.is_empty() || tally.is_settled() {
+            for (column, &field) in columns.iter_mut().zip(&rows.fields) {
+                if field.is_empty() || column.is_settled() {
                     continue;
                 }
                 let cell = layout.dialect.value(rows.text, field);
                 if !options.nulls.iter().any(|null| *null == cell) {
-                    tally.add(&cell, rest(rows.text, field.start, &cell), options, || {
+                    column.add(&cell, rest(rows.text, field.start, &cell), options, || {
                         chunk.line(field.start as usize)
                     });
                 }
@@ -74,7 +74,7 @@ impl ChunkInference {
         }
         Ok(Self {
             rows: count,
-            tallies,
+            columns,
             empty: rows.empty,
             bad: rows.bad,
         })
@@ -82,7 +82,8 @@ impl ChunkInference {
 
     fn merge(&mut self, later: Self) {
         self.rows += later.rows;
-        (self.tallies.iter_mut().zip(later.tallies)).for_each(|(tally, later)| tally.merge(later));
+        (self.columns.iter_mut().zip(later.columns))
+            .for_each(|(column, later)| column.merge(later));
         self.empty.add(later.empty);
         self.bad.add(later.bad);
     }
@@ -91,7 +92,7 @@ impl ChunkInference {
 impl CsvSchema {
     /// Absent if the file has nothing in it.
     pub(super) async fn of(input: &InputFile) -> Result<Option<Self>> {
-        let (mut text, own) = (Text::open(input).await?, input.clone());
+        let (mut text, own) = (TextReader::open(input).await?, input.clone());
         let find = move || {
             let layout = CsvLayout::find(&mut text, &own)?;
             text.skip(layout.as_ref().map_or(0, |layout| layout.start))?;
@@ -109,7 +110,7 @@ impl CsvSchema {
         );
         let (mut found, mut is_whole) = (ChunkInference::default(), true);
         found
-            .tallies
+            .columns
             .resize(layout.names.len(), ColumnInference::default());
         while is_whole && let Some(part) = parts.try_next().await? {
             input.progress.add_rows(part.rows);
@@ -120,14 +121,14 @@ impl CsvSchema {
                 .is_none_or(|most| found.rows < most);
         }
         let last_used = found
-            .tallies
+            .columns
             .iter()
-            .rposition(|tally| tally.facts != ObservedTypes::NONE);
+            .rposition(|column| column.observed != ObservedTypes::NONE);
         found
-            .tallies
+            .columns
             .truncate(layout.named.max(last_used.map_or(1, |last| last + 1)));
         let inferred = Self {
-            hints: FormatHints::of(found.tallies.iter()),
+            hints: FormatHints::of(found.columns.iter()),
             layout,
             found,
             is_whole,
@@ -141,7 +142,7 @@ impl CsvSchema {
     }
 
     fn columns(&self) -> impl Iterator<Item = (&String, &ColumnInference)> {
-        self.layout.names.iter().zip(&self.found.tallies)
+        self.layout.names.iter().zip(&self.found.columns)
     }
 
     fn warn(&self, input: &InputFile) {
@@ -159,11 +160,11 @@ impl CsvSchema {
                 bad.0, bad.1
             ));
         }
-        let surprises = self.columns().filter_map(|(name, tally)| {
-            let why = tally.surprise(tally.style([self.hints; 2], options).0.mark)?;
+        let text_columns = self.columns().filter_map(|(name, column)| {
+            let why = column.why_text(column.cell_format([self.hints; 2], options).0.mark)?;
             options.type_of(name).is_none().then_some((name, why))
         });
-        for (name, why) in surprises.take(5) {
+        for (name, why) in text_columns.take(5) {
             input.warn(format_args!(
                 "column {name} is read as text, since {why}; read_csv has nullstr for words that mean \
                  NULL, and types"
@@ -172,7 +173,7 @@ impl CsvSchema {
     }
 
     pub(super) fn hints(schemas: &[&Self]) -> FormatHints {
-        FormatHints::of(schemas.iter().flat_map(|inferred| &inferred.found.tallies))
+        FormatHints::of(schemas.iter().flat_map(|inferred| &inferred.found.columns))
     }
 
     /// The columns of all files, matched by name in any letter case.
@@ -180,9 +181,9 @@ impl CsvSchema {
         let (hints, mut places) = (Self::hints(schemas), HashMap::new());
         let mut columns: Vec<(&String, DataType)> = Vec::new();
         for inferred in schemas {
-            for (name, tally) in inferred.columns() {
-                let ty =
-                    (tally.facts).data_type(tally.style([inferred.hints, hints], options).0.mark);
+            for (name, column) in inferred.columns() {
+                let ty = (column.observed)
+                    .data_type(column.cell_format([inferred.hints, hints], options).0.mark);
                 let place = *places.entry(name.to_lowercase()).or_insert(columns.len());
                 match columns.get_mut(place) {
                     Some((_, wide)) => {
@@ -212,17 +213,17 @@ impl CsvSchema {
     ) -> Result<Batches> {
         let own = self.columns().enumerate();
         let own: HashMap<_, _> = own
-            .map(|(index, (name, tally))| (name.to_lowercase(), (index, tally)))
+            .map(|(index, (name, column))| (name.to_lowercase(), (index, column)))
             .collect();
         let source = |field: &Arc<Field>| {
-            let Some(&(index, tally)) = own.get(&field.name().to_lowercase()) else {
+            let Some(&(index, column)) = own.get(&field.name().to_lowercase()) else {
                 return Ok((usize::MAX, CellFormat::default()));
             };
-            match tally.style([self.hints, hints], &input.options) {
-                (_, Some(doubt)) if !field.data_type().is_string() => {
-                    exec_err!("in column {}, {doubt}", field.name())
+            match column.cell_format([self.hints, hints], &input.options) {
+                (_, Some(ambiguity)) if !field.data_type().is_string() => {
+                    exec_err!("in column {}, {ambiguity}", field.name())
                 }
-                (style, _) => Ok((index, style)),
+                (cell_format, _) => Ok((index, cell_format)),
             }
         };
         let decoder = CsvDecoder {
@@ -233,19 +234,20 @@ impl CsvSchema {
             batch_rows,
         };
         let (mut text, start, dialect) = (
-            Text::open(input).await?,
+            TextReader::open(input).await?,
             self.layout.start,
             self.layout.dialect,
         );
         let text = blocking(move || Ok(text.skip(start).map(|()| text)?)).await?;
-        let (cut, is_inferred, input) = (
+        let (cut, has_warned, input) = (
             move |bytes: &[u8]| dialect.cut(bytes),
             self.is_whole,
             input.clone(),
         );
         let parts = text.map(Box::new(cut), input.threads, move |chunk| {
             let (batches, bad) = decoder.decode(chunk)?;
-            if bad.0 > 0 && !is_inferred {
+            // Inference has already warned of them, if it saw the whole file.
+            if bad.0 > 0 && !has_warned {
                 input.warn(format_args!(
                     "bad rows are left out, {} from line {} on",
                     bad.0, bad.1
@@ -280,13 +282,13 @@ struct CsvDecoder {
 }
 
 impl CsvDecoder {
-    fn decode(&self, chunk: &TextChunk) -> Result<(Vec<RecordBatch>, Omitted)> {
+    fn decode(&self, chunk: &TextChunk) -> Result<(Vec<RecordBatch>, OmittedRows)> {
         let (layout, options) = (&*self.layout, &*self.options);
         let columns = self.schema.fields().iter().zip(&self.sources);
-        let column = |(field, (index, style)): (&Arc<Field>, &(usize, CellFormat))| {
+        let column = |(field, (index, cell_format)): (&Arc<Field>, &(usize, CellFormat))| {
             Ok((
                 *index,
-                ColumnBuilder::new(field.data_type(), style.clone())?,
+                ColumnBuilder::new(field.data_type(), cell_format.clone())?,
             ))
         };
         let mut columns = columns.map(column).collect::<Result<Vec<_>>>()?;
@@ -304,7 +306,7 @@ impl CsvDecoder {
                         Some((at, cell)) if !options.nulls.iter().any(|null| *null == cell) => {
                             if !column.push_within(&cell, rest(rows.text, at, &cell)) {
                                 let line = chunk.line(at as usize);
-                                return misfit(
+                                return type_mismatch(
                                     line,
                                     &layout.names[*index],
                                     &cell,

@@ -106,7 +106,7 @@ impl CsvDialect {
     }
 }
 
-pub(super) struct Records<'a> {
+pub(super) struct RecordSplitter<'a> {
     bytes: &'a [u8],
     dialect: CsvDialect,
     /// Where the next row starts.
@@ -116,7 +116,7 @@ pub(super) struct Records<'a> {
     separators: u64,
 }
 
-impl<'a> Records<'a> {
+impl<'a> RecordSplitter<'a> {
     pub(super) fn new(text: &'a str, dialect: CsvDialect) -> Self {
         let mut records = Self {
             bytes: text.as_bytes(),
@@ -159,7 +159,7 @@ impl<'a> Records<'a> {
     }
 
     /// Fills `fields` with the next row's. Returns whether there is one. A blank line has one empty field.
-    /// After a flaw, `fields` has those before it.
+    /// After an error, `fields` has those before it.
     #[inline(always)]
     pub(super) fn next(&mut self, fields: &mut Vec<CsvField>) -> Result<bool, MalformedField> {
         let (bytes, dialect, mut start) = (self.bytes, self.dialect, self.at);
@@ -172,7 +172,7 @@ impl<'a> Records<'a> {
             let mut end = self.next_separator();
             match bytes[start..end] {
                 [first, ..] if (first == quote) | (first == b' ') | (bytes[end - 1] == b' ') => {
-                    fields.push(self.dressed(start, &mut end)?);
+                    fields.push(self.padded_or_quoted(start, &mut end)?);
                 }
                 _ => fields.push(CsvField {
                     start: start as u32,
@@ -193,7 +193,11 @@ impl<'a> Records<'a> {
     }
 
     /// A field that has spaces or quotes around it. `end` is the next separator, and moves past any in quotes.
-    fn dressed(&mut self, start: usize, end: &mut usize) -> Result<CsvField, MalformedField> {
+    fn padded_or_quoted(
+        &mut self,
+        start: usize,
+        end: &mut usize,
+    ) -> Result<CsvField, MalformedField> {
         let (bytes, dialect) = (self.bytes, self.dialect);
         let is_padding = |byte: &&u8| dialect.is_padding(**byte);
         let open = start + bytes[start..*end].iter().take_while(is_padding).count();

@@ -4,15 +4,15 @@ use datafusion::common::{Result, exec_err};
 use serde::{Deserialize, Serialize};
 
 use super::layout::CsvLayout;
-use super::records::{CsvField, MalformedField, Records};
+use super::records::{CsvField, MalformedField, RecordSplitter};
 use crate::formats::chunks::TextChunk;
 use crate::formats::options::ReadOptions;
 
 /// Rows that were left out: how many, and the line of the first.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub(super) struct Omitted(pub u64, pub u64);
+pub(super) struct OmittedRows(pub u64, pub u64);
 
-impl Omitted {
+impl OmittedRows {
     pub(super) fn add(&mut self, later: Self) {
         *self = Self(self.0 + later.0, if self.0 > 0 { self.1 } else { later.1 });
     }
@@ -23,15 +23,15 @@ impl Omitted {
 }
 
 pub(super) struct RowReader<'a> {
-    records: Records<'a>,
+    records: RecordSplitter<'a>,
     chunk: &'a TextChunk,
     layout: &'a CsvLayout,
     options: &'a ReadOptions,
     pub text: &'a str,
     /// Those of the current row. It has as many as the layout, or fewer if it is to be padded.
     pub fields: Vec<CsvField>,
-    pub empty: Omitted,
-    pub bad: Omitted,
+    pub empty: OmittedRows,
+    pub bad: OmittedRows,
 }
 
 impl<'a> RowReader<'a> {
@@ -42,14 +42,14 @@ impl<'a> RowReader<'a> {
     ) -> Result<Self> {
         let text = chunk.text()?;
         Ok(Self {
-            records: Records::new(text, layout.dialect),
+            records: RecordSplitter::new(text, layout.dialect),
             chunk,
             layout,
             options,
             text,
             fields: Vec::new(),
-            empty: Omitted::default(),
-            bad: Omitted::default(),
+            empty: OmittedRows::default(),
+            bad: OmittedRows::default(),
         })
     }
 
@@ -67,12 +67,12 @@ impl<'a> RowReader<'a> {
                 }
                 Ok(true) if self.is_kept()? => return Ok(true),
                 Ok(true) => {}
-                Err(flaw) => {
+                Err(malformed) => {
                     let column = self.layout.names.get(self.fields.len());
                     let column = column
                         .map(|name| format!(", column {name}"))
                         .unwrap_or_default();
-                    return exec_err!("{}", describe(flaw, &column, |at| self.chunk.line(at)));
+                    return exec_err!("{}", describe(malformed, &column, |at| self.chunk.line(at)));
                 }
             }
         }
@@ -123,8 +123,12 @@ impl<'a> RowReader<'a> {
 }
 
 /// `line` gives the line of a byte.
-pub(super) fn describe(flaw: MalformedField, column: &str, line: impl Fn(usize) -> u64) -> String {
-    match flaw {
+pub(super) fn describe(
+    malformed: MalformedField,
+    column: &str,
+    line: impl Fn(usize) -> u64,
+) -> String {
+    match malformed {
         MalformedField::Unclosed(at) => format!(
             "line {}{column}: a quote is never closed, so the file may be cut short; if its quotes \
              are plain text, use read_csv(..., quote => '')",

@@ -74,7 +74,7 @@ impl CsvWriter {
                 out.extend((index > 0).then_some(char::from(self.delimiter)));
                 let start = out.len();
                 out.push_str(field.name());
-                self.dress(&mut out, start, true, is_alone);
+                self.quote_if_needed(&mut out, start, true, is_alone);
             }
             out.push('\n');
         }
@@ -88,7 +88,7 @@ impl CsvWriter {
                 }
                 let start = out.len();
                 formatter.value(row).write(&mut out)?;
-                self.dress(&mut out, start, *is_text, is_alone);
+                self.quote_if_needed(&mut out, start, *is_text, is_alone);
             }
             let is_bare = out.len() - row_start < columns.len();
             if is_bare && (self.marks_null_rows || is_alone) {
@@ -100,7 +100,7 @@ impl CsvWriter {
     }
 
     /// Quotes the field that `out` ends with, if it must be.
-    fn dress(&self, out: &mut String, start: usize, is_text: bool, is_alone: bool) {
+    fn quote_if_needed(&self, out: &mut String, start: usize, is_text: bool, is_alone: bool) {
         let field = &out[start..];
         let is_formula = self.escapes_formulas
             && is_text

@@ -23,10 +23,10 @@ enum ValueBuilder {
         offsets: Vec<i32>,
         nulls: NullBufferBuilder,
     },
-    Object(Object, NullBufferBuilder),
+    Object(ObjectBuilder, NullBufferBuilder),
 }
 
-pub(super) struct Object {
+pub(super) struct ObjectBuilder {
     fields: Fields,
     keys: KeyIndex,
     /// Each with the number of objects that it has a value for.
@@ -34,12 +34,12 @@ pub(super) struct Object {
     pub len: usize,
 }
 
-impl Object {
-    pub(super) fn new(fields: &Fields, style: &CellFormat) -> Result<Self> {
+impl ObjectBuilder {
+    pub(super) fn new(fields: &Fields, cell_format: &CellFormat) -> Result<Self> {
         let mut keys = KeyIndex::default();
         let member = |field: &FieldRef| {
             keys.push(field.name());
-            Ok((ValueBuilder::new(field.data_type(), style)?, 0))
+            Ok((ValueBuilder::new(field.data_type(), cell_format)?, 0))
         };
         Ok(Self {
             members: fields.iter().map(member).collect::<Result<_>>()?,
@@ -94,18 +94,19 @@ impl Object {
 }
 
 impl ValueBuilder {
-    fn new(ty: &DataType, style: &CellFormat) -> Result<Self> {
+    fn new(ty: &DataType, cell_format: &CellFormat) -> Result<Self> {
         Ok(match ty {
             DataType::List(field) => Self::List {
-                item: Box::new(Self::new(field.data_type(), style)?),
+                item: Box::new(Self::new(field.data_type(), cell_format)?),
                 field: field.clone(),
                 offsets: vec![0],
                 nulls: NullBufferBuilder::new(0),
             },
-            DataType::Struct(fields) => {
-                Self::Object(Object::new(fields, style)?, NullBufferBuilder::new(0))
-            }
-            _ => Self::Cell(ColumnBuilder::new(ty, style.clone())?),
+            DataType::Struct(fields) => Self::Object(
+                ObjectBuilder::new(fields, cell_format)?,
+                NullBufferBuilder::new(0),
+            ),
+            _ => Self::Cell(ColumnBuilder::new(ty, cell_format.clone())?),
         })
     }
 

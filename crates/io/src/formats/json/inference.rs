@@ -1,4 +1,4 @@
-//! The shape that all the values at one place in a file's rows have in common.
+//! Infers the type that holds all the values at one path in a file's rows.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,7 @@ pub(super) enum JsonType {
     Null,
     Scalar(ObservedTypes),
     List(Box<JsonType>),
-    Object(Members),
+    Object(JsonMembers),
     /// No type holds all the values.
     Mixed,
 }
@@ -48,15 +48,15 @@ impl KeyIndex {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Members {
+pub(super) struct JsonMembers {
     pub keys: KeyIndex,
-    pub shapes: Vec<JsonType>,
+    pub types: Vec<JsonType>,
 }
 
-impl Members {
+impl JsonMembers {
     fn place(&mut self, name: &str, likely: usize) -> usize {
         self.keys.find(name, likely).unwrap_or_else(|| {
-            self.shapes.push(JsonType::Null);
+            self.types.push(JsonType::Null);
             self.keys.push(name)
         })
     }
@@ -72,45 +72,45 @@ impl Members {
                 ));
             }
             let peek = json.peek()?;
-            self.shapes[place].add(json, peek, depth)?;
+            self.types[place].add(json, peek, depth)?;
             next = json.next_key()?.map(|name| self.place(name, place + 1));
         }
         Ok(())
     }
 
     pub(super) fn merge(&mut self, later: Self) {
-        for (likely, (name, shape)) in later.keys.names.iter().zip(later.shapes).enumerate() {
+        for (likely, (name, ty)) in later.keys.names.iter().zip(later.types).enumerate() {
             let place = self.place(name, likely);
-            self.shapes[place].merge(shape);
+            self.types[place].merge(ty);
         }
     }
 
     /// The keys at every depth.
     pub(super) fn count(&self) -> usize {
-        fn within(shape: &JsonType) -> usize {
-            match shape {
+        fn within(ty: &JsonType) -> usize {
+            match ty {
                 JsonType::List(item) => within(item),
                 JsonType::Object(members) => members.count(),
                 _ => 0,
             }
         }
-        self.shapes.iter().map(|shape| within(shape).max(1)).sum()
+        self.types.iter().map(|ty| within(ty).max(1)).sum()
     }
 
     pub(super) fn fields(&self) -> Fields {
-        let members = self.keys.names.iter().zip(&self.shapes);
+        let members = self.keys.names.iter().zip(&self.types);
         members
-            .map(|(name, shape)| Field::new(name, shape.data_type(), true))
+            .map(|(name, ty)| Field::new(name, ty.data_type(), true))
             .collect()
     }
 }
 
 impl JsonType {
     fn add(&mut self, json: &mut Jiter<'_>, peek: Peek, depth: usize) -> Result<(), RowError> {
-        let facts = match peek {
+        let observed = match peek {
             Peek::Null => return Ok(json.known_null()?),
             Peek::Array | Peek::Object => return self.add_nested(json, peek, depth + 1),
-            Peek::True | Peek::False => json.known_bool(peek).map(|_| ObservedTypes::TRUTH)?,
+            Peek::True | Peek::False => json.known_bool(peek).map(|_| ObservedTypes::BOOLEAN)?,
             Peek::String => ObservedTypes::of_string(json.known_str()?),
             _ => match json.known_number_bytes(peek)? {
                 digits if digits.iter().any(|&byte| byte > b'9' || byte == b'.') => {
@@ -120,7 +120,7 @@ impl JsonType {
                 digits => ObservedTypes::of_number(&String::from_utf8_lossy(digits)),
             },
         };
-        self.merge(Self::Scalar(facts));
+        self.merge(Self::Scalar(observed));
         Ok(())
     }
 
@@ -146,14 +146,14 @@ impl JsonType {
             }
             (Self::Object(members), Peek::Object) => {
                 members.add(json, depth)?;
-                if members.shapes.len() > MAX_MEMBERS {
+                if members.types.len() > MAX_MEMBERS {
                     *self = Self::Mixed;
                 }
             }
             _ => {
                 let mut own = match peek {
                     Peek::Array => Self::List(Box::default()),
-                    _ => Self::Object(Members::default()),
+                    _ => Self::Object(JsonMembers::default()),
                 };
                 own.add_nested(json, peek, depth)?;
                 self.merge(own);
@@ -165,13 +165,13 @@ impl JsonType {
     #[inline]
     fn merge(&mut self, later: Self) {
         match (&mut *self, later) {
-            (Self::Scalar(facts), Self::Scalar(later)) => *facts |= later,
+            (Self::Scalar(observed), Self::Scalar(later)) => *observed |= later,
             (_, Self::Null) => {}
             (Self::Null, later) => *self = later,
             (Self::List(item), Self::List(later)) => item.merge(*later),
             (Self::Object(members), Self::Object(later)) => {
                 members.merge(later);
-                if members.shapes.len() > MAX_MEMBERS {
+                if members.types.len() > MAX_MEMBERS {
                     *self = Self::Mixed;
                 }
             }
@@ -180,15 +180,15 @@ impl JsonType {
     }
 
     /// Whether it is text only because numbers and strings are mixed.
-    pub(super) fn is_surprising(&self) -> bool {
-        matches!(self, Self::Scalar(facts) if facts.has(ObservedTypes::NUMBER) && !facts.is_typed())
+    pub(super) fn is_unexpected_text(&self) -> bool {
+        matches!(self, Self::Scalar(observed) if observed.has(ObservedTypes::NUMBER) && !observed.is_typed())
     }
 
     fn data_type(&self) -> DataType {
         match self {
-            Self::Scalar(facts) => facts.data_type(DecimalMark::Point),
+            Self::Scalar(observed) => observed.data_type(DecimalMark::Point),
             Self::List(item) => DataType::new_list(item.data_type(), true),
-            Self::Object(members) if !members.shapes.is_empty() => {
+            Self::Object(members) if !members.types.is_empty() => {
                 DataType::Struct(members.fields())
             }
             _ => DataType::Utf8View,

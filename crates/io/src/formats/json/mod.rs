@@ -1,4 +1,10 @@
 //! JSON whose rows are objects: one after another, or in one array.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `inference` | The type of each key, at every depth |
+//! | `build` | Builds arrays of those types |
+//! | `write` | Writes JSON Lines |
 
 mod build;
 mod inference;
@@ -16,12 +22,12 @@ use memchr::{memchr2, memrchr};
 use serde::{Deserialize, Serialize};
 
 use super::cells::column::CellFormat;
-use super::chunks::{Text, TextChunk};
+use super::chunks::{TextChunk, TextReader};
 use super::input::InputFile;
 use super::options::ReadOptions;
 use super::{MAX_COLUMNS, excerpt};
-use build::Object;
-use inference::Members;
+use build::ObjectBuilder;
+use inference::JsonMembers;
 
 /// The deepest that a row may nest, itself included.
 const MAX_JSON_DEPTH: usize = 64;
@@ -130,8 +136,8 @@ fn each_row(
 }
 
 /// The text from its first row on, and whether the rows are in an array.
-async fn open(input: &InputFile) -> Result<(Text, bool)> {
-    let mut text = Text::open(input).await?;
+async fn open(input: &InputFile) -> Result<(TextReader, bool)> {
+    let mut text = TextReader::open(input).await?;
     blocking(move || {
         let head = text.peek(HEAD_BYTES)?.0;
         let start = head.len() - head.trim_ascii_start().len();
@@ -142,17 +148,17 @@ async fn open(input: &InputFile) -> Result<(Text, bool)> {
     .await
 }
 
-/// What a pass over a file has found.
+/// What schema inference has found in a JSON file.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct JsonSchema {
     /// A scan does not need them.
     #[serde(skip)]
-    members: Members,
+    members: JsonMembers,
     pub rows: u64,
     pub is_whole: bool,
 }
 
-fn check_count(members: &Members) -> Result<()> {
+fn check_count(members: &JsonMembers) -> Result<()> {
     match members.count() > MAX_COLUMNS {
         true => exec_err!("the rows have more than the limit of {MAX_COLUMNS} keys"),
         false => Ok(()),
@@ -164,12 +170,12 @@ impl JsonSchema {
     pub(super) async fn of(input: &InputFile) -> Result<Option<Self>> {
         let (text, is_array) = open(input).await?;
         let mut parts = text.map(Box::new(cut), input.threads, move |chunk| {
-            let mut members = Members::default();
+            let mut members = JsonMembers::default();
             let (rows, has_ended) = each_row(chunk, is_array, |json| members.add(json, 1))?;
             Ok((members, rows, has_ended))
         });
         let (mut members, mut rows, mut has_ended, mut is_whole) =
-            (Members::default(), 0, false, true);
+            (JsonMembers::default(), 0, false, true);
         while is_whole && let Some((later, count, ends)) = parts.try_next().await? {
             if has_ended && (count > 0 || ends) {
                 return exec_err!("nothing may follow the array, but rows do after row {rows}");
@@ -183,9 +189,9 @@ impl JsonSchema {
         if is_whole && is_array && !has_ended {
             return exec_err!("its array is not closed after row {rows}, so it may be cut short");
         }
-        let mixed = members.keys.names.iter().zip(&members.shapes);
+        let mixed = members.keys.names.iter().zip(&members.types);
         let mixed = mixed
-            .filter(|(name, shape)| shape.is_surprising() && input.options.type_of(name).is_none());
+            .filter(|(name, ty)| ty.is_unexpected_text() && input.options.type_of(name).is_none());
         for (name, _) in mixed.take(5) {
             input.warn(format_args!(
                 "{name} is read as text, since it has both numbers and other values; read_json has types"
@@ -199,7 +205,7 @@ impl JsonSchema {
     }
 
     pub(super) fn unite(schemas: &[&Self], options: &ReadOptions) -> Result<Schema> {
-        let mut members = Members::default();
+        let mut members = JsonMembers::default();
         for inferred in schemas {
             members.merge(inferred.members.clone());
             check_count(&members)?;
@@ -221,7 +227,7 @@ impl JsonSchema {
         batch_rows: usize,
     ) -> Result<Batches> {
         let (text, is_array) = open(input).await?;
-        let style = CellFormat {
+        let cell_format = CellFormat {
             day_first: input.options.day_first,
             date_formats: input.options.date_formats.clone(),
             ..CellFormat::default()
@@ -230,8 +236,11 @@ impl JsonSchema {
             .min(BATCH_VALUES / schema.flattened_fields().len().max(1))
             .max(1);
         let parts = text.map(Box::new(cut), input.threads, move |chunk| {
-            let (mut object, mut batches) = (Object::new(schema.fields(), &style)?, Vec::new());
-            let finish = |object: &mut Object| {
+            let (mut object, mut batches) = (
+                ObjectBuilder::new(schema.fields(), &cell_format)?,
+                Vec::new(),
+            );
+            let finish = |object: &mut ObjectBuilder| {
                 let len = object.len;
                 record_batch(&schema, object.finish()?, len)
             };

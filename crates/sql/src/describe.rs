@@ -1,5 +1,6 @@
 //! `DESCRIBE` and `SUMMARIZE`, which give a row for each column of a table, a file or a query.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -35,6 +36,7 @@ fn names_and_types(schema: &DFSchema) -> Vec<(&'static str, ArrayRef)> {
     ]
 }
 
+/// The result of `DESCRIBE`: each column's name, its type and whether it may be NULL.
 pub fn describe(schema: &DFSchema) -> Result<RecordBatch> {
     let nulls = schema
         .fields()
@@ -92,9 +94,9 @@ pub fn measure(query: LogicalPlan) -> Result<LogicalPlan> {
         .build()
 }
 
-/// `measures` are those of a query with this `schema`.
+/// The result of `SUMMARIZE`, from the row that [`measure`] gave for a query with this `schema`.
 pub fn summary(schema: &DFSchema, measures: &RecordBatch) -> Result<RecordBatch> {
-    let places: std::collections::HashMap<_, _> = (measures
+    let by_name: HashMap<_, _> = (measures
         .schema_ref()
         .fields()
         .iter()
@@ -102,8 +104,8 @@ pub fn summary(schema: &DFSchema, measures: &RecordBatch) -> Result<RecordBatch>
     .zip(measures.columns())
     .collect();
     let each = |name: &str| {
-        let found =
-            (0..schema.fields().len()).map(|index| places.get(&format!("{name} {index}")).copied());
+        let found = (0..schema.fields().len())
+            .map(|index| by_name.get(&format!("{name} {index}")).copied());
         found
             .map(|value| value.filter(|value| value.logical_null_count() == 0))
             .collect::<Vec<_>>()

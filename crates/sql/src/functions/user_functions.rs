@@ -26,15 +26,15 @@ use manylane_common::batch::record_batch;
 use manylane_common::join;
 use manylane_common::types::{refuse, sql_type};
 
-use super::Inline;
+use super::InlineFunctions;
 use crate::types::named_type;
-use crate::upstream::negation::keep_negation;
+use crate::upstream::negation::protect_expr;
 
 /// The most operations in a body, those of the functions that it calls included, and in a call that is inlined.
 const MAX_OPERATIONS: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Defined {
+pub(super) struct UserFunction {
     name: String,
     definition: CreateFunction,
     /// The names of the functions that the definition calls.
@@ -70,11 +70,11 @@ fn plain(name: &ObjectName) -> Result<String> {
 }
 
 /// The user's functions by name.
-fn defined(state: &SessionState) -> BTreeMap<String, (CreateFunction, BTreeSet<String>)> {
+fn definitions(state: &SessionState) -> BTreeMap<String, (CreateFunction, BTreeSet<String>)> {
     let all = state
         .scalar_functions()
         .values()
-        .filter_map(|function| function.inner().downcast_ref::<Defined>());
+        .filter_map(|function| function.inner().downcast_ref::<UserFunction>());
     all.map(|own| {
         (
             own.name.clone(),
@@ -84,17 +84,17 @@ fn defined(state: &SessionState) -> BTreeMap<String, (CreateFunction, BTreeSet<S
     .collect()
 }
 
-/// The same, as they are registered.
-pub fn users(state: &SessionState) -> Vec<Arc<ScalarUDF>> {
+/// The functions that `CREATE FUNCTION` has registered in `state`.
+pub fn all(state: &SessionState) -> Vec<Arc<ScalarUDF>> {
     let all = state.scalar_functions().values();
-    all.filter(|function| function.inner().is::<Defined>())
+    all.filter(|function| function.inner().is::<UserFunction>())
         .cloned()
         .collect()
 }
 
 /// Defines a function in `state`, and compiles those that call it again.
 pub fn create(definition: CreateFunction, state: &mut SessionState) -> Result<()> {
-    let (name, known) = (plain(&definition.name)?, defined(state));
+    let (name, known) = (plain(&definition.name)?, definitions(state));
     let is_built_in =
         state.udf(&name).is_ok() || state.udaf(&name).is_ok() || state.udwf(&name).is_ok();
     match known.contains_key(&name) {
@@ -107,7 +107,7 @@ pub fn create(definition: CreateFunction, state: &mut SessionState) -> Result<()
         }
         _ => {}
     }
-    // Each comes after all that it calls.
+    // The function and its callers, in topological order: each comes after all that it calls.
     let mut stale = vec![name.clone()];
     while let Some(caller) = known.iter().find(|(own, (_, calls))| {
         let after = stale
@@ -137,7 +137,7 @@ pub fn create(definition: CreateFunction, state: &mut SessionState) -> Result<()
         } else {
             &known[own].0
         };
-        let function = Defined::compile(definition, &changed);
+        let function = UserFunction::compile(definition, &changed);
         let function = function.map_err(|error| error.context(format!("in the function {own}")))?;
         changed.register_udf(Arc::new(ScalarUDF::from(function)))?;
     }
@@ -146,8 +146,9 @@ pub fn create(definition: CreateFunction, state: &mut SessionState) -> Result<()
         .try_for_each(|own| state.register_udf(changed.udf(own)?).map(drop))
 }
 
+/// Carries out `DROP FUNCTION`. Refuses to drop a function that a remaining one calls.
 pub fn remove(statement: &DropFunction, state: &mut SessionState) -> Result<()> {
-    let mut known = defined(state);
+    let mut known = definitions(state);
     let names = statement
         .func_desc
         .iter()
@@ -194,7 +195,7 @@ fn operations(expr: &Expr, sizes: &HashMap<&str, (&Expr, usize)>) -> Result<usiz
     Ok(count)
 }
 
-impl Defined {
+impl UserFunction {
     fn compile(definition: &CreateFunction, state: &SessionState) -> Result<Self> {
         let Some(CreateFunctionBody::Return(body)) = &definition.function_body else {
             return plan_err!(
@@ -220,7 +221,7 @@ impl Defined {
         let schema = DFSchema::try_from(parameters.clone())?;
         schema.check_names()?;
         let mut expr = body.clone();
-        let flaw = visit_expressions_mut(&mut expr, |part| {
+        let refusal = visit_expressions_mut(&mut expr, |part| {
             if let ast::Expr::Value(value) = part
                 && let Value::Placeholder(number) = &value.value
             {
@@ -242,8 +243,8 @@ impl Defined {
                 _ => ControlFlow::Continue(()),
             }
         });
-        if let ControlFlow::Break(flaw) = flaw {
-            return plan_err!("{flaw}");
+        if let ControlFlow::Break(refusal) = refusal {
+            return plan_err!("{refusal}");
         }
         let mut body = state
             .create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, &schema)?;
@@ -258,7 +259,7 @@ impl Defined {
             );
         }
         body = body
-            .transform_up(|part| Inline::call(part, &schema))
+            .transform_up(|part| InlineFunctions::call(part, &schema))
             .data()?;
         let is_call = |part: &Expr| matches!(part, Expr::ScalarFunction(call) if call.func.inner().is::<Self>() && !part.is_volatile());
         if operations(&body, &HashMap::new())? > MAX_OPERATIONS
@@ -354,11 +355,11 @@ impl Defined {
             .with_current_time();
         let simplifier = ExprSimplifier::new(context.build());
         simplifier
-            .simplify(keep_negation(simplifier.coerce(self.body.clone(), schema)?, schema)?.data)
+            .simplify(protect_expr(simplifier.coerce(self.body.clone(), schema)?, schema)?.data)
     }
 }
 
-impl ScalarUDFImpl for Defined {
+impl ScalarUDFImpl for UserFunction {
     fn name(&self) -> &str {
         &self.name
     }

@@ -5,12 +5,13 @@ use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::{SetVariable, Statement};
 use manylane_common::options::MAX_THREADS;
 
-/// A second name for [`PARTITIONS`].
-pub(crate) const THREADS: &str = "manylane.threads";
-pub const PARTITIONS: &str = "datafusion.execution.target_partitions";
+/// A second name for [`PARTITIONS_SETTING`].
+pub(crate) const THREADS_SETTING: &str = "manylane.threads";
+/// DataFusion's setting for the number of partitions, which is manylane's number of threads.
+pub const PARTITIONS_SETTING: &str = "datafusion.execution.target_partitions";
 
-/// `RESET` goes back to the value in `initial`.
-pub fn translate(statement: &mut Statement, initial: &ConfigOptions) -> Result<()> {
+/// Checks the number of threads in a `SET`, and turns a `RESET` into a `SET` of the value in `initial`.
+pub fn translate_setting(statement: &mut Statement, initial: &ConfigOptions) -> Result<()> {
     if let Statement::ResetVariable(reset) = statement
         && (reset.variable.starts_with("manylane.")
             || initial
@@ -18,8 +19,8 @@ pub fn translate(statement: &mut Statement, initial: &ConfigOptions) -> Result<(
                 .iter()
                 .any(|entry| entry.key == reset.variable && entry.value.is_some()))
     {
-        let key = if reset.variable == THREADS {
-            PARTITIONS
+        let key = if reset.variable == THREADS_SETTING {
+            PARTITIONS_SETTING
         } else {
             &reset.variable
         };
@@ -29,10 +30,10 @@ pub fn translate(statement: &mut Statement, initial: &ConfigOptions) -> Result<(
             value: entry.and_then(|entry| entry.value).unwrap_or_default(),
         });
     } else if let Statement::SetVariable(set) = statement
-        && [THREADS, PARTITIONS].contains(&&*set.variable)
+        && [THREADS_SETTING, PARTITIONS_SETTING].contains(&&*set.variable)
     {
         // To DataFusion, 0 means one for each core.
-        let least = usize::from(set.variable == THREADS);
+        let least = usize::from(set.variable == THREADS_SETTING);
         if !set
             .value
             .parse()
@@ -43,7 +44,7 @@ pub fn translate(statement: &mut Statement, initial: &ConfigOptions) -> Result<(
                 set.variable
             );
         }
-        set.variable = PARTITIONS.to_owned();
+        set.variable = PARTITIONS_SETTING.to_owned();
     }
     Ok(())
 }
