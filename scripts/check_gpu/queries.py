@@ -55,7 +55,7 @@ def selection(g: Expressions) -> str:
 
 def failure(g: Expressions) -> str:
     g.may_fail = True
-    return f"SELECT id, {_expressions(g, 1)} FROM t WHERE id % {ROWS} = {g.rng.randrange(ROWS)}"
+    return f"SELECT id, {_expressions(g, 5)} FROM t WHERE id % {ROWS} = {g.rng.randrange(ROWS)}"
 
 
 def _aggregate_call(g: Expressions) -> str:

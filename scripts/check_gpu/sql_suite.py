@@ -120,6 +120,8 @@ def _run_batch(check: Check, step: Step, batch: Batch, deadline: float) -> None:
 
 def _failed_with(attempt: Attempt, pattern: str) -> bool:
     """If not, this records what happened instead."""
+    # In a batch, a statement is not on the first line.
+    pattern = re.sub(r"Line: \d+", r"Line: \\d+", pattern)
     if attempt.outcome.ending is Ending.ERROR and re.search(
         pattern, attempt.outcome.message
     ):
