@@ -28,11 +28,14 @@ async fn error(session: &Session, sql: &str) -> String {
 fn compact_columns_keep_their_types_and_values() {
     block_on(async || {
         for device in devices() {
-            let session = session(device);
-            session.sql(TABLE).await.unwrap();
+            // A GPU's morsels grow by the clock, and the spare room in the table's buffers would follow them.
+            let session = session(DeviceName::CPU);
+            let load = format!("{TABLE}; SET manylane.device = '{device}'");
+            session.sql(&load).await.unwrap();
             checked(&session, device, "SELECT * FROM t WHERE id % 9999 = 0").await;
             // A row is 8 bytes of id, two keys of 2 and a price of 4, where it would be over 60.
-            assert!((16 * 70000..20 * 70000).contains(&reserved(&session)));
+            let len_bytes = reserved(&session);
+            assert!((16 * 70000..20 * 70000).contains(&len_bytes), "{len_bytes}");
             let types = "SELECT arrow_typeof(digits), arrow_typeof(price), name FROM t LIMIT 1";
             assert_eq!(text(&session, types).await, "Utf8 Decimal128(15, 2) NULL");
             let sql =
