@@ -51,9 +51,6 @@ WEIGHTS = {
     "explain": 5,
 }
 
-# The self-test keeps one core busy compiling, so it can run beside these.
-UNTIMED = ("sql", "random")
-
 SAVE_SECONDS = 1
 
 
@@ -64,11 +61,12 @@ def _plan(options: Options) -> dict[str, Work]:
     steps: dict[str, Work] = {
         "selftest": hardware.selftest,
         "sql": partial(sql_suite.run, sql_suite.load(options)),
-        "random": partial(random_queries.run, random_queries.load(options)),
         "data": partial(timings.make_data, timed),
         "profile": hardware.profile,
         **{name: partial(timings.run, suite) for name, suite in suites.items()},
         "explain": partial(timings.explain, timed),
+        # Last, since it can use all the time that the others leave.
+        "random": partial(random_queries.run, random_queries.load(options)),
     }
     return {
         name: work
@@ -128,14 +126,14 @@ def _run_steps(check: Check, steps: dict[str, Work], deadline: float) -> None:
     waiting = dict(steps)
     schedule = Schedule(deadline, {name: WEIGHTS[name] for name in steps})
     if "selftest" in waiting and check.options.jobs > 1:
-        beside = {name: WEIGHTS[name] for name in waiting if name in UNTIMED}
+        # The self-test keeps only one core busy compiling, and the SQL suite is not timed.
+        beside = waiting.keys() & {"sql"}
         until = schedule.take("selftest", *beside)
         arguments = (check, "selftest", waiting.pop("selftest"), until)
         selftest = threading.Thread(target=_run_step, args=arguments, daemon=True)
         selftest.start()
-        within = Schedule(until, beside)
         for name in beside:
-            _run_step(check, name, waiting.pop(name), within.take(name))
+            _run_step(check, name, waiting.pop(name), until)
         selftest.join()
     for name, work in waiting.items():
         _run_step(check, name, work, schedule.take(name))
