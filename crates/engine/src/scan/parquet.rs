@@ -35,7 +35,7 @@ const DICTIONARY_BYTES_PER_ROW: i64 = 2;
 const MAX_DICTIONARY_BYTES: i64 = 1 << 19;
 
 /// A partition of `plan`, if that is a Parquet scan with a column that could be compact, or with a
-/// [`LateMaterialisation`]. All partitions get the same answer, since these take no files from each other.
+/// `LateMaterialisation`. All partitions get the same answer, since these take no files from each other.
 pub fn open_parquet(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Option<Batches> {
     let scan: &FileScanConfig = plan
         .downcast_ref::<DataSourceExec>()?

@@ -1,6 +1,6 @@
 //! The checks that every device must pass: each operation and sink against the reference.
 //!
-//! The back ends' tests and `manylane selftest` both run [`cases`]. One case holds many operations,
+//! The back ends' tests and `manylane selftest` both run [`cases()`]. One case holds many operations,
 //! because a GPU's compiler takes far longer to start than to compile one more line.
 
 mod cases;
