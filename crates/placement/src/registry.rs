@@ -336,7 +336,10 @@ impl DeviceRegistry {
 
     /// New statistics of the kernel `key` on `card`, with the calibrations that recent processes have saved.
     pub fn load_statistics(&self, key: u64, card: &KnownGpu) -> GpuStatistics {
-        let text = self.read_cached(&["calibration", &calibration_key(key, card)], CALIBRATION_AGE);
+        let text = self.read_cached(
+            &["calibration", &calibration_key(key, card)],
+            CALIBRATION_AGE,
+        );
         let numbers = text.iter().flat_map(|text| text.split(' '));
         let numbers: Vec<f64> = numbers.filter_map(|number| number.parse().ok()).collect();
         let calibrations = match numbers.as_chunks() {
