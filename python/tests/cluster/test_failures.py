@@ -148,6 +148,15 @@ def test_a_query_ends_with_its_client_and_frees_its_threads(pair):
     assert plan.to_arrow()["plan"][-1].as_py().count("rows_cpu=500000") == 2
 
 
+def test_a_failed_copy_stops_its_other_writers(pair, tmp_path):
+    rows = "SELECT 1 / (value - 3000000) AS n FROM range(1000000000000000)"
+    with pair.connect() as remote:
+        with pytest.raises(manylane.DataError):
+            remote.sql(f"COPY ({rows}) TO '{tmp_path}/out/' (FORMAT csv)")
+        wait_until(lambda: all(map(is_idle, pair.executors)))
+    assert not os.listdir(tmp_path)
+
+
 def test_results_are_removed_once_read(pair):
     with pair.connect() as remote:
         assert (

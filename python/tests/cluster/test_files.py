@@ -155,11 +155,13 @@ def test_executors_write_a_folder_themselves(remote, views, folder):
 def test_a_failed_copy_changes_nothing(remote, views, folder):
     remote.sql(f"{views}; COPY b TO '{folder}/out/' (FORMAT parquet)")
     before = listing(folder)
-    with pytest.raises(manylane.DataError):
-        remote.sql(
-            f"COPY (SELECT 1 / (id - 2999) AS n FROM a) TO '{folder}/out/' (FORMAT parquet, OVERWRITE)"
-        )
-    assert listing(folder) == before
+    # Other tasks are still writing when one fails, and the moment differs each time.
+    for _ in range(20):
+        with pytest.raises(manylane.DataError):
+            remote.sql(
+                f"COPY (SELECT 1 / (id - 2999) AS n FROM a) TO '{folder}/out/' (FORMAT parquet, OVERWRITE)"
+            )
+        assert listing(folder) == before
 
 
 def test_a_folder_that_is_not_shared_is_named(bare, tmp_path):
@@ -276,3 +278,8 @@ def test_a_bucket(bucket, views):
                 "COPY (SELECT 1 / (id - 2999) AS n FROM a) TO 's3://data/out/' (FORMAT parquet, OVERWRITE)"
             )
         assert [key for key in keys() if "/.manylane-" not in key] == before
+        # A task that was still writing removes its own files.
+        deadline = time.monotonic() + 60
+        while (found := keys()) != before:
+            assert time.monotonic() < deadline, found
+            time.sleep(0.05)

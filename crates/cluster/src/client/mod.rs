@@ -167,7 +167,7 @@ impl ClusterPlanner {
         };
         match (statement, state.config().get_extension::<Parts>()) {
             (LogicalPlan::Copy(copy), Some(parts)) => {
-                let plan = Arc::new(PartsExec::new(plan, parts.writer(copy)?));
+                let plan = Arc::new(PartsExec::new(plan, parts.writer(copy).await?));
                 Ok(Arc::new(exec(plan, Some(parts))?))
             }
             (LogicalPlan::Copy(_) | LogicalPlan::Dml(_), _) => {

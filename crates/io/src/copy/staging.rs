@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use datafusion::common::{DataFusionError, Result, plan_err};
+use datafusion::common::{Result, plan_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::{StreamExt, TryStreamExt};
@@ -16,15 +16,13 @@ use manylane_common::task::blocking;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use tempfile::TempDir;
 
 use super::parts::Parts;
 use super::{IfExists, NULL_PLACEHOLDER};
 use crate::files::partition_keys::NULL_KEY;
 use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
-
-const PREFIX: &str = ".manylane-";
+use crate::stores::staging_folder::{PREFIX, StagingFolder};
 
 /// A larger file is uploaded in parts of this size, of which S3 takes 10,000.
 const PART_BYTES: usize = 16 << 20;
@@ -35,7 +33,7 @@ const SYNC_PERIOD: Duration = Duration::from_millis(100);
 
 /// A hidden folder, on the target's file system if it has one. Dropping it discards the output.
 pub(super) struct Staging {
-    folder: TempDir,
+    folder: StagingFolder,
     target: CopyTarget,
     url: ListingTableUrl,
     /// Where the output goes in its store.
@@ -90,7 +88,7 @@ impl Staging {
                 }
             }
             let (folder, target) = (
-                TempDir::with_prefix(PREFIX)?,
+                StagingFolder::new_in(&std::env::temp_dir())?,
                 CopyTarget::Remote(store, old),
             );
             return Ok(Self {
@@ -105,7 +103,10 @@ impl Staging {
             .metadata()
             .is_ok_and(|found| !found.is_file() && !found.is_dir());
         if is_stream || path.starts_with("/dev/fd") || path == Path::new("/dev/stdout") {
-            let (folder, target) = (TempDir::with_prefix(PREFIX)?, CopyTarget::Stream(path));
+            let (folder, target) = (
+                StagingFolder::new_in(&std::env::temp_dir())?,
+                CopyTarget::Stream(path),
+            );
             return Ok(Self {
                 folder,
                 target,
@@ -120,14 +121,10 @@ impl Staging {
                 return plan_err!("it is a file, and the output is a folder");
             }
             Some(existing) if path.is_dir() => {
-                let old = files(&path)?;
+                let old = published_files(&path)?;
                 let names = old.iter().filter_map(|file| file.strip_prefix(&path).ok());
                 let names = names.map(|name| name.to_string_lossy().into_owned());
-                match check(
-                    names.filter(|name| !name.starts_with(PREFIX)),
-                    existing,
-                    kind,
-                )? {
+                match check(names, existing, kind)? {
                     true if std::env::current_dir().is_ok_and(|here| here.starts_with(&path)) => {
                         return plan_err!(
                             "OVERWRITE cannot replace the working folder; choose one within it"
@@ -142,8 +139,7 @@ impl Staging {
         let mut places = path
             .ancestors()
             .skip(usize::from(!matches!(target, CopyTarget::Join(_))));
-        let folder =
-            TempDir::with_prefix_in(PREFIX, places.find(|place| place.is_dir()).unwrap_or(&path))?;
+        let folder = StagingFolder::new_in(places.find(|place| place.is_dir()).unwrap_or(&path))?;
         Ok(Self {
             folder,
             target,
@@ -177,12 +173,7 @@ impl Staging {
                 let sync = |file: &PathBuf| File::open(file)?.sync_data();
                 Ok(files(&folder)?.iter().try_for_each(sync)?)
             };
-            match blocking(sync).await {
-                // The writer has just renamed it.
-                Err(DataFusionError::IoError(error)) if error.kind() == io::ErrorKind::NotFound => {
-                }
-                synced => synced?,
-            }
+            blocking(sync).await?;
         }
         Ok(())
     }
@@ -314,6 +305,18 @@ fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     }
     let below = fs::read_dir(path)?.map(|entry| files(&entry?.path()));
     Ok(below.collect::<io::Result<Vec<_>>>()?.concat())
+}
+
+/// Those in `folder`, but for another `COPY`'s staging, which may go at any moment.
+fn published_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if !entry.file_name().to_string_lossy().starts_with(PREFIX) {
+            found.extend(files(&entry.path())?);
+        }
+    }
+    Ok(found)
 }
 
 fn restore_null_keys(path: &Path) -> io::Result<()> {

@@ -19,8 +19,21 @@ use datafusion::object_store::{
 };
 use futures::stream::BoxStream;
 
+use super::staging_folder::{StagedFile, StagingFolder};
+
 #[derive(Debug, Default)]
 pub(crate) struct LocalStore(LocalFileSystem);
+
+impl LocalStore {
+    /// A new file at `location`, if that is in a staging folder.
+    async fn create_staged(&self, location: &Path) -> Result<Option<StagedFile>> {
+        let path = self.0.path_to_filesystem(location)?;
+        let Some(staging) = StagingFolder::around(&path) else {
+            return Ok(None);
+        };
+        StagedFile::create(staging.to_owned(), path).await.map(Some)
+    }
+}
 
 fn read(path: PathBuf, ranges: Vec<Range<u64>>) -> Option<Vec<Bytes>> {
     let mut file = File::open(path).ok()?;
@@ -61,7 +74,11 @@ impl ObjectStore for LocalStore {
         payload: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        self.0.put_opts(location, payload, options).await
+        let Some(mut file) = self.create_staged(location).await? else {
+            return self.0.put_opts(location, payload, options).await;
+        };
+        file.put_part(payload).await?;
+        file.complete().await
     }
 
     async fn put_multipart_opts(
@@ -69,7 +86,10 @@ impl ObjectStore for LocalStore {
         location: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        self.0.put_multipart_opts(location, options).await
+        match self.create_staged(location).await? {
+            Some(file) => Ok(Box::new(file)),
+            None => self.0.put_multipart_opts(location, options).await,
+        }
     }
 
     fn delete_stream(
@@ -98,7 +118,30 @@ impl ObjectStore for LocalStore {
 
 #[cfg(test)]
 mod tests {
+    use object_store::ObjectStoreExt;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_removed_staging_folder_stays_gone() -> Result<(), Box<dyn std::error::Error>> {
+        let (parent, disk) = (tempfile::tempdir()?, LocalStore::default());
+        let staging = StagingFolder::new_in(parent.path())?;
+        let path = staging.path().join("output/k=1/a.csv");
+        let key = Path::from_absolute_path(&path)?;
+        let mut upload = disk.put_multipart(&key).await?;
+        let [first, second] = ["ab", "cde"].map(|part| upload.put_part(part.into()));
+        second.await?;
+        first.await?;
+        assert_eq!(std::fs::read_to_string(&path)?, "abcde");
+
+        drop(staging);
+        upload.put_part("late".into()).await?;
+        upload.complete().await?;
+        assert!(disk.put(&key, "late".into()).await.is_err());
+        assert!(disk.put_multipart(&key).await.is_err());
+        assert_eq!(parent.path().read_dir()?.count(), 0);
+        Ok(())
+    }
 
     #[tokio::test]
     async fn ranges_are_read_whole_or_refused() {

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `local` | The disk |
+//! | `staging_folder` | The hidden folder on the disk that a `COPY` writes to |
 //! | `confined` | The part of the disk that a connection may use |
 //! | `remote` | S3 and web servers |
 //! | `spool` | Local copies of pipes, and of downloads that allow no ranges |
@@ -11,6 +12,7 @@ pub(crate) mod confined;
 pub(crate) mod local;
 pub(crate) mod remote;
 pub(crate) mod spool;
+pub(crate) mod staging_folder;
 
 use std::path::Path;
 
