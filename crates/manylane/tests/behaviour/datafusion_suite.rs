@@ -18,6 +18,8 @@ struct Counts {
     statements: usize,
     /// Those that DataFusion refuses too, as the files expect or for want of their tables.
     failing: usize,
+    /// Those that have an answer only with fusion, under a file's limit on memory.
+    short_of_memory: usize,
     compared: usize,
     /// Those of the compared for which a kernel ran.
     fused: usize,
@@ -77,6 +79,9 @@ fn answers_are_the_same_with_fusion() {
                     .await
                     .map_err(|error| message(&error))
                 {
+                    Err(error) if error.contains("DataFusion fails: Not enough memory") => {
+                        counts.short_of_memory += 1;
+                    }
                     Err(error) if error.contains("verification") => {
                         differences.push(format!("{loc}\n{sql}\n{error}"));
                     }
