@@ -86,10 +86,19 @@ async fn a_copy_replaces_its_target_only_if_it_succeeds() -> Result<()> {
 async fn a_partitioned_copy_reads_back_with_its_keys() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("out");
-    let query = "SELECT * FROM (VALUES (1, 'a'), (2, NULL)) AS t(id, k)";
+    let query = "SELECT * FROM (VALUES (1, 'a'), (2, NULL), (3, 'a=b'), (4, 'a%3Db')) AS t(id, k)";
     copy(query, &path, "STORED AS parquet PARTITIONED BY (k)").await?;
     assert!(path.join("k=__HIVE_DEFAULT_PARTITION__").is_dir());
-    assert_eq!(read(&path).await?.1, "1,a\n2,\n");
+    assert!(path.join("k=a%3Db").is_dir());
+    assert_eq!(read(&path).await?.1, "1,a\n2,\n3,a=b\n4,a%3Db\n");
+    let (query, options) = (
+        r#"SELECT 1 AS id, 2 AS "a=b""#,
+        r#"STORED AS csv PARTITIONED BY ("a=b")"#,
+    );
+    let error = copy(query, &folder.path().join("other"), options)
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("has = in its name"), "{error}");
     Ok(())
 }
 

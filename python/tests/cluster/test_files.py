@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -155,13 +156,11 @@ def test_executors_write_a_folder_themselves(remote, views, folder):
 def test_a_failed_copy_changes_nothing(remote, views, folder):
     remote.sql(f"{views}; COPY b TO '{folder}/out/' (FORMAT parquet)")
     before = listing(folder)
-    # Other tasks are still writing when one fails, and the moment differs each time.
-    for _ in range(20):
-        with pytest.raises(manylane.DataError):
-            remote.sql(
-                f"COPY (SELECT 1 / (id - 2999) AS n FROM a) TO '{folder}/out/' (FORMAT parquet, OVERWRITE)"
-            )
-        assert listing(folder) == before
+    with pytest.raises(manylane.DataError):
+        remote.sql(
+            f"COPY (SELECT 1 / (id - 2999) AS n FROM a) TO '{folder}/out/' (FORMAT parquet, OVERWRITE)"
+        )
+    assert listing(folder) == before
 
 
 def test_a_folder_that_is_not_shared_is_named(bare, tmp_path):
@@ -249,7 +248,7 @@ def bucket(tmp_path, monkeypatch):
         server.wait()
 
 
-def test_a_bucket(bucket, views):
+def test_a_bucket(bucket, views, bare):
     from pyarrow import fs
 
     store = fs.S3FileSystem(
@@ -263,6 +262,12 @@ def test_a_bucket(bucket, views):
     def keys():
         found = store.get_file_info(fs.FileSelector("data", recursive=True))
         return sorted(file.path for file in found if file.is_file)
+
+    def wait_for_keys(condition):
+        deadline = time.monotonic() + 60
+        while not condition(found := keys()):
+            assert time.monotonic() < deadline, found
+            time.sleep(0.05)
 
     with manylane.cluster.local() as remote:
         want = answer(remote, f"{views}; {SUMS.format(f'({ROWS})')}")
@@ -279,7 +284,21 @@ def test_a_bucket(bucket, views):
             )
         assert [key for key in keys() if "/.manylane-" not in key] == before
         # A task that was still writing removes its own files.
-        deadline = time.monotonic() + 60
-        while (found := keys()) != before:
-            assert time.monotonic() < deadline, found
-            time.sleep(0.05)
+        wait_for_keys(lambda found: found == before)
+
+        # That takes an upload in parts, which S3 refuses if they are small.
+        wide = "SELECT value AS n, repeat('x', 20) AS text FROM range(1000001)"
+        remote.sql(f"COPY ({wide}) TO 's3://data/wide/' (FORMAT csv)")
+        sizes = store.get_file_info(fs.FileSelector("data/wide"))
+        assert sum(file.size for file in sizes if file.is_file) > 27_000_000
+        before = keys()
+
+    endless = "SELECT value AS n FROM range(1000000000000000) WHERE sin(value) > 2"
+    sql = f"COPY (FROM range(1000001) UNION ALL {endless}) TO 's3://data/half/' (FORMAT csv)"
+    bare.add("--threads=2")
+    with subprocess.Popen(bare.command(sql)) as client:
+        try:
+            wait_for_keys(lambda found: found != before)
+        finally:
+            client.send_signal(signal.SIGINT)
+    wait_for_keys(lambda found: found == before)

@@ -64,6 +64,48 @@ fn a_write_that_runs_out_of_space_leaves_the_old_output() {
     }
 }
 
+fn with_open_files(place: &Place, limit: usize, sql: &str) -> Command {
+    let mut limited = Command::new("sh");
+    let script = format!("ulimit -n {limit}; exec \"$@\"");
+    let program = env!("CARGO_BIN_EXE_manylane");
+    limited.args([
+        "-c",
+        &script,
+        "sh",
+        program,
+        "--device=cpu",
+        "--threads=2",
+        sql,
+    ]);
+    place.prepare(&mut limited);
+    limited
+}
+
+#[test]
+fn small_partitions_need_not_all_be_open_at_once() {
+    for format in ["parquet", "csv"] {
+        let place = Place::new();
+        let sql = format!(
+            "COPY (SELECT value AS n, value % 3000 AS k FROM range(9000)) TO 'out' (FORMAT {format}, PARTITION_BY k)"
+        );
+        let output = with_open_files(&place, 1024, &sql).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(
+            fs::read_dir(place.0.path().join("out")).unwrap().count(),
+            3000
+        );
+    }
+}
+
+#[test]
+fn a_copy_that_runs_out_of_open_files_leaves_nothing() {
+    let place = Place::new();
+    // Each file is too large to be written in one step, so it stays open.
+    let sql = "COPY (SELECT repeat('x', 200) AS text, value % 40 AS k FROM range(1000000)) TO 'out' (FORMAT csv, PARTITION_BY k)";
+    finish(&mut with_open_files(&place, 32, sql), "").assert_fails(1, &["Too many open files"]);
+    assert_eq!(place.names(), [""; 0]);
+}
+
 #[test]
 fn a_killed_copy_leaves_the_old_file() {
     let place = Place::new();

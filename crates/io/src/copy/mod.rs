@@ -58,6 +58,14 @@ pub struct CopyJob {
     parts: Option<Arc<Parts>>,
 }
 
+impl Drop for CopyJob {
+    fn drop(&mut self) {
+        if let Some(parts) = self.parts.take() {
+            parts.discard_blocking();
+        }
+    }
+}
+
 fn take_option(copy: &mut CopyToStatement, name: &str) -> Option<String> {
     let is_named =
         |(key, _): &(String, _)| key.to_lowercase().trim_start_matches("format.") == name;
@@ -218,7 +226,13 @@ impl CopyJob {
         }
         for key in self.keys.iter().map(|key| key.trim_matches('"')) {
             let place = find_column(key, &columns).map_err(|why| plan_datafusion_err!("{why}"))?;
-            copy.partition_by.push(columns[place].name.clone());
+            let name = &columns[place].name;
+            if name.contains('=') {
+                return plan_err!(
+                    "the key {name} has = in its name, which a folder's cannot show; rename it with AS"
+                );
+            }
+            copy.partition_by.push(name.clone());
         }
         if !self.keys.is_empty()
             && columns

@@ -9,11 +9,10 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{
-    DFSchema, DataFusionError, Result, exec_datafusion_err, exec_err, internal_datafusion_err,
-};
+use datafusion::common::{DFSchema, DataFusionError, Result, exec_err, internal_datafusion_err};
 use datafusion::datasource::file_format::format_as_file_type;
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::datasource::sink::DataSinkExec;
@@ -27,10 +26,15 @@ use manylane_common::lock;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::block_in_place;
 
 use super::sink;
 use crate::formats::FileKind;
+
+/// How long a cancelled `COPY` waits for a bucket.
+const DISCARD_WAIT: Duration = Duration::from_secs(5);
 
 /// An extension of the configuration that such a `COPY` is planned with. A planner is free to ignore it.
 #[derive(Debug)]
@@ -38,7 +42,7 @@ pub struct Parts {
     folder: PartsFolder,
     kind: FileKind,
     escapes_formulas: bool,
-    /// Present once there is a writer.
+    /// Present once there is a writer, until the attempts are discarded.
     chosen: Mutex<Option<Vec<Key>>>,
 }
 
@@ -92,11 +96,32 @@ impl Parts {
 
     /// Removes all attempts from a bucket, as far as it can. On a disk they go with the staging.
     pub(super) async fn discard(&self) {
-        if lock(&self.chosen).is_some() && self.folder.on_disk().is_none() {
+        if self.is_in_bucket() {
             // This goes first, so that an attempt which the listing misses finds the folder closed.
             let _ = self.folder.store.delete(&self.folder.marker()).await;
             self.folder.remove(self.folder.url.prefix()).await;
+            *lock(&self.chosen) = None;
         }
+    }
+
+    /// The same for a `COPY` that is being dropped. It waits, since the process may be about to end.
+    pub(super) fn discard_blocking(self: Arc<Self>) {
+        let Some(runtime) = Handle::try_current().ok().filter(|_| self.is_in_bucket()) else {
+            return;
+        };
+        let (running, ended) = std::sync::mpsc::channel::<()>();
+        runtime.spawn(async move {
+            self.discard().await;
+            drop(running);
+        });
+        // On another runtime, the task starts only once this has returned.
+        if runtime.runtime_flavor() == RuntimeFlavor::MultiThread {
+            let _ = block_in_place(|| ended.recv_timeout(DISCARD_WAIT));
+        }
+    }
+
+    fn is_in_bucket(&self) -> bool {
+        lock(&self.chosen).is_some() && self.folder.on_disk().is_none()
     }
 }
 
@@ -134,23 +159,13 @@ impl PartsFolder {
         Ok(())
     }
 
-    async fn check_open(&self) -> Result<()> {
+    async fn is_open(&self) -> bool {
         if let Some(folder) = self.on_disk() {
-            return match folder.is_dir() {
-                true => Ok(()),
-                false => exec_err!(
-                    "the output's folder is not on this executor; write to a folder that all machines share, \
-                     to s3://, or to a single file"
-                ),
-            };
+            return folder.is_dir();
         }
-        match self.store.head(&self.marker()).await {
-            Err(object_store::Error::NotFound { .. }) => exec_err!(
-                "the output's folder is not in this executor's bucket; give all machines the same S3 endpoint"
-            ),
-            // Another error may mean only that this executor is not allowed to read there.
-            _ => Ok(()),
-        }
+        // Another error may mean only that this executor is not allowed to read there.
+        let marker = self.store.head(&self.marker()).await;
+        !matches!(marker, Err(object_store::Error::NotFound { .. }))
     }
 
     /// Removes the files below `prefix`, as far as it can.
@@ -170,7 +185,15 @@ impl PartWriter {
         state: &SessionState,
     ) -> Result<u64> {
         let folder = PartsFolder::new(ListingTableUrl::parse(&self.root)?, state)?;
-        folder.check_open().await?;
+        if !folder.is_open().await {
+            let advice = match folder.on_disk() {
+                Some(_) => {
+                    "write to a folder that all machines share, to s3://, or to a single file"
+                }
+                None => "give all machines the same S3 endpoint",
+            };
+            return exec_err!("the output's folder is not on this executor; {advice}");
+        }
         let exec = self.plan(rows.schema(), attempt, state).await?;
         let (sender, mut receiver) = mpsc::channel(1);
         let received = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
@@ -182,9 +205,10 @@ impl PartWriter {
         let files = tokio::spawn(async move {
             let write = async {
                 let count = exec.sink().write_all(Box::pin(received), &context).await?;
-                let abandoned = |_| exec_datafusion_err!("the attempt has been abandoned");
-                was_all_sent.await.map_err(abandoned)?;
-                folder.check_open().await.map(|()| count)
+                match was_all_sent.await.is_ok() && folder.is_open().await {
+                    true => Ok(count),
+                    false => exec_err!("the COPY has ended without this part of its rows"),
+                }
             };
             let written = write.await;
             if written.is_err() {
@@ -237,8 +261,6 @@ impl PartWriter {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use datafusion::arrow::array::{Int64Array, RecordBatch};
     use datafusion::arrow::datatypes::{DataType, Field, Schema};
     use datafusion::prelude::SessionContext;
@@ -356,10 +378,14 @@ mod tests {
                 false => attempt.rows.send(exec_err!("bad row")).await.unwrap(),
             }
             assert!(!matches!(attempt.written.await, Ok(Ok(_))));
-            let runtime = tokio::runtime::Handle::current().metrics();
-            while runtime.num_alive_tasks() > 0 {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
+            let ended = async {
+                while Handle::current().metrics().num_alive_tasks() > 0 {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            };
+            tokio::time::timeout(Duration::from_secs(60), ended)
+                .await
+                .unwrap();
             // That is the marker.
             assert_eq!(objects(&attempt.parts).await, 1);
         }

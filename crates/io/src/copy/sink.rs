@@ -31,8 +31,11 @@ use tokio::sync::mpsc::Receiver;
 use crate::formats::csv::write::CsvWriter;
 use crate::formats::json::write::json_lines;
 
-/// What is held for each file before it is written. The files are on a local disk.
-const BUFFER_BYTES: usize = 1 << 20;
+/// What is held for each file on a disk before it is written.
+const DISK_BUFFER_BYTES: usize = 1 << 20;
+
+/// The same in a bucket, where it is the size of a part. S3 takes none under 5 MB, and 10,000 for a file.
+const BUCKET_BUFFER_BYTES: usize = 10 << 20;
 
 #[derive(Clone, Debug)]
 struct TextSink {
@@ -105,8 +108,17 @@ impl TextSink {
         threads: usize,
     ) -> Result<u64> {
         let (compression, level) = self.compression;
+        let buffer_bytes = match self
+            .config
+            .table_paths
+            .iter()
+            .all(|url| url.scheme() == "file")
+        {
+            true => DISK_BUFFER_BYTES,
+            false => BUCKET_BUFFER_BYTES,
+        };
         let mut file = ObjectWriterBuilder::new(compression.into(), &path, store)
-            .with_buffer_size(Some(BUFFER_BYTES))
+            .with_buffer_size(Some(buffer_bytes))
             .with_compression_level(level)
             .build()?;
         let start = |(place, batch): (usize, RecordBatch)| {

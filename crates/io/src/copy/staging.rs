@@ -186,17 +186,18 @@ impl Staging {
                 for part in parts.iter().filter_map(Key::filename) {
                     merge(&self.folder.path().join("parts").join(part), &staged)?;
                 }
-                restore_null_keys(&staged)?;
+                rename_keys(&staged)?;
                 Ok(self.publish_here(&staged)?)
             };
             return blocking(publish).await;
         };
-        restore_null_keys(&staged)?;
+        rename_keys(&staged)?;
         let mut moves = Vec::new();
         for part in &parts {
             for file in store.list(Some(part)).try_collect::<Vec<_>>().await? {
                 let within = &file.location.as_ref()[part.as_ref().len()..];
-                let key = format!("{}{}", self.key, within.replace(NULL_PLACEHOLDER, NULL_KEY));
+                let within = Vec::from_iter(within.split('/').map(hive_name)).join("/");
+                let key = format!("{}{within}", self.key);
                 let key = Key::parse(key).map_err(object_store::Error::from)?;
                 moves.push(async move { store.copy(&file.location, &key).await });
             }
@@ -319,18 +320,25 @@ fn published_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-fn restore_null_keys(path: &Path) -> io::Result<()> {
+/// The name that Hive gives to what DataFusion calls `name`. With a second `=`, DuckDB would see no key in it.
+fn hive_name(name: &str) -> String {
+    match name.split_once('=') {
+        Some((key, NULL_PLACEHOLDER)) => format!("{key}={NULL_KEY}"),
+        Some((key, value)) => format!("{key}={}", value.replace('=', "%3D")),
+        None => name.to_owned(),
+    }
+}
+
+/// Gives the folders below `path` Hive's names.
+fn rename_keys(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
         return Ok(());
     }
     for entry in fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()? {
-        restore_null_keys(&entry.path())?;
-        if let Some(key) = entry
-            .file_name()
-            .to_string_lossy()
-            .strip_suffix(NULL_PLACEHOLDER)
-        {
-            fs::rename(entry.path(), path.join(format!("{key}{NULL_KEY}")))?;
+        rename_keys(&entry.path())?;
+        let renamed = path.join(hive_name(&entry.file_name().to_string_lossy()));
+        if renamed != entry.path() {
+            fs::rename(entry.path(), renamed)?;
         }
     }
     Ok(())

@@ -19,21 +19,10 @@ use datafusion::object_store::{
 };
 use futures::stream::BoxStream;
 
-use super::staging_folder::{StagedFile, StagingFolder};
+use super::staging_folder::StagedPath;
 
 #[derive(Debug, Default)]
 pub(crate) struct LocalStore(LocalFileSystem);
-
-impl LocalStore {
-    /// A new file at `location`, if that is in a staging folder.
-    async fn create_staged(&self, location: &Path) -> Result<Option<StagedFile>> {
-        let path = self.0.path_to_filesystem(location)?;
-        let Some(staging) = StagingFolder::around(&path) else {
-            return Ok(None);
-        };
-        StagedFile::create(staging.to_owned(), path).await.map(Some)
-    }
-}
 
 fn read(path: PathBuf, ranges: Vec<Range<u64>>) -> Option<Vec<Bytes>> {
     let mut file = File::open(path).ok()?;
@@ -74,11 +63,10 @@ impl ObjectStore for LocalStore {
         payload: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        let Some(mut file) = self.create_staged(location).await? else {
-            return self.0.put_opts(location, payload, options).await;
-        };
-        file.put_part(payload).await?;
-        file.complete().await
+        match StagedPath::new(self.0.path_to_filesystem(location)?) {
+            Some(staged) => staged.put(payload).await,
+            None => self.0.put_opts(location, payload, options).await,
+        }
     }
 
     async fn put_multipart_opts(
@@ -86,8 +74,8 @@ impl ObjectStore for LocalStore {
         location: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        match self.create_staged(location).await? {
-            Some(file) => Ok(Box::new(file)),
+        match StagedPath::new(self.0.path_to_filesystem(location)?) {
+            Some(staged) => staged.put_multipart().await,
             None => self.0.put_multipart_opts(location, options).await,
         }
     }
@@ -121,6 +109,7 @@ mod tests {
     use object_store::ObjectStoreExt;
 
     use super::*;
+    use crate::stores::staging_folder::StagingFolder;
 
     #[tokio::test]
     async fn a_removed_staging_folder_stays_gone() -> Result<(), Box<dyn std::error::Error>> {

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
@@ -19,8 +20,14 @@ pub(crate) const PREFIX: &str = ".manylane-";
 
 const SUFFIX: &str = ".staging";
 
-/// A file whose creation was under way when the folder was renamed can still spoil a removal.
-const REMOVALS: usize = 5;
+/// The pauses between tries at a removal. One fails if a file was being created just then, or while the writers, which
+/// are ending, hold all the process's file descriptors.
+const PAUSES_MS: [u64; 6] = [1, 5, 25, 100, 400, 1000];
+
+const WRITTEN: PutResult = PutResult {
+    e_tag: None,
+    version: None,
+};
 
 /// It is removed when this is dropped.
 pub(crate) struct StagingFolder(PathBuf);
@@ -37,14 +44,6 @@ impl StagingFolder {
     pub(crate) fn path(&self) -> &Path {
         &self.0
     }
-
-    /// The staging folder that `file` is in.
-    pub(crate) fn around(file: &Path) -> Option<&Path> {
-        file.ancestors().skip(1).find(|folder| {
-            let name = folder.file_name().unwrap_or_default().to_string_lossy();
-            name.starts_with(PREFIX) && name.ends_with(SUFFIX)
-        })
-    }
 }
 
 impl Drop for StagingFolder {
@@ -52,48 +51,69 @@ impl Drop for StagingFolder {
         // Under another name, it gets no new files while it is being emptied.
         let aside = self.0.with_extension("removed");
         let folder = fs::rename(&self.0, &aside).map_or(&self.0, |()| &aside);
-        for _ in 0..REMOVALS {
-            if fs::remove_dir_all(folder).is_ok() {
-                break;
-            }
+        let mut pauses = PAUSES_MS.into_iter();
+        while fs::remove_dir_all(folder).is_err_and(|error| error.kind() != ErrorKind::NotFound)
+            && let Some(pause) = pauses.next()
+        {
+            std::thread::sleep(Duration::from_millis(pause));
         }
     }
 }
 
-/// A file in a staging folder. Nobody reads it there, so it is written in place.
-#[derive(Debug)]
-pub(super) struct StagedFile {
-    file: Arc<File>,
-    len_bytes: u64,
+/// The place of a file in a staging folder. Nobody reads it there, so it is written in place.
+pub(super) struct StagedPath {
+    staging: PathBuf,
+    path: PathBuf,
 }
 
-impl StagedFile {
-    /// Also makes the folders between `staging` and `path`. It fails if `staging` is gone.
-    pub(super) async fn create(staging: PathBuf, path: PathBuf) -> Result<Self> {
-        let create = move || {
-            create_within(&staging, &path).map_err(|error| {
-                let message = format!("cannot create '{}': {error}", path.display());
-                io::Error::new(error.kind(), message)
-            })
+impl StagedPath {
+    /// None if `path` is in no staging folder.
+    pub(super) fn new(path: PathBuf) -> Option<Self> {
+        let staging = path.ancestors().skip(1).find(|folder| {
+            let name = folder.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with(PREFIX) && name.ends_with(SUFFIX)
+        });
+        let staging = staging?.to_owned();
+        Some(Self { staging, path })
+    }
+
+    /// Writes the whole file in one step, so that thousands of small ones are never open at once.
+    pub(super) async fn put(self, data: PutPayload) -> Result<PutResult> {
+        spawn_blocking(move || write_at(&self.create()?, 0, data)).await??;
+        Ok(WRITTEN)
+    }
+
+    pub(super) async fn put_multipart(self) -> Result<Box<dyn MultipartUpload>> {
+        let file = Arc::new(spawn_blocking(move || self.create()).await??);
+        Ok(Box::new(StagedUpload { file, len_bytes: 0 }))
+    }
+
+    /// Also makes the folders below the staging folder. It fails if that is gone.
+    fn create(&self) -> Result<File> {
+        let create = || {
+            let folders = self.path.ancestors().skip(1);
+            let folders = Vec::from_iter(folders.take_while(|&folder| folder != self.staging));
+            for folder in folders.into_iter().rev() {
+                match fs::create_dir(folder) {
+                    Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                    made => made?,
+                }
+            }
+            File::create(&self.path)
         };
-        let file = spawn_blocking(create).await?.map_err(store_error)?;
-        Ok(Self {
-            file: Arc::new(file),
-            len_bytes: 0,
+        create().map_err(|error| {
+            let message = format!("cannot create '{}': {error}", self.path.display());
+            store_error(io::Error::new(error.kind(), message))
         })
     }
 }
 
-fn create_within(staging: &Path, path: &Path) -> io::Result<File> {
-    let folders = path.ancestors().skip(1);
-    let folders: Vec<_> = folders.take_while(|&folder| folder != staging).collect();
-    for folder in folders.into_iter().rev() {
-        match fs::create_dir(folder) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            made => made?,
-        }
+fn write_at(file: &File, mut offset: u64, data: PutPayload) -> Result<()> {
+    for bytes in data {
+        file.write_all_at(&bytes, offset).map_err(store_error)?;
+        offset += bytes.len() as u64;
     }
-    File::create(path)
+    Ok(())
 }
 
 fn store_error(error: io::Error) -> Error {
@@ -103,26 +123,22 @@ fn store_error(error: io::Error) -> Error {
     }
 }
 
+#[derive(Debug)]
+struct StagedUpload {
+    file: Arc<File>,
+    len_bytes: u64,
+}
+
 #[async_trait]
-impl MultipartUpload for StagedFile {
+impl MultipartUpload for StagedUpload {
     fn put_part(&mut self, data: PutPayload) -> UploadPart {
-        let (file, mut offset) = (self.file.clone(), self.len_bytes);
+        let (file, offset) = (self.file.clone(), self.len_bytes);
         self.len_bytes += data.content_length() as u64;
-        let write = move || {
-            for bytes in data {
-                file.write_all_at(&bytes, offset).map_err(store_error)?;
-                offset += bytes.len() as u64;
-            }
-            Ok(())
-        };
-        async { spawn_blocking(write).await? }.boxed()
+        async move { spawn_blocking(move || write_at(&file, offset, data)).await? }.boxed()
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
-        Ok(PutResult {
-            e_tag: None,
-            version: None,
-        })
+        Ok(WRITTEN)
     }
 
     /// The file goes with its folder.
