@@ -31,11 +31,9 @@ use tokio::sync::mpsc::Receiver;
 use crate::formats::csv::write::CsvWriter;
 use crate::formats::json::write::json_lines;
 
-/// What is held for each file on a disk before it is written.
+/// What is held for each file on a disk before it is written. A bucket keeps the writer's default of 10 MB, since that is
+/// also the size of a part, and S3 takes none under 5 MB.
 const DISK_BUFFER_BYTES: usize = 1 << 20;
-
-/// The same in a bucket, where it is the size of a part. S3 takes none under 5 MB, and 10,000 for a file.
-const BUCKET_BUFFER_BYTES: usize = 10 << 20;
 
 #[derive(Clone, Debug)]
 struct TextSink {
@@ -108,17 +106,9 @@ impl TextSink {
         threads: usize,
     ) -> Result<u64> {
         let (compression, level) = self.compression;
-        let buffer_bytes = match self
-            .config
-            .table_paths
-            .iter()
-            .all(|url| url.scheme() == "file")
-        {
-            true => DISK_BUFFER_BYTES,
-            false => BUCKET_BUFFER_BYTES,
-        };
+        let is_on_disk = (self.config.table_paths.iter()).all(|url| url.scheme() == "file");
         let mut file = ObjectWriterBuilder::new(compression.into(), &path, store)
-            .with_buffer_size(Some(buffer_bytes))
+            .with_buffer_size(is_on_disk.then_some(DISK_BUFFER_BYTES))
             .with_compression_level(level)
             .build()?;
         let start = |(place, batch): (usize, RecordBatch)| {
