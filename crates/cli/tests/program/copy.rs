@@ -5,7 +5,14 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::{Place, finish};
+use crate::{Ended, Place, finish};
+
+/// Runs the program in a shell that has run `limits`.
+fn run_limited(place: &Place, limits: &str, arguments: &[&str]) -> Ended {
+    let (mut shell, script) = (Command::new("sh"), format!("{limits}; exec \"$@\""));
+    shell.args(["-c", &script, "sh", env!("CARGO_BIN_EXE_manylane")]);
+    finish(place.prepare(shell.args(arguments)), "")
+}
 
 #[test]
 fn a_failed_copy_changes_nothing() {
@@ -46,15 +53,7 @@ fn a_write_that_runs_out_of_space_leaves_the_old_output() {
             )
         };
         place.output(&[&copy(3)]);
-        let mut limited = Command::new("sh");
-        limited.args([
-            "-c",
-            "trap '' XFSZ; ulimit -f 64; exec \"$@\"",
-            "sh",
-            env!("CARGO_BIN_EXE_manylane"),
-            &copy(50_000),
-        ]);
-        finish(place.prepare(&mut limited), "")
+        run_limited(&place, "trap '' XFSZ; ulimit -f 64", &[&copy(50_000)])
             .assert_fails(1, &[&format!("cannot write '{target}'"), "File too large"]);
         assert_eq!(
             place.values(&format!("SELECT count(*) AS n FROM '{target}'")),
@@ -64,23 +63,6 @@ fn a_write_that_runs_out_of_space_leaves_the_old_output() {
     }
 }
 
-fn with_open_files(place: &Place, limit: usize, sql: &str) -> Command {
-    let mut limited = Command::new("sh");
-    let script = format!("ulimit -n {limit}; exec \"$@\"");
-    let program = env!("CARGO_BIN_EXE_manylane");
-    limited.args([
-        "-c",
-        &script,
-        "sh",
-        program,
-        "--device=cpu",
-        "--threads=2",
-        sql,
-    ]);
-    place.prepare(&mut limited);
-    limited
-}
-
 #[test]
 fn small_partitions_need_not_all_be_open_at_once() {
     for format in ["parquet", "csv"] {
@@ -88,8 +70,12 @@ fn small_partitions_need_not_all_be_open_at_once() {
         let sql = format!(
             "COPY (SELECT value AS n, value % 3000 AS k FROM range(9000)) TO 'out' (FORMAT {format}, PARTITION_BY k)"
         );
-        let output = with_open_files(&place, 1024, &sql).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+        let ended = run_limited(
+            &place,
+            "ulimit -n 1024",
+            &["--device=cpu", "--threads=2", &sql],
+        );
+        assert_eq!(ended.status, 0, "{ended:?}");
         assert_eq!(
             fs::read_dir(place.0.path().join("out")).unwrap().count(),
             3000
@@ -102,7 +88,12 @@ fn a_copy_that_runs_out_of_open_files_leaves_nothing() {
     let place = Place::new();
     // Each file is too large to be written in one step, so it stays open.
     let sql = "COPY (SELECT repeat('x', 200) AS text, value % 40 AS k FROM range(1000000)) TO 'out' (FORMAT csv, PARTITION_BY k)";
-    finish(&mut with_open_files(&place, 32, sql), "").assert_fails(1, &["Too many open files"]);
+    run_limited(
+        &place,
+        "ulimit -n 32",
+        &["--device=cpu", "--threads=2", sql],
+    )
+    .assert_fails(1, &["Too many open files"]);
     assert_eq!(place.names(), [""; 0]);
 }
 

@@ -1,6 +1,7 @@
 //! The program as people call it.
 
 mod bench;
+mod bench_report;
 mod copy;
 mod devices;
 mod docs;
