@@ -22,17 +22,8 @@ use crate::upstream::sort_below_offset::OffsetBarrier;
 /// The rule that fusion comes just before. After it, repartitions split the pipelines.
 const NEXT_RULE: &str = "EnsureRequirements";
 
-/// Makes `context`, and every clone of it, run its filters, projections, hash joins, aggregates,
-/// sorts and windows as fused kernels.
-///
-/// Tables, functions, rules, settings and the SQL dialect stay as they are. Call this before any
-/// `PREPARE`, since DataFusion cannot carry prepared statements over. Calling it again only
-/// replaces the options.
-///
-/// # Errors
-/// If a named device is absent, the threads are more than [`MAX_THREADS`], or the context's physical
-/// optimiser lacks `EnsureRequirements`.
-pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionContext> {
+/// Adds the physical rules and `options` to `context`. Calling it again only replaces the options.
+pub fn install(context: SessionContext, options: Options) -> Result<SessionContext> {
     if options
         .threads
         .is_some_and(|threads| threads.get() > MAX_THREADS)

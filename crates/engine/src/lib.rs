@@ -43,7 +43,7 @@ mod upstream;
 mod vector;
 mod window;
 
-pub use accelerate::accelerate;
+pub use accelerate::install;
 pub use error::device_error;
 pub use explain::reasons::{is_unfused, unfused_reasons};
 pub use metrics::Usage;

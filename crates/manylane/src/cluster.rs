@@ -46,8 +46,8 @@ pub fn is_fusion(rule: &dyn PhysicalOptimizerRule) -> bool {
 }
 
 /// The functions that plans call, although SQL cannot name them.
-pub fn unlisted_functions() -> [Arc<ScalarUDF>; 2] {
-    hash_steps()
+pub fn unlisted_functions() -> Vec<Arc<ScalarUDF>> {
+    [hash_steps().into(), manylane_sql::unlisted_functions()].concat()
 }
 
 /// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.

@@ -32,6 +32,7 @@
 //! | [`hardware`] | What this machine has, and whether it computes correctly |
 //! | [`workloads`] | The jobs that `manylane bench` times |
 
+mod accelerate;
 #[doc(hidden)]
 pub mod cluster;
 mod error;
@@ -46,12 +47,11 @@ pub mod workloads;
 
 pub use manylane_common::options::{MAX_THREADS, parse_size};
 pub use manylane_common::types::sql_type;
-pub use manylane_engine::{
-    DeviceName, Devices, FusedExec, Options, Piece, Pieces, Usage, accelerate,
-};
+pub use manylane_engine::{DeviceName, Devices, FusedExec, Options, Piece, Pieces, Usage};
 pub use manylane_io::{Access, CsvWriter, json_lines};
 pub use manylane_sql::{MAX_NESTING, Parameters, STACK_BYTES, Statement, statements};
 
+pub use accelerate::accelerate;
 /// The version of DataFusion that manylane is built on.
 pub use datafusion;
 pub use error::{Cause, message};

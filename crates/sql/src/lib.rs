@@ -14,19 +14,27 @@
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
 mod binder;
+mod corrections;
 pub mod describe;
+mod floats;
 mod functions;
+mod numbers;
 mod rewrite;
+mod rewrites;
 mod settings;
+mod subqueries;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod text;
 mod time_format;
 mod time_zone;
+mod times;
 mod types;
 mod upstream;
 
 pub use binder::bind_names;
+pub use corrections::{install_corrections, rewrite_syntax, unlisted_functions};
 pub use functions::{register_functions, user_functions};
 pub use rewrite::{keeping_names, replace_scans};
 pub use settings::{PARTITIONS_SETTING, translate_setting};

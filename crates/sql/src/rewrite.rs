@@ -1,9 +1,20 @@
 //! Rewrites a logical plan's expressions or scans, and keeps the nodes above them valid.
 
-use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, Union};
+
+/// The columns that the expressions of `node` may read.
+pub(crate) fn input_schema(node: &LogicalPlan) -> Result<DFSchema> {
+    match node {
+        LogicalPlan::TableScan(scan) => {
+            DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())
+        }
+        _ => Ok(merge_schema(&node.inputs())),
+    }
+}
 
 /// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.
 pub fn keeping_names(

@@ -39,15 +39,16 @@ use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::pool::LimitedPool;
 use manylane_common::{Plan, lock};
-use manylane_engine::{Options, Settings, accelerate, physical_plan};
+use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
     ArithmeticNegation, Parameters, ReportKind, Statement, bind_names, changes_no_rows,
     copy_within, describe, distinguish_table_functions, expand_vector_tables, into_time_zone,
-    preserve_literals, protect_negation, register_functions, statements, translate_setting,
-    user_functions,
+    preserve_literals, protect_negation, register_functions, rewrite_syntax, statements,
+    translate_setting, user_functions,
 };
 
+use crate::accelerate::accelerate;
 use crate::upstream::stale_views::follow_tables;
 use crate::verify::Verified;
 use crate::{vector, verify};
@@ -331,6 +332,7 @@ impl Session {
                 bind_names(&mut tree, &tables)?;
             }
             preserve_literals(&mut tree, &state).await;
+            rewrite_syntax(&mut tree, &state)?;
             let plan = follow_tables(state.statement_to_plan(tree).await?, &state)?;
             match &state.config_options().execution.time_zone {
                 Some(zone) if self.connection.is_some() => into_time_zone(plan, zone),

@@ -95,7 +95,10 @@ macro_rules! topics {
     };
 }
 
-topics!(aggregates arithmetic casts decimals errors floats functions logic mixed pitfalls series statements times vectors windows);
+topics!(
+    aggregates arithmetic casts decimals errors floats functions intervals logic mixed overflow pitfalls rewrites series
+    set_operations statements subqueries text time_patterns time_zones times vectors windows
+);
 
 #[test]
 fn a_sample_is_clean_under_oclgrind() {

@@ -1,0 +1,1 @@
+//! Exact arithmetic, casts and aggregates of integers and decimals.

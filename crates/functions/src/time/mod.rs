@@ -1,0 +1,1 @@
+//! Intervals, timestamps and time zones.

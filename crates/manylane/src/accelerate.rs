@@ -1,0 +1,21 @@
+//! Adds manylane to a DataFusion context.
+
+use datafusion::common::Result;
+use datafusion::prelude::SessionContext;
+use manylane_engine::Options;
+
+/// Makes `context`, and every clone of it, run its filters, projections, hash joins, aggregates,
+/// sorts and windows as fused kernels, and corrects DataFusion's wrong answers.
+///
+/// Tables, settings, the SQL dialect and your own functions and rules stay as they are. Call this before any
+/// `PREPARE`, since DataFusion cannot carry prepared statements over. Calling it again only
+/// replaces the options.
+///
+/// # Errors
+/// If a named device is absent, the threads are more than [`MAX_THREADS`](crate::MAX_THREADS), or the context's
+/// physical optimiser lacks `EnsureRequirements`.
+pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionContext> {
+    let context = manylane_engine::install(context, options)?;
+    manylane_sql::install_corrections(&mut context.state_ref().write())?;
+    Ok(context)
+}
