@@ -1,0 +1,1 @@
+"""Compares manylane with PostgreSQL and DuckDB on generated statements."""
