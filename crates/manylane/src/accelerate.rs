@@ -17,5 +17,6 @@ use manylane_engine::Options;
 pub fn accelerate(context: SessionContext, options: Options) -> Result<SessionContext> {
     let context = manylane_engine::install(context, options)?;
     manylane_sql::install_corrections(&mut context.state_ref().write())?;
+    crate::upstream::install(&mut context.state_ref().write());
     Ok(context)
 }

@@ -30,7 +30,9 @@ use datafusion::common::{Result, internal_datafusion_err, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::{DdlStatement, LogicalPlan, Statement as PlanStatement};
+use datafusion::logical_expr::{
+    DdlStatement, InvariantLevel, LogicalPlan, Statement as PlanStatement,
+};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser;
@@ -42,14 +44,13 @@ use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
-    ArithmeticNegation, Parameters, ReportKind, Statement, bind_names, changes_no_rows,
-    copy_within, describe, distinguish_table_functions, expand_vector_tables, into_time_zone,
-    preserve_literals, protect_negation, register_functions, rewrite_syntax, statements,
-    translate_setting, user_functions,
+    Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_vector_tables,
+    into_time_zone, plan_statement, preserve_literals, register_functions, rewrite_syntax,
+    statements, translate_setting, user_functions,
 };
 
 use crate::accelerate::accelerate;
-use crate::upstream::stale_views::follow_tables;
+use crate::upstream::stale_views::Catalog;
 use crate::verify::Verified;
 use crate::{vector, verify};
 use connection::ConnectionSession;
@@ -114,7 +115,6 @@ impl Session {
             .with_memory_pool(Arc::new(LimitedPool::default()))
             .build_arc()?;
         let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
-        context.add_analyzer_rule(Arc::new(ArithmeticNegation));
         register_functions(&context)?;
         vector::register(&context)?;
         if let Some(catalog) = context.catalog("datafusion") {
@@ -293,7 +293,19 @@ impl Session {
         }
         match (&mut plan, &mut job) {
             (LogicalPlan::Statement(PlanStatement::Prepare(prepare)), _) => {
-                prepare.input = Arc::new(protect_negation(prepare.input.as_ref().clone())?);
+                // DataFusion checks the plan without analysing it, which is what makes some subqueries joins.
+                if prepare
+                    .input
+                    .check_invariants(InvariantLevel::Executable)
+                    .is_err()
+                {
+                    let (input, options) = (prepare.input.as_ref().clone(), state.config_options());
+                    prepare.input = Arc::new(state.analyzer().execute_and_check(
+                        input,
+                        options,
+                        |_, _| {},
+                    )?);
+                }
             }
             (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
             (plan, Some(job)) => job.stage(plan, &state).await?,
@@ -325,7 +337,6 @@ impl Session {
             let options = state.to_mut().config_mut().options_mut();
             options.sql_parser.enable_subquery_sort_elimination = false;
         }
-        distinguish_table_functions(&mut tree, &state);
         let planning = async {
             let tables = open_all(&self.files, &mut tree, &state).await?;
             if state.config_options().sql_parser.enable_ident_normalization {
@@ -333,7 +344,7 @@ impl Session {
             }
             preserve_literals(&mut tree, &state).await;
             rewrite_syntax(&mut tree, &state)?;
-            let plan = follow_tables(state.statement_to_plan(tree).await?, &state)?;
+            let plan = plan_statement(tree, &state).await?;
             match &state.config_options().execution.time_zone {
                 Some(zone) if self.connection.is_some() => into_time_zone(plan, zone),
                 _ => Ok(plan),
@@ -404,7 +415,11 @@ impl Session {
         }
         let is_definition = matches!(plan, LogicalPlan::Ddl(_));
         let is_prepared = matches!(plan, LogicalPlan::Statement(PlanStatement::Execute(_)));
-        let (mut state, plan) = self.context.execute_logical_plan(plan).await?.into_parts();
+        let (mut state, mut plan) = self.context.execute_logical_plan(plan).await?.into_parts();
+        if is_prepared {
+            let catalog = Catalog::new(&**state.catalog_list(), &state.config_options().catalog);
+            plan = catalog.rebind_prepared(plan)?;
+        }
         if let Some(parts) = job.and_then(CopyJob::parts) {
             state.config_mut().set_extension(parts);
         }
@@ -433,9 +448,6 @@ impl Session {
             ));
         }
         let plan = state.optimize(&plan)?;
-        if changes_no_rows(&plan)? {
-            return Ok(Execution::finished(None, agreement));
-        }
         let mut plan = physical_plan(&state, &plan).await?;
         if let Some(job) = job {
             plan = job.replace_sink(plan)?;

@@ -1,3 +1,79 @@
-//! Corrections of DataFusion's faults that need both a session's catalog and its tables.
+//! Corrections of DataFusion's faults that need a context's catalog, its tables, or its physical plans.
+//!
+//! Each module has a test that shows its fault on plain DataFusion, and so fails once the module can go.
+//!
+//! | Module | Fault |
+//! |---|---|
+//! | `relations` | Two calls of a table function are taken for one. It also applies the next module to each view. |
+//! | `stale_views` | A view reads a table or a view that has been replaced |
+//! | `table_changes`, `matched_rows` | `UPDATE` and `DELETE` run under `EXPLAIN`, and cannot have a subquery |
+//! | `filters_by_name` | A filter is pushed to another column of the same name |
+//! | `grouping_set_constants` | A key stays a constant after `ROLLUP` has made it NULL |
 
+mod filters_by_name;
+mod grouping_set_constants;
+mod matched_rows;
+mod relations;
 pub(crate) mod stale_views;
+mod table_changes;
+
+use std::sync::Arc;
+
+use datafusion::execution::{SessionState, SessionStateBuilder};
+
+/// Gives `state` these corrections, unless it has them. It comes after those of `manylane_sql`.
+pub(crate) fn install(state: &mut SessionState) {
+    let mut analyzer = state.analyzer().clone();
+    if (analyzer.rules.iter()).any(|rule| rule.name() == table_changes::NAME) {
+        return;
+    }
+    analyzer
+        .rules
+        .insert(0, Arc::new(table_changes::TableChanges));
+    let mut planners = state.relation_planners().to_vec();
+    planners.push(Arc::new(relations::Relations(state.catalog_list().clone())));
+    let physical = state.physical_optimizers().iter().cloned();
+    let mut physical: Vec<_> = physical.map(filters_by_name::fence).collect();
+    physical.insert(0, Arc::new(grouping_set_constants::GroupingSetConstants));
+    let mut builder = SessionStateBuilder::new_from_existing(state.clone())
+        .with_session_id(state.session_id().to_owned())
+        .with_relation_planners(planners)
+        .with_physical_optimizer_rules(physical);
+    *builder.analyzer() = Some(analyzer);
+    *state = builder.build();
+}
+
+/// Runs SQL on DataFusion without any of the corrections.
+#[cfg(test)]
+mod stock {
+    use datafusion::arrow::util::display::array_value_to_string;
+    use datafusion::prelude::{SessionConfig, SessionContext};
+
+    use crate::{Options, accelerate};
+
+    /// The first column of the last statement of `script`.
+    async fn answer(context: SessionContext, script: &str) -> String {
+        let mut values = Vec::new();
+        for sql in script.split(';') {
+            values.clear();
+            for batch in context.sql(sql).await.unwrap().collect().await.unwrap() {
+                let value = |row| array_value_to_string(batch.column(0), row).unwrap();
+                values.extend((0..batch.num_rows()).map(value));
+            }
+        }
+        values.join(",")
+    }
+
+    /// Asserts that `script` gives the `right` answer after [`accelerate`], and only then.
+    pub(super) async fn assert_corrected(script: &str, right: &str) {
+        let plain =
+            || SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1));
+        let corrected = accelerate(plain(), Options::default()).unwrap();
+        assert_eq!(answer(corrected, script).await, right, "{script}");
+        assert_ne!(
+            answer(plain(), script).await,
+            right,
+            "DataFusion has mended this: {script}"
+        );
+    }
+}

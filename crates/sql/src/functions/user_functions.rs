@@ -27,8 +27,8 @@ use manylane_common::join;
 use manylane_common::types::{refuse, sql_type};
 
 use super::InlineFunctions;
+use crate::rewrites::simplify::simplify;
 use crate::types::named_type;
-use crate::upstream::negation::protect_expr;
 
 /// The most operations in a body, those of the functions that it calls included, and in a call that is inlined.
 const MAX_OPERATIONS: usize = 4096;
@@ -353,9 +353,9 @@ impl UserFunction {
         let context = SimplifyContext::builder()
             .with_schema(Arc::new(schema.clone()))
             .with_current_time();
-        let simplifier = ExprSimplifier::new(context.build());
-        simplifier
-            .simplify(protect_expr(simplifier.coerce(self.body.clone(), schema)?, schema)?.data)
+        let context = context.build();
+        let body = ExprSimplifier::new(context.clone()).coerce(self.body.clone(), schema)?;
+        simplify(body, &context)
     }
 }
 

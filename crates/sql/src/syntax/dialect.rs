@@ -17,6 +17,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use manylane_common::join;
 
 use super::parse::keyword;
+use super::precedence;
 use crate::settings::{PARTITIONS_SETTING, THREADS_SETTING};
 
 /// PostgreSQL's dialect for `sqlparser`, with `* EXCLUDE`, `* EXCEPT`, `* REPLACE`, `{'key': value}` and `FROM` first.
@@ -49,7 +50,8 @@ pub fn visit_statement<V: VisitorMut>(
     }
 }
 
-/// Spells out what the parser would refuse: `FROM t WHERE ...` without `SELECT *`, and a column named `user`.
+/// Spells out what the parser would refuse: `FROM t WHERE ...` without `SELECT *`, a column named `user`, and
+/// `trim(LEADING FROM text)`.
 pub(super) fn expand_shorthands(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     #[derive(Clone, Copy, Default)]
     enum QueryPhase {
@@ -96,6 +98,18 @@ pub(super) fn expand_shorthands(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan
             && word.keyword == Keyword::USER
         {
             word.keyword = Keyword::NoKeyword;
+        }
+        if keyword(&token) == Keyword::FROM
+            && let [.., name, open, side] = &spelled[..]
+            && (keyword(name), &open.token) == (Keyword::TRIM, &Token::LParen)
+            && matches!(
+                keyword(side),
+                Keyword::BOTH | Keyword::LEADING | Keyword::TRAILING
+            )
+        {
+            spelled.push(TokenWithSpan::wrap(Token::SingleQuotedString(
+                " ".to_owned(),
+            )));
         }
         spelled.push(token);
     }
@@ -173,13 +187,30 @@ impl Dialect for ManylaneDialect {
         !matches!(ch, '-' | '+') && POSTGRES.is_custom_operator_part(ch)
     }
 
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        (precedence::next_precedence(parser).map(Ok))
+            .or_else(|| POSTGRES.get_next_precedence(parser))
+    }
+
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<ast::Expr, ParserError>> {
+        precedence::parse_prefix(parser)
+    }
+
+    fn parse_infix(
+        &self,
+        parser: &mut Parser,
+        left: &ast::Expr,
+        _: u8,
+    ) -> Option<Result<ast::Expr, ParserError>> {
+        precedence::parse_infix(parser, left)
+    }
+
     as_postgres! {
         identifier_quote_style(identifier: &str) -> Option<char>;
         is_delimited_identifier_start(ch: char) -> bool;
         is_identifier_start(ch: char) -> bool;
         is_identifier_part(ch: char) -> bool;
         is_reserved_for_identifier(keyword: Keyword) -> bool;
-        get_next_precedence(parser: &Parser) -> Option<Result<u8, ParserError>>;
         prec_value(precedence: Precedence) -> u8;
         [allow_extract_custom allow_extract_single_quotes supports_unicode_string_literal
         supports_filter_during_aggregation supports_group_by_expr supports_create_index_with_clause

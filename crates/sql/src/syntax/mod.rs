@@ -4,6 +4,8 @@
 //! |---|---|
 //! | `parse` | Splits a script, parses its statements and limits their nesting |
 //! | `dialect` | What the dialect adds to PostgreSQL's |
+//! | `precedence` | The operators that `sqlparser` binds otherwise than PostgreSQL |
+//! | `namesakes` | Columns to which DataFusion would give one name |
 //! | `copy`, `option_value` | The options of `COPY`, and the values of any options |
 //! | `parameters` | `$1` and `$name` |
 //! | `vector_tables` | The tables that `nearest` and `matmul` name |
@@ -12,7 +14,9 @@
 pub(crate) mod ast;
 pub(crate) mod copy;
 pub(crate) mod dialect;
+pub(crate) mod namesakes;
 pub(crate) mod option_value;
 pub(crate) mod parameters;
 pub(crate) mod parse;
+mod precedence;
 pub(crate) mod vector_tables;

@@ -5,14 +5,8 @@
 //! | Module | Fault |
 //! |---|---|
 //! | `literal_precision` | A literal loses digits, or takes the wrong time zone, on its way into a column |
-//! | `lost_dml_filters` | `UPDATE` and `DELETE` lose a condition, and change every row |
-//! | `negation` | `-n` is simplified as if it were the bitwise NOT |
-//! | `table_function_identity` | Subqueries that differ only in a table function's arguments are taken for one |
 
 pub(crate) mod literal_precision;
-pub(crate) mod lost_dml_filters;
-pub(crate) mod negation;
-pub(crate) mod table_function_identity;
 
 #[cfg(test)]
 mod testing {

@@ -1,0 +1,168 @@
+//! Keeps a filter from being pushed to another column of the same name.
+//!
+//! A physical plan's columns have no tables in their names. DataFusion 55 finds a filter's columns in the operator below by
+//! name, so that after a join `a.v = b.v` becomes `b.v = b.v`. The dynamic filters of joins and of top-k go the same way.
+//! While it pushes filters, each operator that has a misleading name is put under one that stops the filters on that name.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{JoinType, Result};
+use datafusion::config::ConfigOptions;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::filter_pushdown::{
+    ChildFilterDescription, FilterDescription, FilterPushdownPhase,
+};
+use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use manylane_common::{ExprRef, Plan};
+
+type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+
+/// `rule`, corrected if it pushes filters.
+pub(super) fn fence(rule: Rule) -> Rule {
+    match rule.name().starts_with("FilterPushdown") {
+        true => Arc::new(Fenced(rule)),
+        false => rule,
+    }
+}
+
+#[derive(Debug)]
+struct Fenced(Rule);
+
+impl PhysicalOptimizerRule for Fenced {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let fenced = plan.transform_up(|input| {
+            let names = misleading_names(&input);
+            Ok(match names.is_empty() {
+                true => Transformed::no(input),
+                false => Transformed::yes(Arc::new(NameBarrierExec { input, names }) as Plan),
+            })
+        })?;
+        let plan = self.0.optimize(fenced.data, config)?;
+        let plan = plan.transform_up(|node| match node.downcast_ref::<NameBarrierExec>() {
+            Some(barrier) => Ok(Transformed::yes(barrier.input.clone())),
+            None => Ok(Transformed::no(node)),
+        });
+        Ok(plan?.data)
+    }
+
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn schema_check(&self) -> bool {
+        self.0.schema_check()
+    }
+}
+
+/// The names in the output of `node` that DataFusion could take for another column.
+fn misleading_names(node: &Plan) -> HashSet<String> {
+    let (schema, mut seen) = (node.schema(), HashSet::new());
+    let all = schema.fields().iter().map(|field| field.name());
+    let mut names: HashSet<String> = all.filter(|name| !seen.insert(*name)).cloned().collect();
+    let name_of = |expr: &ExprRef| Some(expr.downcast_ref::<Column>()?.name().to_owned());
+    // Each is a name, the expression that it stands for in an input, and that input.
+    let mut renamed: Vec<(String, &ExprRef, &Plan)> = Vec::new();
+    if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
+        let keys = aggregate.group_expr().expr().iter();
+        renamed.extend(keys.map(|(key, name)| (name.clone(), key, aggregate.input())));
+    } else if let Some(join) = node.downcast_ref::<HashJoinExec>() {
+        // A filter on a semi join's key goes to both sides.
+        renamed.extend(
+            join.on()
+                .iter()
+                .filter_map(|(left, right)| match join.join_type() {
+                    JoinType::LeftSemi => Some((name_of(left)?, right, join.right())),
+                    JoinType::RightSemi => Some((name_of(right)?, left, join.left())),
+                    _ => None,
+                }),
+        );
+    }
+    for (name, expr, input) in renamed {
+        if name_of(expr).as_ref() != Some(&name) && input.schema().index_of(&name).is_ok() {
+            names.insert(name);
+        }
+    }
+    names
+}
+
+#[derive(Debug)]
+struct NameBarrierExec {
+    input: Plan,
+    names: HashSet<String>,
+}
+
+impl DisplayAs for NameBarrierExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl ExecutionPlan for NameBarrierExec {
+    fn name(&self) -> &str {
+        "NameBarrierExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.input.properties()
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        vec![&self.input]
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&ExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, mut children: Vec<Plan>) -> Result<Plan> {
+        Ok(Arc::new(Self {
+            input: children.swap_remove(0),
+            names: self.names.clone(),
+        }))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        self.input.execute(partition, context)
+    }
+
+    fn gather_filters_for_pushdown(
+        &self,
+        _: FilterPushdownPhase,
+        filters: Vec<ExprRef>,
+        _: &ConfigOptions,
+    ) -> Result<FilterDescription> {
+        let schema = self.input.schema();
+        let is_clear = |&place: &usize| !self.names.contains(schema.field(place).name());
+        let clear = (0..schema.fields().len()).filter(is_clear).collect();
+        let child =
+            ChildFilterDescription::from_child_with_allowed_indices(&filters, clear, &self.input)?;
+        Ok(FilterDescription::new().with_child(child))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::upstream::stock::assert_corrected;
+
+    #[tokio::test]
+    async fn datafusion_pushes_a_filter_to_a_namesake() {
+        let script = "CREATE TABLE a (id INT, v INT) AS VALUES (1, 10), (2, 20), (3, 30), (5, 1);
+            CREATE TABLE b (id INT, v INT, w INT) AS VALUES (1, 10, 0), (2, 25, 0), (4, 40, 0);
+            SELECT b.id FROM a RIGHT JOIN b ON a.id = b.id WHERE b.w = 1 OR (a.v = b.v AND b.v > 5)";
+        assert_corrected(script, "1").await;
+    }
+}

@@ -1,0 +1,117 @@
+//! Lets DataFusion push a condition down only where it still holds for the same rows.
+//!
+//! Version 55 pushes one past a volatile group key (<https://github.com/apache/datafusion/issues/25415>) and below a
+//! total, which then gives its row. It matches columns by their printed names. Given several conditions, it takes
+//! `1 = x AND x = 1` for a contradiction, and moves `a / b > 1` ahead of `b > 0`. So it is given one at a time.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::Transformed;
+use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan};
+use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
+
+use super::Rewritten;
+use super::effects::{can_fail, matches_pattern};
+use super::logic::distinct;
+
+pub(super) fn push_down(
+    rule: &dyn OptimizerRule,
+    mut node: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    match &node {
+        LogicalPlan::Filter(_) => {}
+        LogicalPlan::Join(join) if is_open(join) => return rule.rewrite(node, config),
+        _ => return Ok(Transformed::no(node)),
+    }
+    let mut conditions = Vec::new();
+    while let LogicalPlan::Filter(filter) = node {
+        conditions.splice(..0, split_conjunction_owned(filter.predicate));
+        node = Arc::unwrap_or_clone(filter.input);
+    }
+    let (schema, mut conditions) = (node.schema().clone(), distinct(conditions));
+    // A condition that cannot fail may go ahead of any other.
+    conditions.sort_by_cached_key(|part| can_fail(part, &schema) || matches_pattern(part));
+    let mut order = match &node {
+        LogicalPlan::Join(join) => join
+            .filter
+            .clone()
+            .map_or(Vec::new(), split_conjunction_owned),
+        _ => Vec::new(),
+    };
+    let mut kept = Vec::new();
+    for condition in conditions {
+        if !may_pass(&condition, &node) {
+            kept.push(condition);
+            continue;
+        }
+        // From a join's keys DataFusion infers a condition on the other side, for rows that this one would never see.
+        let mut keys = Vec::new();
+        if let LogicalPlan::Join(join) = &mut node {
+            order.push(condition.clone());
+            if can_fail(&condition, &schema) {
+                keys = std::mem::take(&mut join.on);
+            }
+        }
+        node = rule.rewrite(filter(condition, node), config)?.data;
+        if let LogicalPlan::Filter(filter) = node {
+            kept.push(filter.predicate);
+            node = Arc::unwrap_or_clone(filter.input);
+        }
+        if let LogicalPlan::Join(join) = &mut node {
+            join.on.append(&mut keys);
+        }
+    }
+    if let LogicalPlan::Join(join) = &mut node
+        && let Some(condition) = join.filter.take()
+    {
+        let mut parts = split_conjunction_owned(condition);
+        parts.sort_by_cached_key(|part| order.iter().position(|written| written == part));
+        join.filter = conjunction(parts);
+    }
+    Ok(Transformed::yes(match conjunction(kept) {
+        Some(condition) => filter(condition, node),
+        None => node,
+    }))
+}
+
+fn filter(condition: Expr, input: LogicalPlan) -> LogicalPlan {
+    LogicalPlan::Filter(Filter::new(condition, Arc::new(input)))
+}
+
+/// Whether the condition of `join` may be evaluated on its sides. For `NOT IN`, that would hide a NULL.
+fn is_open(join: &Join) -> bool {
+    (join.filter.as_ref()).is_none_or(|condition| !join.null_aware && !condition.is_volatile())
+}
+
+/// Whether two columns print alike, as `t.a` and the column that `t.a::TEXT` gives do.
+pub(super) fn has_namesakes(schema: &DFSchema) -> bool {
+    let mut seen = HashSet::new();
+    !schema
+        .field_names()
+        .into_iter()
+        .all(|name| seen.insert(name))
+}
+
+/// Whether DataFusion may be asked to move `condition` below `node`.
+fn may_pass(condition: &Expr, node: &LogicalPlan) -> bool {
+    match node {
+        LogicalPlan::TableScan(_) | LogicalPlan::Sort(_) | LogicalPlan::Repartition(_) => true,
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_) => {
+            !has_namesakes(node.schema())
+        }
+        // Below the other nodes, it would be evaluated for other rows.
+        _ if condition.is_volatile() => false,
+        LogicalPlan::Join(join) => is_open(join),
+        LogicalPlan::Aggregate(aggregate) => {
+            let is_steady = |key: &Expr| !key.is_volatile() && !matches!(key, Expr::GroupingSet(_));
+            !aggregate.group_expr.is_empty()
+                && aggregate.group_expr.iter().all(is_steady)
+                && !has_namesakes(node.schema())
+        }
+        _ => true,
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps DataFusion's rules from losing a projection, or from failing on one that they have built.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, FunctionalDependencies};
+use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
+use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
+
+use super::Rewritten;
+use super::dependencies::drop_false_dependencies;
+
+/// Version 55 takes two equal projections for one, although `x + 1 AS x` twice adds 2. So a projection that changes a
+/// column under its own name is made unlike any other, by an alias within its alias.
+///
+/// It also looks a group key up by its name, which for a cast is that of its operand, and drops the keys that this column
+/// would determine.
+pub(super) fn optimize(
+    rule: &dyn OptimizerRule,
+    plan: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    let prepare = |mut node: LogicalPlan| {
+        let LogicalPlan::Projection(outer) = &mut node else {
+            return without_keys_under_casts(node);
+        };
+        let LogicalPlan::Projection(inner) = &*outer.input else {
+            return Ok(Transformed::no(node));
+        };
+        let Some(place) = inner
+            .expr
+            .iter()
+            .position(|expr| redefines(expr, &inner.schema))
+        else {
+            return Ok(Transformed::no(node));
+        };
+        let mut inner = inner.clone();
+        if let Expr::Alias(alias) = &mut inner.expr[place] {
+            let unique = config.alias_generator().next("__projection");
+            *alias.expr = std::mem::take(&mut *alias.expr).unalias().alias(unique);
+        }
+        outer.input = Arc::new(LogicalPlan::Projection(inner));
+        Ok(Transformed::yes(node))
+    };
+    drop_false_dependencies(plan)?
+        .transform_data(|plan| plan.transform_down_with_subqueries(prepare))?
+        .transform_data(|plan| rule.rewrite(plan, config))
+}
+
+/// Whether `expr` would give another value if it read the `output` of its own projection.
+fn redefines(expr: &Expr, output: &DFSchema) -> bool {
+    let Expr::Alias(alias) = expr else {
+        return false;
+    };
+    let is_unchanged = (alias.expr.try_as_col()).is_some_and(|column| column.name == alias.name);
+    let mut columns = expr.column_refs().into_iter();
+    !is_unchanged && columns.all(|read| output.columns().contains(read)) && expr.any_column_refs()
+}
+
+fn without_keys_under_casts(mut node: LogicalPlan) -> Rewritten {
+    let LogicalPlan::Aggregate(aggregate) = &mut node else {
+        return Ok(Transformed::no(node));
+    };
+    let schema = aggregate.input.schema();
+    let is_mistaken = |key: &Expr| {
+        key.try_as_col().is_none()
+            && schema
+                .field_names()
+                .contains(&key.schema_name().to_string())
+    };
+    if schema.functional_dependencies().is_empty() || !aggregate.group_expr.iter().any(is_mistaken)
+    {
+        return Ok(Transformed::no(node));
+    }
+    let schema = (**schema)
+        .clone()
+        .with_functional_dependencies(FunctionalDependencies::empty())?;
+    let input = Projection::new_from_schema(aggregate.input.clone(), Arc::new(schema));
+    aggregate.input = Arc::new(LogicalPlan::Projection(input));
+    Ok(Transformed::yes(node))
+}
+
+/// When one input of a union remains, DataFusion looks for the union's names in it.
+pub(super) fn propagate_empty(
+    rule: &dyn OptimizerRule,
+    node: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    if let LogicalPlan::Union(union) = &node {
+        let is_empty = |input: &LogicalPlan| matches!(input, LogicalPlan::EmptyRelation(empty) if !empty.produce_one_row);
+        let mut rest = union.inputs.iter().filter(|input| !is_empty(input));
+        if let (Some(input), None) = (rest.next(), rest.next()) {
+            let columns = input
+                .schema()
+                .columns()
+                .into_iter()
+                .zip(union.schema.columns());
+            let renamed = columns.map(|(own, name)| match own == name {
+                true => Expr::Column(own),
+                false => Expr::Column(own).alias_qualified(name.relation, name.name),
+            });
+            let projection = Projection::try_new(renamed.collect(), input.clone())?;
+            return Ok(Transformed::yes(LogicalPlan::Projection(projection)));
+        }
+    }
+    rule.rewrite(node, config)
+}
+
+/// Keeps an aggregate as it is if the rule cannot rebuild it with the same columns, as when two of its names print alike
+/// or a sum of sums has a wider type. The rule only saves time.
+pub(super) fn try_on_aggregate(
+    rule: &dyn OptimizerRule,
+    node: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    if !matches!(node, LogicalPlan::Aggregate(_)) {
+        return Ok(Transformed::no(node));
+    }
+    let is_alike = |new: &DFSchema| {
+        new.columns() == node.schema().columns()
+            && new.has_equivalent_names_and_types(node.schema()).is_ok()
+    };
+    match rule.rewrite(node.clone(), config) {
+        Ok(new) if new.transformed && is_alike(new.data.schema()) => Ok(new),
+        _ => Ok(Transformed::no(node)),
+    }
+}
