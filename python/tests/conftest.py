@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import manylane
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+
+from differential import postgres
 
 
 @pytest.fixture
@@ -66,3 +71,13 @@ def python(tmp_path):
         return ended.stdout.strip()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres_address():
+    """The connection string of a throw-away PostgreSQL server."""
+    required = os.environ.get("MANYLANE_TEST_REQUIRE", "").split(",")
+    if postgres.programs() is None and "postgres" not in required:
+        pytest.skip("no PostgreSQL server is installed")
+    with postgres.server() as address:
+        yield address

@@ -6,8 +6,8 @@ import json
 import os
 import select
 import subprocess
+import sys
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Iterable
@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import duckdb
 import psycopg
 from psycopg import pq
 
@@ -53,10 +52,11 @@ class Engine(abc.ABC):
 
     def prepare(self, statements: Iterable[str]) -> None:
         """Runs statements that must succeed, such as those that make tables."""
-        self._prepared = list(statements)
-        for sql in self._prepared:
-            if isinstance(answer := self._run(sql), Failure):
-                raise SetupError(f"{type(self).__name__}: {answer}, in {sql[:2000]}")
+        statements, self._prepared = list(statements), []
+        for sql in statements:
+            if isinstance(answer := self.run(sql), Failure):
+                raise SetupError(answer, f"{type(self).__name__}, in {sql[:2000]}")
+        self._prepared = statements
 
     def run(self, sql: str) -> Answer:
         """The answer to one statement."""
@@ -83,6 +83,10 @@ class Engine(abc.ABC):
 
 class SetupError(Exception):
     """An engine did not start, or refused a statement that all others rely on."""
+
+    def __init__(self, failure: Failure, place: str) -> None:
+        super().__init__(f"{place}: {failure.message}")
+        self.failure = failure
 
 
 class EngineLost(Exception):
@@ -178,9 +182,9 @@ class Manylane(Engine):
         self._home.cleanup()
 
     def _start(self) -> None:
-        flags = ["--device", self._device, "--threads", "2", "--memory", "2GB"]
+        flags = ["--device", self._device, "--threads", "16", "--memory", "2GB"]
         with (self.folder / "log").open("w") as log:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [self._program, "serve", "--pg", "0", "--allow-dir", ".", *flags],
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -189,10 +193,10 @@ class Manylane(Engine):
         self._log = (self.folder / "log").open(errors="replace")
         text = ""
         while '"listening"' not in text or not text.endswith("\n"):
-            ended = self._process.poll() is not None
+            ended = self.process.poll() is not None
             text += self._log.read()
             if ended:
-                raise SetupError(f"{self._program} did not start: {text}")
+                raise SetupError(Failure(text), f"{self._program} did not start")
             time.sleep(0.02)
         line = next(line for line in text.splitlines() if '"listening"' in line)
         host, port = json.loads(line)["pg"].split(":")
@@ -202,8 +206,8 @@ class Manylane(Engine):
 
     def _stop(self) -> None:
         self._connection.close()
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
         self._log.close()
 
     def _run(self, sql: str) -> Answer:
@@ -211,13 +215,13 @@ class Manylane(Engine):
             answer = _ask(self._connection.pgconn, sql, self.timeout_seconds)
         except EngineLost as lost:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
+                self.process.wait(1)
             last_words = " ".join(self._log.read().split())[-300:]
             raise EngineLost(f"{lost} {last_words}") from lost
         if isinstance(answer, Failure):
-            logged = self._log.read()
-            if '"message":"fault"' in logged or "panicked" in logged + answer.message:
-                return Failure(answer.message, answer.sqlstate, fault=True)
+            for line in self._log.read().splitlines():
+                if '"message":"fault"' in line:
+                    return Failure(json.loads(line)["error"], fault=True)
         return answer
 
 
@@ -241,38 +245,36 @@ _KIND_OF_DUCKDB_TYPE = {
 
 
 class DuckDB(Engine):
-    """Runs in this process, on one thread."""
+    """Runs on one thread."""
 
     def __init__(self, timeout_seconds: float = 20) -> None:
         super().__init__(timeout_seconds)
 
     def _start(self) -> None:
-        self._connection = duckdb.connect(
-            config={
-                "threads": 1,
-                "memory_limit": "1GB",
-                "temp_directory": "",
-                "autoinstall_known_extensions": False,
-            }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("duckdb_process.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
         )
-        self._connection.execute("SET TIME ZONE 'UTC'")
 
     def _stop(self) -> None:
-        self._connection.close()
+        self._process.kill()
+        self._process.communicate()
 
     def _run(self, sql: str) -> Answer:
-        alarm = threading.Timer(self.timeout_seconds, self._connection.interrupt)
-        alarm.start()
-        try:
-            relation = self._connection.sql(sql)
-            if relation is None:
-                return Rows((), [])
-            kinds = [_KIND_OF_DUCKDB_TYPE.get(t.id, Kind.TEXT) for t in relation.types]
-            as_text = ", ".join(f"#{n + 1}::VARCHAR" for n in range(len(kinds)))
-            return Rows(tuple(kinds), relation.project(as_text).fetchall())
-        except (duckdb.FatalException, duckdb.InternalException) as error:
-            raise EngineLost(str(error).partition("\n")[0]) from error
-        except duckdb.Error as error:
-            return Failure(str(error).partition("\n")[0])
-        finally:
-            alarm.cancel()
+        statements, answers = self._process.stdin, self._process.stdout
+        assert statements and answers
+        with contextlib.suppress(BrokenPipeError):
+            statements.write(json.dumps(sql).encode() + b"\n")
+            statements.flush()
+        if not select.select([answers], [], [], self.timeout_seconds)[0]:
+            raise EngineLost(f"no answer in {self.timeout_seconds:g} seconds")
+        if not (line := answers.readline()):
+            raise EngineLost("the process ended")
+        answer = json.loads(line)
+        if answer.get("is_fatal"):
+            raise EngineLost(answer["error"])
+        if "error" in answer:
+            return Failure(answer["error"])
+        kinds = [_KIND_OF_DUCKDB_TYPE.get(name, Kind.TEXT) for name in answer["types"]]
+        return Rows(tuple(kinds), [tuple(row) for row in answer["rows"]])

@@ -33,7 +33,7 @@ def server(given: str | None = None) -> Iterator[str]:
         return
     folder = programs()
     if folder is None:
-        raise RuntimeError("no PostgreSQL server is installed: apt install postgresql")
+        raise OSError("no PostgreSQL server is installed: apt install postgresql")
     with tempfile.TemporaryDirectory(prefix="manylane-postgres-") as home:
         options: dict[str, Any] = {"cwd": home, "stderr": subprocess.STDOUT}
         if os.geteuid() == 0:
@@ -50,13 +50,16 @@ def server(given: str | None = None) -> Iterator[str]:
             **options,
         )
         if made.returncode:
-            raise RuntimeError(f"initdb failed:\n{made.stdout}")
-        settings = ["listen_addresses=", "fsync=off", "log_min_messages=fatal"]
+            raise OSError(f"initdb failed:\n{made.stdout}")
+        settings = [
+            "--listen_addresses=",
+            "--fsync=off",
+            "--log_min_error_statement=panic",
+        ]
         log = Path(home, "log")
         with log.open("w") as output:
             process = subprocess.Popen(
-                [folder / "postgres", "-D", "data", "-k", home]
-                + [f"--{setting}" for setting in settings],
+                [folder / "postgres", "-D", "data", "-k", home, *settings],
                 stdout=output,
                 **options,
             )
@@ -76,4 +79,4 @@ def _wait_for(address: str, process: "subprocess.Popen[Any]", log: Path) -> None
             psycopg.connect(address).close()
             return
         time.sleep(0.05)
-    raise RuntimeError(f"PostgreSQL did not start:\n{log.read_text()}")
+    raise OSError(f"PostgreSQL did not start:\n{log.read_text()}")

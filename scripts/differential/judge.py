@@ -1,0 +1,179 @@
+"""Runs a statement on the engines, and gives a verdict on manylane's answer."""
+
+import contextlib
+import enum
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .database import Database
+from .engines import Answer, DuckDB, Engine, Failure, Manylane, Postgres, SetupError
+from .lenient import LenientRenderer
+from .render import DuckDBRenderer, Renderer, Script
+from .tree import Change, Leeway, Read, Statement, Type, equal_if_ambiguous
+from .values import Rows, Tolerance, same_rows
+
+
+class Verdict(enum.Enum):
+    AGREES = "The same rows as PostgreSQL"
+    FAILS_TOO = "An error, as in PostgreSQL"
+    AVOIDS_ERROR = "The right rows, where PostgreSQL fails"
+    NO_ORACLE = "PostgreSQL cannot run the statement"
+    DEPARTS = "Not PostgreSQL's answer, which is not DuckDB's either"
+    REFUSED_ALONE = "Refused, where only PostgreSQL gives its answer"
+    REFUSED = "Refused, where the oracles agree"
+    UNFOUNDED = "WRONG: rows that are not right, where both oracles fail"
+    WRONG = "WRONG: other rows, where the oracles agree"
+    FAULT = "FAULT: a crash, a panic or a hang"
+
+
+GOOD = (Verdict.AGREES, Verdict.FAILS_TOO, Verdict.AVOIDS_ERROR)
+REFUSALS = (Verdict.REFUSED, Verdict.REFUSED_ALONE)
+INTOLERABLE = (Verdict.UNFOUNDED, Verdict.WRONG, Verdict.FAULT)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    postgres: Answer
+    manylane: Answer | None = None
+    duckdb: Answer | None = None
+    # Known only if DuckDB was asked.
+    oracles_agree: bool | None = None
+
+
+def tolerance(type: Type, leeway: Leeway) -> Tolerance:
+    """All that is forgiven: float rounding, and what follows the 16th digit of a quotient."""
+    double = {Leeway.ROUNDED: 1e-14, Leeway.SUMMED: 1e-11}.get(leeway, 1e-15)
+    # Only where PostgreSQL has a REAL is a REAL's precision enough.
+    real = (1e-5 if leeway is Leeway.SUMMED else 2e-7) if type is Type.REAL else double
+    return Tolerance(
+        double=real if type is Type.REAL and leeway is Leeway.SUMMED else double,
+        real=real,
+        decimal={Leeway.ROUNDED: 1e-15, Leeway.SUMMED: double}.get(leeway, 0.0),
+        # The terms of such a sum are at most 1,000.
+        absolute=100 * real if leeway is Leeway.SUMMED else 0.0,
+        any_equal_interval=leeway >= Leeway.EQUAL,
+    )
+
+
+def same_answer(statement: Statement, a: Answer, b: Answer) -> bool:
+    if not isinstance(a, Rows) or not isinstance(b, Rows):
+        return False
+    if isinstance(statement, Change):
+        types = [field.type for field in statement.target.fields]
+        return same_rows(
+            a, b, False, [tolerance(t, equal_if_ambiguous(t)) for t in types]
+        )
+    assert isinstance(statement, Read)
+    query = statement.query
+    tolerances = [tolerance(item.expr.type, item.leeway) for item in query.outputs()]
+    return same_rows(a, b, query.is_ordered(), tolerances)
+
+
+class _Loaded:
+    """An engine, which is given a database when it first runs a statement on it."""
+
+    def __init__(self, engine: Engine, preamble: Sequence[str] = ()) -> None:
+        self.engine = engine
+        self._preamble = preamble
+        self._database: Database | None = None
+        self._cleanup: list[str] = []
+        self._failure: Failure | None = None
+        self._loads = itertools.count()
+
+    def run(self, database: Database, script: Script) -> Answer:
+        if database is not self._database:
+            self._load(database)
+        if self._failure:
+            return self._failure
+        for sql in script.steps:
+            answer = self.engine.run(sql)
+            if isinstance(answer, Failure):
+                break
+        for sql in script.cleanup:
+            self.engine.run(sql)
+        return answer
+
+    def _load(self, database: Database) -> None:
+        for sql in self._cleanup:
+            self.engine.run(sql)
+        self._database, self._failure = database, None
+        if isinstance(self.engine, Manylane):
+            for file in self.engine.folder.glob("*.parquet"):
+                file.unlink()
+            # New names, so that nothing that is cached of a file is taken for its successor's.
+            setup = database.manylane_setup(f"{next(self._loads)}_")
+            self._cleanup = database.manylane_cleanup()
+        else:
+            setup, self._cleanup = database.oracle_setup(), database.oracle_cleanup()
+        try:
+            self.engine.prepare([*self._preamble, *setup])
+        except SetupError as error:
+            self._failure = replace(
+                error.failure, message=f"in making tables: {error.failure.message}"
+            )
+
+
+class Judge:
+    """DuckDB is asked only where its answer can change the verdict, unless `always_asks_duckdb`."""
+
+    def __init__(
+        self, program: str, postgres: str, always_asks_duckdb: bool = False
+    ) -> None:
+        self._always_asks_duckdb = always_asks_duckdb
+        with contextlib.ExitStack() as stack:
+            self._postgres = _Loaded(stack.enter_context(Postgres(postgres)))
+            self._manylane = _Loaded(stack.enter_context(Manylane(program)))
+            self._duckdb = _Loaded(
+                stack.enter_context(DuckDB()),
+                ["SET default_null_order = 'nulls_last_on_asc_first_on_desc'"],
+            )
+            self._engines = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engines.close()
+
+    def ask_manylane(self, database: Database, script: Script) -> Answer:
+        return self._manylane.run(database, script)
+
+    def judge(self, database: Database, statement: Statement) -> Outcome:
+        script = Renderer().statement(statement)
+        expected = self._postgres.run(database, script)
+        # The classes of errors in data: cardinality violations and data exceptions.
+        if isinstance(expected, Failure) and expected.sqlstate[:2] not in ("21", "22"):
+            return Outcome(Verdict.NO_ORACLE, expected)
+        ours = self.ask_manylane(database, script)
+        verdict = self._good_verdict(database, statement, expected, ours)
+        if verdict and not self._always_asks_duckdb:
+            return Outcome(verdict, expected, ours)
+        second = self._duckdb.run(database, DuckDBRenderer().statement(statement))
+        both_fail = isinstance(expected, Failure) and isinstance(second, Failure)
+        agree = both_fail or same_answer(statement, expected, second)
+        if verdict:
+            pass
+        elif isinstance(ours, Failure):
+            refusal = Verdict.REFUSED if agree else Verdict.REFUSED_ALONE
+            verdict = Verdict.FAULT if ours.fault else refusal
+        elif agree:
+            verdict = Verdict.UNFOUNDED if both_fail else Verdict.WRONG
+        else:
+            verdict = Verdict.DEPARTS
+        return Outcome(verdict, expected, ours, second, agree)
+
+    def _good_verdict(
+        self, database: Database, statement: Statement, expected: Answer, ours: Answer
+    ) -> Verdict | None:
+        if isinstance(expected, Rows):
+            return Verdict.AGREES if same_answer(statement, expected, ours) else None
+        if isinstance(ours, Failure):
+            return None if ours.fault else Verdict.FAILS_TOO
+        for stands_in_null in (True, False):
+            script = LenientRenderer(stands_in_null).statement(statement)
+            if not same_answer(statement, self._postgres.run(database, script), ours):
+                return None
+        return Verdict.AVOIDS_ERROR
