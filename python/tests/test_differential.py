@@ -62,7 +62,7 @@ def test_generated_statements_get_the_oracles_answers(judge):
     assert tally.with_rows > 240
 
 
-def test_a_planted_wrong_answer_is_found_and_shrunk(planted):
+def test_a_planted_wrong_answer_is_found_and_shrunk(planted, tmp_path):
     planted.right, planted.wrong = "LEFT JOIN", "JOIN"
     findings = (
         Finding(index, database, statement, planted.judge(database, statement))
@@ -79,7 +79,12 @@ def test_a_planted_wrong_answer_is_found_and_shrunk(planted):
     script = report.reproduction(shrunk)
     command = [PROGRAM, "--format", "csv"]
     ran = subprocess.run(
-        command, input=script, text=True, stdout=subprocess.PIPE, check=True
+        command,
+        cwd=tmp_path,
+        input=script,
+        text=True,
+        stdout=subprocess.PIPE,
+        check=True,
     )
     assert len(ran.stdout.splitlines()[1:]) == len(shrunk.outcome.postgres.cells) == 1
 

@@ -71,6 +71,18 @@ class Table:
         create = f"CREATE TABLE {name} ({declarations})"
         return [create, f"INSERT INTO {name} VALUES {rows}"] if rows else [create]
 
+    def parquet_setup(self, prefix: str, files: int) -> list[str]:
+        """A small file is read by one partition, so each partition needs its own."""
+        rows, path = f"{self.name}_rows", f"'{prefix}{self.name}.parquet'"
+        copy = f"COPY {rows} TO {path} (FORMAT parquet, ROW_GROUP_SIZE 2)"
+        if files > 1:
+            path = f"'{prefix}{self.name}_files'"
+            numbered = f"SELECT *, id % {files} AS part FROM {rows}"
+            copy = f"COPY ({numbered}) TO {path} (FORMAT parquet, PARTITION_BY part)"
+        names = ", ".join(field.name for field in self.fields())
+        view = f"CREATE VIEW {self.name} AS SELECT {names} FROM {path}"
+        return [*self.setup(rows), copy, view]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -107,19 +119,14 @@ class Database:
             f"SET datafusion.execution.batch_size = {stored_rows}",
         ]
         for table in self.tables:
-            if not table.is_parquet:
+            if table.is_parquet:
+                script += table.parquet_setup(file_prefix, settings.partitions)
+            else:
                 script += table.setup(table.name)
-                continue
-            rows, file = f"{table.name}_rows", f"'{file_prefix}{table.name}.parquet'"
-            script += table.setup(rows)
-            script.append(f"COPY {rows} TO {file} (FORMAT parquet, ROW_GROUP_SIZE 2)")
-            script.append(f"CREATE VIEW {table.name} AS SELECT * FROM {file}")
         if stored_rows != settings.batch_rows:
             script.append(
                 f"SET datafusion.execution.batch_size = {settings.batch_rows}"
             )
-        if settings.partitions > 1 and any(table.is_parquet for table in self.tables):
-            script.append(f"SET {_SPLIT_FILES} = 1")
         if settings.partitions_joins:
             script += [f"SET {name} = 0" for name in _SHARED_BUILD]
         return script
@@ -128,7 +135,7 @@ class Database:
         return [f"DROP TABLE IF EXISTS {table.name}" for table in self.tables]
 
     def manylane_cleanup(self) -> list[str]:
-        script = [f"RESET {name}" for name in (_SPLIT_FILES, *_SHARED_BUILD)]
+        script = [f"RESET {name}" for name in _SHARED_BUILD]
         for table in self.tables:
             if table.is_parquet:
                 script.append(f"DROP VIEW IF EXISTS {table.name}")
@@ -138,7 +145,6 @@ class Database:
         return script
 
 
-_SPLIT_FILES = "datafusion.optimizer.repartition_file_min_size"
 _SHARED_BUILD = (
     "datafusion.optimizer.hash_join_single_partition_threshold",
     "datafusion.optimizer.hash_join_single_partition_threshold_rows",

@@ -13,6 +13,7 @@ from .forms.aggregates import (
     GROUPING,
     WINDOW_FUNCTIONS,
 )
+from .forms.conditions import IS_NOT_TRUE
 from .forms.operands import COMPARISONS, PAIRS
 from .forms.scalars import SCALARS
 from .tree import (
@@ -36,7 +37,16 @@ from .tree import (
 )
 
 DIRECTIONS = ("", "", " ASC", " DESC", " DESC", " NULLS FIRST", " DESC NULLS LAST")
-_TYPES = (*Type, Type.INT, Type.INT, Type.BIGINT, Type.DECIMAL, Type.DOUBLE, Type.TEXT)
+_TYPES = (
+    *Type,
+    *[Type.BOOLEAN] * 4,
+    Type.INT,
+    Type.INT,
+    Type.BIGINT,
+    Type.DECIMAL,
+    Type.DOUBLE,
+    Type.TEXT,
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,19 @@ class Expressions(abc.ABC):
         return samples.literal(type, text)
 
     def condition(self, scope: Scope) -> Expr:
-        return self.expr(Type.BOOLEAN, scope, self.random.choice((1, 1, 1, 2, 2, 3)))
+        """A filter. One that keeps no rows tests little, so the draw leans the other way."""
+        queries_left = self.queries_left
+        for _ in range(3):
+            self.queries_left = queries_left
+            expr = self.expr(
+                Type.BOOLEAN, scope, self.random.choice((1, 1, 1, 2, 2, 3))
+            )
+            if any(
+                isinstance(node, Aggregate) or node in scope.terms
+                for node in walk(expr)
+            ):
+                break
+        return call(IS_NOT_TRUE, expr) if self.chance(0.1) else expr
 
     def key(self, scope: Scope) -> Expr:
         """Something to group or sort by, which is a constant only if there is nothing else."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-import itertools
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -81,7 +81,7 @@ class _Loaded:
         self._database: Database | None = None
         self._cleanup: list[str] = []
         self._failure: Failure | None = None
-        self._loads = itertools.count()
+        self._loads = 0
 
     def run(self, database: Database, script: Script) -> Answer:
         if database is not self._database:
@@ -101,10 +101,11 @@ class _Loaded:
             self.engine.run(sql)
         self._database, self._failure = database, None
         if isinstance(self.engine, Manylane):
-            for file in self.engine.folder.glob("*.parquet"):
-                file.unlink()
-            # New names, so that nothing that is cached of a file is taken for its successor's.
-            setup = database.manylane_setup(f"{next(self._loads)}_")
+            # A new folder, so that nothing that is cached of a file is taken for its successor's.
+            shutil.rmtree(self.engine.folder / str(self._loads), ignore_errors=True)
+            self._loads += 1
+            (self.engine.folder / str(self._loads)).mkdir()
+            setup = database.manylane_setup(f"{self._loads}/")
             self._cleanup = database.manylane_cleanup()
         else:
             setup, self._cleanup = database.oracle_setup(), database.oracle_cleanup()

@@ -164,7 +164,7 @@ class Queries(Expressions):
     def _where(self, scope: Scope) -> Expr | None:
         link = self._link(scope.terms, scope.outer) if self.chance(0.75) else None
         if link is None:
-            return self.condition(scope) if self.chance(0.55) else None
+            return self.condition(scope) if self.chance(0.45) else None
         if self.chance(0.65):
             return link
         return call(AND if self.chance(0.7) else OR, link, self.condition(scope))
@@ -261,7 +261,7 @@ class Queries(Expressions):
 
     def _limited(self, order: Order) -> Order:
         limit = self.random.choice(
-            (None, None, None, None, 0, 1, 1, 1, 2, 2, 3, 3, 5, 5, 10, 10)
+            (*[None] * 8, 0, 3, 5, 7, 1, 1, 1, 2, 2, 3, 3, 5, 5, 10, 10)
         )
         offset = self.random.choice((0, 1, 1, 2, 4)) if self.chance(0.25) else None
         return replace(order, limit=limit, offset=offset)
@@ -308,7 +308,7 @@ class Queries(Expressions):
         if self.chance(0.03):
             types = [Type.INT, self.any_type(Scope())]
             return Derived(self.values(types, ("k", "v")), self.fresh_name("a"))
-        weights = (4, 4, 3, 1, 6)[: len(self.tables)]
+        weights = (8, 8, 6, 1, 12)[: len(self.tables)]
         return self._aliased(self.random.choices(self.tables, weights)[0])
 
     def _join(self, left: Source, outer: Sequence[Expr]) -> Join:

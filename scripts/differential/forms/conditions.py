@@ -32,6 +32,7 @@ def comparison(operator: str, left: Type, right: Type) -> Form:
 
 
 AND = Form("AND", "({0} AND {1})", (BOOLEAN, BOOLEAN), BOOLEAN)
+IS_NOT_TRUE = Form("IS TRUE", "({0} IS NOT TRUE)", (BOOLEAN,), BOOLEAN)
 OR = Form("OR", "({0} OR {1})", (BOOLEAN, BOOLEAN), BOOLEAN)
 
 
