@@ -169,6 +169,17 @@ pub(super) fn distinct(plan: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Distinct(Distinct::All(Arc::new(plan)))
 }
 
+pub(super) fn sort(plan: LogicalPlan, order: Vec<SortExpr>) -> LogicalPlan {
+    match order.is_empty() {
+        true => plan,
+        false => LogicalPlan::Sort(Sort {
+            expr: order,
+            input: Arc::new(plan),
+            fetch: None,
+        }),
+    }
+}
+
 pub(super) fn limit(plan: LogicalPlan, rows: i64) -> LogicalPlan {
     LogicalPlan::Limit(Limit {
         skip: None,
@@ -211,21 +222,19 @@ pub(super) fn number_rows(
 /// `DISTINCT ON` as the first row of each partition of a window.
 pub(super) fn first_rows(node: DistinctOn, names: &Names) -> Result<LogicalPlan> {
     let order = node.sort_expr.unwrap_or_default();
-    let partition = node.on_expr.into_iter().map(Expr::unalias).collect();
-    let order: Vec<_> = (order.iter())
-        .map(|key| key.with_expr(key.expr.clone().unalias()))
-        .collect();
-    let number = names.next("row");
-    let input = Arc::unwrap_or_clone(node.input);
+    // The order starts with the `ON` expressions.
+    let width = node.on_expr.len();
+    let ties = order.iter().skip(width).map(|key| key.expr.clone());
+    let (computed, keys) = names.assign("order", node.on_expr.into_iter().chain(ties));
+    let order = order.iter().zip(exprs_of(&keys));
+    let order: Vec<_> = order.map(|(key, column)| key.with_expr(column)).collect();
+    let (partition, number) = (exprs_of(&keys[..width]), names.next("row"));
+    let input = extend(Arc::unwrap_or_clone(node.input), computed)?;
     let plan = number_rows(input, partition, order.clone(), &number)?;
-    let mut plan = filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
-    if !order.is_empty() {
-        plan = LogicalPlan::Sort(Sort {
-            expr: order,
-            input: Arc::new(plan),
-            fetch: None,
-        });
-    }
+    let plan = sort(
+        filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?,
+        order,
+    );
     let exprs = node.select_expr.into_iter().zip(node.schema.columns());
     project(plan, exprs.map(|(expr, name)| named(expr, &name)).collect())
 }
@@ -277,7 +286,14 @@ fn as_equalities(condition: Expr, schema: &DFSchema) -> Result<Expr> {
     };
     let filled = |side: &Expr| choose(side.clone().is_null(), filler.clone(), Some(side.clone()));
     let values = filled(&left).eq(filled(&right));
-    Ok(values.and(left.is_null().eq(right.is_null())))
+    // DataFusion names a join's keys without their casts, and two keys must not differ only by those.
+    let is_null = |mut side: Expr| {
+        while let Expr::Cast(cast) = side {
+            side = *cast.expr;
+        }
+        side.is_null()
+    };
+    Ok(values.and(is_null(left).eq(is_null(right))))
 }
 
 /// A join's keys and its filter, as conjuncts.

@@ -99,13 +99,11 @@ impl Flattener<'_> {
 
     /// Grouping sets as a union of plain aggregates, since the empty set has a row even without input.
     fn union_of_sets(&self, node: &Aggregate, sets: &GroupingSet) -> Result<LogicalPlan> {
-        let GroupingSet::GroupingSets(sets) = sets else {
-            return internal_err!("an aggregate's grouping sets were not enumerated");
-        };
+        let sets = enumerate(sets);
         let all_keys = grouping_set_to_exprlist(&node.group_expr)?;
         let type_at = |place: usize| node.schema.field(place).data_type();
         let (mut branches, mut masks) = (Vec::new(), Vec::new());
-        for set in sets {
+        for set in &sets {
             let (mut keys, mut exprs, mut mask) = (Vec::new(), Vec::new(), 0_u64);
             for (place, key) in all_keys.iter().copied().enumerate() {
                 mask = mask << 1 | u64::from(!set.contains(key));
@@ -185,6 +183,19 @@ impl Flattener<'_> {
         flat.map_plan(|plan| {
             plans::filter(plans::number_rows(plan, keys, order, &column)?, conditions)
         })
+    }
+}
+
+fn enumerate(sets: &GroupingSet) -> Vec<Vec<Expr>> {
+    match sets {
+        GroupingSet::GroupingSets(sets) => sets.clone(),
+        GroupingSet::Rollup(keys) => (0..=keys.len())
+            .map(|count| keys[..count].to_vec())
+            .collect(),
+        GroupingSet::Cube(keys) => keys.iter().fold(vec![Vec::new()], |sets, key| {
+            let both = |set: Vec<Expr>| [[&set[..], std::slice::from_ref(key)].concat(), set];
+            sets.into_iter().flat_map(both).collect()
+        }),
     }
 }
 

@@ -115,6 +115,19 @@ fn as_key(condition: &Expr) -> Option<(&Expr, Operator, &Expr)> {
     matches!(op, Operator::Eq | Operator::IsNotDistinctFrom).then_some((inner, *op, outer))
 }
 
+/// Whether `plan` has an order, which a correlated limit or aggregate above it may depend on.
+fn is_sorted(plan: &LogicalPlan) -> bool {
+    use LogicalPlan as P;
+    match plan {
+        P::Sort(node) => node.fetch.is_none(),
+        P::Distinct(Distinct::On(node)) => node.sort_expr.is_some(),
+        P::Projection(_) | P::SubqueryAlias(_) | P::Filter(_) | P::Limit(_) => {
+            is_sorted(plan.inputs()[0])
+        }
+        _ => false,
+    }
+}
+
 /// Flattens the parts of one subquery.
 pub(super) struct Flattener<'a> {
     pub names: &'a Names,
@@ -130,7 +143,8 @@ pub(super) struct Flattener<'a> {
 
 impl Flattener<'_> {
     pub fn flatten(&self, plan: &LogicalPlan) -> Result<Flat> {
-        if !is_correlated(plan) {
+        let is_correlated = is_correlated(plan);
+        if !is_correlated && !is_sorted(plan) {
             return Ok(Flat::new(plan.clone(), Link::Conditions(Vec::new())));
         }
         match plan {
@@ -165,6 +179,14 @@ impl Flattener<'_> {
                     Some(rows) => self.limit(flat, None, Some(lit(rows as i64))),
                     None => Ok(flat),
                 }
+            }
+            LogicalPlan::Limit(node) if !is_correlated => {
+                let flat = self.flatten(&node.input)?;
+                let (order, mut node) = (flat.order.clone(), node.clone());
+                flat.map_plan(|plan| {
+                    node.input = Arc::new(plans::sort(plan, order));
+                    Ok(LogicalPlan::Limit(node))
+                })
             }
             LogicalPlan::Limit(node) => {
                 node.get_skip_type().and(node.get_fetch_type())?;
