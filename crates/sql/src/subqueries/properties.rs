@@ -26,7 +26,7 @@ pub(super) fn may_fail(expr: &Expr, schema: &DFSchema) -> bool {
     fails(expr, schema, true)
 }
 
-/// Like [`may_fail`], but overlooks the overflow of `+`, `-` and `*`.
+/// Like [`may_fail`], but overlooks the overflow of `+`, `-`, `*` and a cast to a decimal.
 pub(super) fn has_invalid_inputs(expr: &Expr, schema: &DFSchema) -> bool {
     fails(expr, schema, false)
 }
@@ -43,6 +43,9 @@ fn fails(expr: &Expr, schema: &DFSchema, counts_overflow: bool) -> bool {
                 op => is_pattern(op),
             },
             Expr::Cast(cast) => match (cast.expr.get_type(schema), part.get_type(schema)) {
+                (Ok(from), Ok(to)) if from.is_numeric() && to.is_decimal() && !counts_overflow => {
+                    false
+                }
                 (Ok(from), Ok(to)) => !is_widening(&from, &to),
                 _ => true,
             },
