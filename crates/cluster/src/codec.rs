@@ -10,7 +10,7 @@ use datafusion::common::{
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::{FunctionRegistry, SessionState, TaskContext};
-use datafusion::logical_expr::ScalarUDF;
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion_proto::physical_plan::{
     AsExecutionPlan, PhysicalExtensionCodec, PhysicalPlanDecodeContext,
@@ -191,6 +191,25 @@ impl PhysicalExtensionCodec for Codec {
             )),
             None => Arc::new(PartsExec::new(input()?, from_json(&details)?)),
         })
+    }
+
+    /// An aggregate without bytes is the session's of that name.
+    fn try_encode_udaf(&self, function: &AggregateUDF, out: &mut Vec<u8>) -> Result<()> {
+        let exact = engine::exact_aggregates();
+        out.extend(
+            (0..)
+                .zip(exact)
+                .find(|(_, own)| **own == *function)
+                .map(|(at, _): (u8, _)| at),
+        );
+        Ok(())
+    }
+
+    fn try_decode_udaf(&self, name: &str, bytes: &[u8]) -> Result<Arc<AggregateUDF>> {
+        let exact = engine::exact_aggregates();
+        let found = bytes.first().and_then(|&at| exact.get(usize::from(at)));
+        (found.cloned())
+            .ok_or_else(|| plan_datafusion_err!("executors do not have the aggregate {name}"))
     }
 
     /// A function travels as its name, so it must be the one that every process has under that name.

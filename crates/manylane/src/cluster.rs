@@ -8,7 +8,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, ScalarUDF};
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, ScalarUDF};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use futures::future::BoxFuture;
 use manylane_common::Plan;
@@ -48,6 +48,11 @@ pub fn is_fusion(rule: &dyn PhysicalOptimizerRule) -> bool {
 /// The functions that plans call, although SQL cannot name them.
 pub fn unlisted_functions() -> Vec<Arc<ScalarUDF>> {
     [hash_steps().into(), manylane_sql::unlisted_functions()].concat()
+}
+
+/// The aggregates that plans call in place of DataFusion's of the same names.
+pub fn exact_aggregates() -> [Arc<AggregateUDF>; 3] {
+    manylane_functions::number::aggregates()
 }
 
 /// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.

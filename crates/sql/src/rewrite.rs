@@ -19,16 +19,16 @@ pub(crate) fn input_schema(node: &LogicalPlan) -> Result<DFSchema> {
 /// `node` with `rewrite` applied to each of its expressions. The nodes above still find its columns.
 pub fn keeping_names(
     node: LogicalPlan,
-    rewrite: impl Fn(Expr) -> Result<Transformed<Expr>>,
+    mut rewrite: impl FnMut(Expr) -> Result<Transformed<Expr>>,
 ) -> Result<Transformed<LogicalPlan>> {
     let names = NamePreserver::new(&node);
-    let rewrite_column = |expr: Expr| {
+    let mut rewrite_column = |expr: Expr| {
         let name = names.save(&expr);
         Ok(rewrite(expr)?.update_data(|expr| name.restore(expr)))
     };
     node.map_expressions(|expr| match expr {
         // Each member is a column, and the set itself can have no alias.
-        Expr::GroupingSet(_) => expr.map_children(rewrite_column),
+        Expr::GroupingSet(_) => expr.map_children(&mut rewrite_column),
         _ => rewrite_column(expr),
     })
 }

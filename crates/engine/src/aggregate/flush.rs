@@ -15,7 +15,7 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use manylane_common::encoding::strings::StringDictionary;
 use manylane_common::encoding::{PerDictionary, decode};
 use manylane_kernel::HeldGroups;
-use manylane_lower::Source;
+use manylane_lower::{MAX_HELD_ROWS, Source};
 
 use crate::join::build::BuildSide;
 
@@ -114,6 +114,7 @@ impl GroupFlusher {
         // The table may double in the next run, and its batches are as large again.
         self.reservation.try_resize(2 * len_bytes).is_err()
             || most >= self.max_groups
+            || held.rows as u64 >= MAX_HELD_ROWS
             || self.flushes_always
     }
 

@@ -253,7 +253,7 @@ impl FusedExec {
 
     fn plain_variant(&self) -> Variant {
         Variant {
-            series: self.series().map(SeriesExec::start_and_step),
+            series: self.series().map(SeriesExec::extent),
             dictionaries: TableScan::of(self.input())
                 .map(TableScan::dictionaries)
                 .unwrap_or_default(),

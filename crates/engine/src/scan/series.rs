@@ -95,8 +95,10 @@ impl SeriesExec {
         self.ranges.iter().map(|rows| rows.end - rows.start).sum()
     }
 
-    pub(crate) fn start_and_step(&self) -> (i64, i64) {
-        (self.start, self.step)
+    /// The start and the step, and the number of values up to the last that any partition has.
+    pub(crate) fn extent(&self) -> (i64, i64, u64) {
+        let ends = self.ranges.iter().map(|rows| rows.end);
+        (self.start, self.step, ends.max().unwrap_or(0))
     }
 
     /// The rows of `partition`, counted from the start of the series.

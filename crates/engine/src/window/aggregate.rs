@@ -7,10 +7,12 @@ use std::borrow::Cow;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use datafusion::arrow::buffer::{Buffer, NullBuffer};
-use datafusion::arrow::datatypes::{DataType, Decimal128Type, DecimalType, Float64Type};
-use datafusion::common::{Result, exec_datafusion_err};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Float64Type};
+use datafusion::common::Result;
 use manylane_common::batch::bytes;
 use manylane_cpu::wide;
+use manylane_functions::number::{Total, sum_overflow};
 use manylane_kernel::group::wide as decimal;
 use manylane_kernel::ordered::{Combine, Frames};
 use manylane_lower::kernel_type;
@@ -92,6 +94,10 @@ impl WindowAggregate {
             let states = Vec::new();
             return Ok(FrameTotals { counts, states });
         };
+        let values = &match values.data_type() {
+            DataType::Int32 => cast(values, &DataType::Int64)?,
+            _ => values.clone(),
+        };
         let words = bytes(values).expect("a term is a number");
         let (combine, mut states) = match (self, values.data_type()) {
             (Self::Spread { .. }, _) => {
@@ -117,7 +123,11 @@ impl WindowAggregate {
         if let Some(first) = input.first {
             states.to_mut()[..width].copy_from_slice(&first.states);
         }
-        let states = lease.fold(combine, &states, frames)?;
+        let (terms, ty) = (&states, values.data_type());
+        let states = lease.fold(combine, terms, frames)?;
+        if !ty.is_floating() && has_wrapped(lease, terms, &states, ty, frames)? {
+            return Err(sum_overflow(ty));
+        }
         Ok(FrameTotals { counts, states })
     }
 
@@ -154,30 +164,15 @@ impl WindowAggregate {
                 };
                 states = counts.iter().zip(states.chunks(3)).map(spread).collect();
             }
-            (
-                Self::Average,
-                Some(&DataType::Decimal128(_, from)),
-                &DataType::Decimal128(digits, to),
-            ) => {
-                let scale = 10_i128.pow(to.abs_diff(from).into());
-                let mean = |(&count, sum): (&u64, &[u64])| {
-                    let mean = decimal(sum)
-                        .checked_mul(scale)
-                        .map(|sum| sum / i128::from(count.max(1)));
-                    mean.filter(|&mean| Decimal128Type::is_valid_decimal_precision(mean, digits))
-                        .ok_or_else(|| {
-                            exec_datafusion_err!("Arithmetic Overflow in AvgAccumulator")
-                        })
+            (_, Some(&DataType::Decimal128(digits, scale)), _) => {
+                let terms = DataType::Decimal128(digits, scale);
+                let sums = decimal_array(&terms, states.chunks(2).map(decimal), nulls);
+                let total = if self == Self::Sum {
+                    Total::Sum
+                } else {
+                    Total::Average
                 };
-                let means = counts.iter().zip(states.chunks(2)).map(mean);
-                return Ok(decimal_array(
-                    ty,
-                    means.collect::<Result<Vec<_>>>()?.into_iter(),
-                    nulls,
-                ));
-            }
-            (_, _, DataType::Decimal128(..)) => {
-                return Ok(decimal_array(ty, states.chunks(2).map(decimal), nulls));
+                return total.finish(sums, &counts, ty);
             }
             (Self::Average, ..) => {
                 states = wide::zip(&states, &counts, |sum, count| {
@@ -189,6 +184,33 @@ impl WindowAggregate {
         }
         array(ty, Buffer::from_vec(states), nulls, len)
     }
+}
+
+/// Whether one of the `sums` of integers or decimals has wrapped. Each number has one word or two.
+fn has_wrapped(
+    lease: &mut DeviceLease,
+    terms: &[u64],
+    sums: &[u64],
+    ty: &DataType,
+    frames: &Frames,
+) -> Result<bool> {
+    let width = 1 + usize::from(ty.is_decimal());
+    let is_signed = *ty != DataType::UInt64;
+    let top = |number: &[u64]| match is_signed {
+        true => (number[width - 1] as i64 >> 32) as u64,
+        false => number[width - 1] >> 32,
+    };
+    let size = |top: u64| top ^ (top as i64 >> 63) as u64;
+    let most = (terms.chunks_exact(width)).fold(0, |all, term| all | size(top(term)));
+    let rows = (terms.len() / width) as u64;
+    if (most + 1).saturating_mul(rows) < 1 << 31 {
+        return Ok(false);
+    }
+    // The sum of the top 32 bits cannot wrap, and the rest of each term carries at most 1 into it.
+    let tops: Vec<u64> = terms.chunks_exact(width).map(top).collect();
+    let tops = lease.fold(Combine::AddInt, &tops, frames)?;
+    let mut both = sums.chunks_exact(width).zip(tops);
+    Ok(both.any(|(sum, least)| top(sum).wrapping_sub(least) > rows))
 }
 
 /// Which of `counts` are at least `least`, unless all are.

@@ -176,7 +176,9 @@ fn aggregate(call: &AggregateFunctionExpr, schema: &SchemaRef) -> Lowered<Window
     );
     Ok(WindowFunction::Aggregate(match (kind, &ty) {
         (K::Count, _) => WindowAggregate::Count,
-        (K::Sum, T::Int64 | T::UInt64 | T::Float64 | T::Decimal128(..)) => WindowAggregate::Sum,
+        (K::Sum, T::Int32 | T::Int64 | T::UInt64 | T::Float64 | T::Decimal128(_, 0..)) => {
+            WindowAggregate::Sum
+        }
         (K::Average, T::Float64 | T::Decimal128(_, 0..)) => WindowAggregate::Average,
         (K::Min | K::Max, _) if has_order(&ty) && ty == result => WindowAggregate::Extreme {
             is_max: kind == K::Max,

@@ -12,7 +12,8 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 use manylane_common::ExprRef;
-use manylane_kernel::{ReduceOp, Reduction, Sink, Type, Value};
+use manylane_functions::number::Total;
+use manylane_kernel::{BinaryOp, ReduceOp, Reduction, Sink, Type, Value};
 
 use super::decimal::digits;
 use super::{Finish, Lowerer, intern};
@@ -48,6 +49,8 @@ impl AggregateKind {
             (count::count_udaf(), Self::Count),
             (sum::sum_udaf(), Self::Sum),
             (average::avg_udaf(), Self::Average),
+            (Total::Sum.udaf(), Self::Sum),
+            (Total::Average.udaf(), Self::Average),
             (min_max::min_udaf(), Self::Min),
             (min_max::max_udaf(), Self::Max),
             (FloatExtreme::udaf(false), Self::Min),
@@ -74,6 +77,8 @@ pub struct TotalColumn {
     pub value: usize,
     /// That of a count. The value is NULL if the count is zero.
     pub rows: Option<usize>,
+    /// For a sum of integers that may wrap within a run, that of the sum of their upper 32 bits.
+    pub upper: Option<usize>,
 }
 
 /// Whether `aggregate` has a kernel form if its keys and arguments arrive as columns.
@@ -175,7 +180,11 @@ impl Lowerer {
         sink: &mut Vec<Reduction>,
     ) -> Lowered<Vec<TotalColumn>> {
         let (function, arguments) = (AggregateKind::of(call)?, call.expressions());
-        let count = |value| TotalColumn { value, rows: None };
+        let count = |value| TotalColumn {
+            value,
+            rows: None,
+            upper: None,
+        };
         let op = match function {
             AggregateKind::Count | AggregateKind::Variance => {
                 let counted = self.all_valid(&arguments, mask)?;
@@ -186,13 +195,15 @@ impl Lowerer {
             AggregateKind::Max => ReduceOp::Max,
         };
         let a = self.operand(&arguments[0], mask)?;
+        let is_exact = Total::of(call.fun()).is_some();
         let value = match kernel_type(&a.ty)? {
+            Type::I32 if is_exact => self.b.convert(a.value, Type::I64),
             Type::Bool => self.b.convert(a.value, Type::U8),
             _ => a.value,
         };
         let (is_average, keeps_type) = (
             function == AggregateKind::Average,
-            *call.field().data_type() == a.ty,
+            *call.field().data_type() == a.ty || is_exact,
         );
         if !(keeps_type && op.accepts(self.b.ty(value))) || is_average && a.ty != DataType::Float64
         {
@@ -201,7 +212,12 @@ impl Lowerer {
         }
         let mask = self.and(mask, a.valid);
         let rows = intern(sink, Reduction::count(mask));
+        let upper = (is_exact && !self.fits(value, Type::I32)).then(|| {
+            let value = self.b.binary_with(BinaryOp::Shr, value, 32);
+            intern(sink, Reduction { op, value, mask })
+        });
         let result = TotalColumn {
+            upper,
             value: intern(sink, Reduction { op, value, mask }),
             rows: Some(rows),
         };

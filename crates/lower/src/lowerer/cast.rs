@@ -103,12 +103,17 @@ impl Lowerer {
         } else {
             self.within(a, to.range())
         };
+        // Vector units convert 32-bit integers to floats in one instruction, and longer ones in several.
+        let a = match from == Type::I64 && to.is_float() && self.fits(a, Type::I32) {
+            true => self.b.convert(a, Type::I32),
+            false => a,
+        };
         (self.b.convert(a, to), fits)
     }
 
     /// Whether the integer `a` lies between two bounds, both included.
     pub(super) fn within(&mut self, a: Value, (low, high): (i128, i128)) -> Value {
-        let (least, greatest) = self.b.ty(a).range();
+        let (least, greatest) = self.bounds(a);
         let mut fits = self.always;
         if low > least {
             let low = self.b.constant_like(a, low);

@@ -8,6 +8,8 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 use manylane_common::encoding::decimals::bits_of;
+use manylane_functions::number::Rounding;
+use manylane_functions::number::decimal::{Digits, MAX_DIGITS};
 use manylane_kernel::{BinaryOp, CompareOp, Type, UnaryOp, Value};
 
 use super::wide::WideInt;
@@ -161,7 +163,6 @@ impl Lowerer {
             Operator::Minus => (BinaryOp::Sub, aligned()?),
             Operator::Modulo => (BinaryOp::Rem, aligned()?),
             Operator::Multiply if scale == left + right => (BinaryOp::Mul, [0, 0]),
-            Operator::Divide => (BinaryOp::Div, [(scale + right).checked_sub(left)?, 0]),
             _ => return None,
         };
         let (x, x_fails) = self.scale_up(a, powers[0])?;
@@ -175,6 +176,89 @@ impl Lowerer {
             ty,
             ..result
         })
+    }
+
+    /// The same where the result may outgrow its precision, and division, which rounds.
+    pub(super) fn checked_decimals(
+        &mut self,
+        op: Operator,
+        [a, b]: [&SqlValue; 2],
+        ty: &DataType,
+        mask: Value,
+    ) -> Option<SqlValue> {
+        let (precision, scale) = digits(ty)?;
+        let result = if op == Operator::Divide {
+            // Otherwise the scaled dividend might need more than 128 bits, although the quotient does not.
+            let room = Digits::of(&a.ty)?.after(op, Digits::of(&b.ty)?).precision();
+            let power = (scale + digits(&b.ty)?.1).checked_sub(digits(&a.ty)?.1);
+            let dividend = self.scale_up(a, power.filter(|_| room <= MAX_DIGITS)?)?.0;
+            let (quotient, fails) = self.divide(Rounding::Nearest, &dividend, b);
+            let (valid, ty) = (self.and(a.valid, b.valid), ty.clone());
+            self.fail(mask, valid, fails);
+            SqlValue {
+                valid,
+                ty,
+                ..quotient
+            }
+        } else {
+            self.decimal_arithmetic(op, [a, b], ty.clone(), mask)?
+        };
+        let (result, fits) = self.limit(&result, self.never, precision);
+        Some(self.fitted(result, fits, false, mask))
+    }
+
+    /// `a / b` as integers of at most 38 digits, rounded, and whether `b` is zero.
+    fn divide(&mut self, rounding: Rounding, a: &SqlValue, b: &SqlValue) -> (SqlValue, Value) {
+        let (quotient, fails) = self.exact(BinaryOp::Div, a, b);
+        if rounding == Rounding::TowardZero {
+            return (quotient, fails);
+        }
+        let taken = self.exact(BinaryOp::Mul, &quotient, b).0;
+        let rest = self.exact(BinaryOp::Sub, a, &taken).0;
+        let wide = self.wide(&rest);
+        let rest = self.sized(a, wide, a.bits.min(b.bits));
+        let [zero, up, down] = [0, 1, -1].map(|n| self.whole(a, n));
+        let [rest_is_negative, b_is_negative] =
+            [&rest, b].map(|own| self.compare(CompareOp::Lt, own, &zero));
+        let goes_down = self
+            .b
+            .binary(BinaryOp::Xor, rest_is_negative, b_is_negative);
+        let moves = if rounding == Rounding::Nearest {
+            let [rest, b] = [&rest, b].map(|own| self.decimal_sign(own, true, self.never));
+            let missing = self.exact(BinaryOp::Sub, &b, &rest).0;
+            self.compare(CompareOp::Le, &missing, &rest)
+        } else {
+            let is_whole = self.compare(CompareOp::Eq, &rest, &zero);
+            let is_its_way = if rounding == Rounding::Down {
+                goes_down
+            } else {
+                self.not(goes_down)
+            };
+            self.and_not(is_its_way, is_whole)
+        };
+        let step = self.choose(goes_down, &down, &up);
+        let step = self.choose(moves, &step, &zero);
+        (self.exact(BinaryOp::Add, &quotient, &step).0, fails)
+    }
+
+    /// `a` with `kept` decimals, in the type `ty`.
+    pub(super) fn round_decimal(
+        &mut self,
+        rounding: Rounding,
+        a: &SqlValue,
+        kept: i128,
+        ty: &DataType,
+        mask: Value,
+    ) -> Option<SqlValue> {
+        let power = u32::try_from(i128::from(digits(&a.ty)?.1) - kept).ok()?;
+        let unit = self.whole(a, 10_i128.checked_pow(power)?);
+        let quotient = self.divide(rounding, a, &unit).0;
+        let wide = self.wide(&quotient);
+        let quotient = self.sized(a, wide, a.bits.saturating_sub(unit.bits - 1) + 1);
+        let (result, overflows) = self.scale_up(&quotient, (-kept).max(0) as u32)?;
+        let (result, fits) = self.limit(&result, overflows, digits(ty)?.0);
+        let ty = ty.clone();
+        Some(self.fitted(SqlValue { ty, ..result }, fits, false, mask))
     }
 
     /// `-a`, or `|a|` if `absolute`. Only `abs` fails on the least number.
@@ -224,7 +308,8 @@ impl Lowerer {
                 if !ty.is_signed() {
                     wide.high = self.b.constant(0_u64);
                 }
-                let whole = self.sized(a, wide, bits_of(ty.range().1));
+                let (least, greatest) = self.bounds(a.value);
+                let whole = self.sized(a, wide, bits_of(least).max(bits_of(greatest)));
                 let (scaled, overflows) = self.scale_up(&whole, scale).ok_or_else(no_form)?;
                 self.limit(&scaled, overflows, precision)
             }

@@ -142,6 +142,9 @@ impl Lowerer {
             }
         };
         let mut operand = SqlValue::new(Bind::argument(self, kernel_scalar(&scalar)?), valid, ty);
+        if let Some(n) = literal(expr).filter(|value| value.ty().is_integer()) {
+            self.bounds.insert(operand.value, (n.as_int(), n.as_int()));
+        }
         if let ScalarValue::Decimal128(digits, ..) = scalar {
             // A dry run must allow for any value of a subquery.
             let digits = digits.unwrap_or(if self.variant.is_dry_run {
@@ -168,7 +171,10 @@ impl Lowerer {
         if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
             self.binary(binary, mask)
         } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
-            self.function(call, mask)
+            match self.number_function(call, mask)? {
+                Some(number) => Ok(number),
+                None => self.function(call, mask),
+            }
         } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
             self.case(case, &expr.data_type(&self.schema)?, mask)
         } else if let Some(list) = expr.downcast_ref::<InListExpr>() {
@@ -344,7 +350,8 @@ impl Lowerer {
                 DataType::Int64,
             ));
         }
-        // Kernels wrap on overflow. An expression tells only through equality whether it would not.
+        // This operator wraps, so it is left only where it cannot overflow. An expression tells only through equality
+        // whether it would fail instead.
         let wraps = *expr == expr.clone().with_fail_on_overflow(false);
         if !(a.ty.is_numeric() && op.accepts(ty) && wraps) {
             return None;
@@ -359,11 +366,11 @@ impl Lowerer {
             }
             self.fail(mask, valid, undefined);
         }
-        Some(SqlValue::new(
-            self.b.binary(op, a.value, b.value),
-            valid,
-            a.ty.clone(),
-        ))
+        let value = match ty.is_integer() {
+            true => self.bounded(op, a.value, b.value).0,
+            false => self.b.binary(op, a.value, b.value),
+        };
+        Some(SqlValue::new(value, valid, a.ty.clone()))
     }
 
     /// Lowers an expression that must have the type `ty`, or be the literal NULL.
@@ -418,7 +425,9 @@ impl Lowerer {
             } else {
                 then.valid
             };
+            let arms = [then.value, result.value];
             result = self.choose(holds, &SqlValue { valid, ..then }, &result);
+            self.note_choice(result.value, arms[0], arms[1]);
         }
         Ok(result)
     }

@@ -9,8 +9,9 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use manylane_common::ExprRef;
 use manylane_common::types::is_text;
+use manylane_functions::number::Total;
 use manylane_kernel::group::MAX_KEY_WORDS;
-use manylane_kernel::{BinaryOp, Fold, Sink, Type, Value};
+use manylane_kernel::{BinaryOp, Fold, Scalar, Sink, Type, Value};
 
 use super::aggregate::{AggregateKind, check_state};
 use super::decimal::digits;
@@ -18,6 +19,10 @@ use super::source::{ColumnPart, Source};
 use super::{Lowerer, SqlValue, intern};
 use crate::not_fused::{Lowered, NotFused};
 use crate::types::kernel_type;
+
+/// A table of groups must be flushed after so many rows. With those of one more run, a sum of 32-bit integers still fits
+/// one word.
+pub const MAX_HELD_ROWS: u64 = 1 << 31;
 
 /// One of a group's words.
 #[derive(Clone, Copy, Debug)]
@@ -246,6 +251,7 @@ impl Lowerer {
             .pop()
             .map(|field| field.data_type().clone());
         let no_form = || NotFused::no_form(format_args!("{name} of {}", a.ty));
+        let is_exact = Total::of(call.fun()).is_some();
         let state_scale = match state_ty {
             Some(DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale)) => {
                 Some(scale as u32)
@@ -254,7 +260,7 @@ impl Lowerer {
         };
         match digits(&a.ty) {
             Some((_, scale)) if state_scale == Some(scale) => {}
-            None if state_ty.as_ref() == Some(&a.ty) => {}
+            None if state_ty.as_ref() == Some(&a.ty) || is_exact => {}
             _ => return Err(no_form()),
         }
         Ok(match function {
@@ -301,14 +307,32 @@ impl Lowerer {
         }
         let mut a = self.operand(expr, mask)?;
         a.valid = self.and(mask, a.valid);
-        a.value = self.or_zero(a.valid, a.value);
+        let (term, zero) = (
+            a.value,
+            self.b.constant(Scalar::from_bits(self.b.ty(a.value), 0)),
+        );
+        a.value = self.or_zero(a.valid, term);
+        self.note_choice(a.value, term, zero);
         a.high = a.high.map(|high| self.or_zero(a.valid, high));
         grouping.arguments.push((expr.clone(), mask, a.clone()));
         Ok(a)
     }
 
     fn sum_coding(&mut self, a: &SqlValue, grouping: &mut GroupLowerer) -> Option<Coding> {
-        if digits(&a.ty).is_some() {
+        if a.ty.is_integer() && self.fits(a.value, Type::I32) {
+            let term = self.b.convert(a.value, Type::I64);
+            let sum = grouping.fold(Fold::Sum(self.b.bitcast(term, Type::U64)));
+            return Some(Coding::Plain(sum, None));
+        }
+        if a.ty == DataType::UInt64 {
+            let term = SqlValue {
+                high: Some(self.b.constant(0_i64)),
+                ty: DataType::Decimal128(20, 0),
+                ..a.with_value(self.b.bitcast(a.value, Type::I64))
+            };
+            return self.sum_coding(&term, grouping);
+        }
+        if digits(&a.ty).is_some() || a.ty == DataType::Int64 {
             // The low word is summed as a signed number, so the high word makes up for its sign.
             let high = a.high.map(|high| {
                 let sign = self.b.binary_with(BinaryOp::Shr, a.value, 63);
@@ -319,12 +343,8 @@ impl Lowerer {
                 high,
             ));
         }
-        let fold = match self.b.ty(a.value) {
-            Type::F64 => Fold::FloatSum(a.value),
-            Type::I64 | Type::U64 => Fold::Sum(self.b.bitcast(a.value, Type::U64)),
-            _ => return None,
-        };
-        Some(Coding::Plain(grouping.fold(fold), None))
+        (a.ty == DataType::Float64)
+            .then(|| Coding::Plain(grouping.fold(Fold::FloatSum(a.value)), None))
     }
 
     fn extreme_coding(

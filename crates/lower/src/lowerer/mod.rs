@@ -13,6 +13,7 @@
 //! | `source` | Input columns and build sides, and the [`Variant`] that a kernel is specialised for |
 //! | `join`, `aggregate`, `group` | Probes, reductions and grouped aggregates |
 //! | `expr`, `cast`, `function` | Operators, casts and scalar functions |
+//! | `number`, `integer` | Arithmetic that may fail, and the bounds of integers that spare it checks |
 //! | `decimal`, `wide`, `half` | Decimals, 128-bit integers and 16-bit floats |
 //! | `time`, `calendar` | Functions of dates and times |
 //! | `text`, `vector` | Expressions on strings, which the host computes, and distances of vectors |
@@ -26,8 +27,10 @@ mod expr;
 pub(crate) mod function;
 pub(crate) mod group;
 mod half;
+mod integer;
 pub(crate) mod join;
 mod logic;
+mod number;
 pub(crate) mod pipeline;
 pub(crate) mod source;
 pub(crate) mod text;
@@ -165,6 +168,8 @@ struct Lowerer {
     bound: Vec<(ExprRef, SqlValue)>,
     /// For a truncated time, the number of its bucket and the ticks in one.
     buckets: HashMap<Value, (Value, u64)>,
+    /// The bounds that some integers are known to have.
+    bounds: HashMap<Value, integer::Bounds>,
     /// Whether an expression's children are taken as given, as [`check_node`] wants.
     shallow: bool,
 }
@@ -190,6 +195,7 @@ impl Lowerer {
             read: HashMap::new(),
             bound: Vec::new(),
             buckets: HashMap::new(),
+            bounds: HashMap::new(),
             shallow: false,
         }
     }

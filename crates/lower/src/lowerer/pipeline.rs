@@ -62,8 +62,8 @@ impl Lowerer {
         let schema = step_input(&steps[0]).schema();
         let mut lowerer = Self::new(schema.clone(), variant.clone());
         lowerer.slots = lowerer.add_relation(schema.clone(), None);
-        if let Some((start, step)) = variant.series {
-            lowerer.slots = vec![lowerer.series(start, step)?; schema.fields().len()];
+        if let Some((start, step, len)) = variant.series {
+            lowerer.slots = vec![lowerer.series(start, step, len)?; schema.fields().len()];
         }
         let (mut aggregated, mut order) = (None, None);
         for step in steps {
@@ -117,7 +117,9 @@ impl Lowerer {
         slots
     }
 
-    fn series(&mut self, start: i64, step: i64) -> Lowered<ColumnSlot> {
+    fn series(&mut self, start: i64, step: i64, len: u64) -> Lowered<ColumnSlot> {
+        let first = i128::from(start);
+        let last = first + i128::from(step) * i128::from(len.saturating_sub(1));
         let start = self.argument(&lit(start))?;
         let index = self.b.row_index();
         let mut offset = self.b.bitcast(index, Type::I64);
@@ -126,6 +128,8 @@ impl Lowerer {
             offset = self.b.binary(BinaryOp::Mul, offset, step.value);
         }
         let value = self.b.binary(BinaryOp::Add, start.value, offset);
+        self.bounds
+            .insert(value, (first.min(last), first.max(last)));
         Ok(ColumnSlot::Computed(start.with_value(value)))
     }
 

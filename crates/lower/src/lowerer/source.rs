@@ -121,8 +121,8 @@ pub struct Variant {
     pub is_dry_run: bool,
     /// A source that is left out has no NULLs, and decimals of no bits.
     pub observed: HashMap<Source, ObservedProperties>,
-    /// The start and step of the integer series that is the input, if it is one.
-    pub series: Option<(i64, i64)>,
+    /// The start, step and length of the integer series that is the input, if it is one.
+    pub series: Option<(i64, i64, u64)>,
     /// The input's columns that arrive as dictionaries.
     pub dictionaries: BTreeSet<usize>,
     /// Whether the query is running, so that its scalar subqueries have their values.

@@ -46,7 +46,7 @@ use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_vector_tables,
     into_time_zone, plan_statement, preserve_literals, register_functions, rewrite_syntax,
-    statements, translate_setting, user_functions,
+    settle_numbers, statements, translate_setting, user_functions,
 };
 
 use crate::accelerate::accelerate;
@@ -344,7 +344,7 @@ impl Session {
             }
             preserve_literals(&mut tree, &state).await;
             rewrite_syntax(&mut tree, &state)?;
-            let plan = plan_statement(tree, &state).await?;
+            let plan = settle_numbers(plan_statement(tree, &state).await?)?;
             match &state.config_options().execution.time_zone {
                 Some(zone) if self.connection.is_some() => into_time_zone(plan, zone),
                 _ => Ok(plan),

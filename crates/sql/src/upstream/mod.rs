@@ -9,13 +9,13 @@
 pub(crate) mod literal_precision;
 
 #[cfg(test)]
-mod testing {
+pub(crate) mod testing {
     use datafusion::arrow::util::display::array_value_to_string;
     use datafusion::common::Result;
     use datafusion::prelude::SessionContext;
 
     /// The values in the first row that `sql` gives, with spaces between them.
-    pub(super) async fn first_row(context: &SessionContext, sql: &str) -> Result<String> {
+    pub(crate) async fn first_row(context: &SessionContext, sql: &str) -> Result<String> {
         let batches = context.sql(sql).await?.collect().await?;
         let batch = batches.iter().find(|batch| batch.num_rows() > 0);
         let columns = batch.into_iter().flat_map(|batch| batch.columns());

@@ -1,0 +1,141 @@
+//! Settles the numbers of a call, and picks the exact form of a function that has one.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::functions::{core, math};
+use datafusion::functions_aggregate::average::avg_udaf;
+use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
+use datafusion::functions_aggregate::sum::sum_udaf;
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, ExprSchemable, ScalarUDF, WindowFunctionDefinition, cast, lit,
+};
+use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
+use manylane_functions::number::{Rounding, Total, percentile};
+
+use super::exprs::with_children;
+use super::operand::{Operand, Purpose, unify};
+
+/// The call `shell`, with `operands` for its children.
+pub(super) fn settle(
+    mut shell: Expr,
+    operands: Vec<Operand>,
+    schema: &DFSchema,
+) -> Result<Operand> {
+    let (children, is_weak) = match &mut shell {
+        Expr::ScalarFunction(call) => match rounded(&call.func, &operands, schema) {
+            Some(rounded) => return Ok(rounded),
+            None => scalar(&call.func, operands, schema),
+        },
+        Expr::AggregateFunction(call) => aggregate(&mut call.func, operands, schema),
+        Expr::WindowFunction(call) => match &mut call.fun {
+            WindowFunctionDefinition::AggregateUDF(function) => {
+                aggregate(function, operands, schema)
+            }
+            WindowFunctionDefinition::WindowUDF(_) => first_kept(false, operands),
+        },
+        _ => first_kept(false, operands),
+    };
+    Ok(Operand::new(with_children(shell, children)?, is_weak))
+}
+
+/// `operands`, of which only the first may stay weak, and whether it does.
+fn first_kept(keeps: bool, operands: Vec<Operand>) -> (Vec<Expr>, bool) {
+    let is_weak = keeps && operands.first().is_some_and(|first| first.is_weak);
+    let child = |(at, own): (usize, Operand)| match is_weak && at == 0 {
+        true => own.expr,
+        false => own.plain(),
+    };
+    (
+        operands.into_iter().enumerate().map(child).collect(),
+        is_weak,
+    )
+}
+
+fn scalar(function: &ScalarUDF, operands: Vec<Operand>, schema: &DFSchema) -> (Vec<Expr>, bool) {
+    let choices = [
+        core::coalesce,
+        core::nvl,
+        core::nullif,
+        core::least,
+        core::greatest,
+    ];
+    let is = |builtin: &fn() -> Arc<ScalarUDF>| builtin().name() == function.name();
+    match function.name() {
+        _ if choices.iter().any(is) => unify(operands, Purpose::Choice, schema),
+        "make_array" => {
+            let items = operands
+                .into_iter()
+                .map(|own| Operand::new(own.plain(), false));
+            let has_decimal = |items: &[Operand]| {
+                (items.iter()).any(|own| own.number_type(schema).is_some_and(|ty| ty.is_decimal()))
+            };
+            match items.collect::<Vec<_>>() {
+                items if has_decimal(&items) => unify(items, Purpose::Choice, schema),
+                items => first_kept(false, items),
+            }
+        }
+        "concat" | "concat_ws" => (operands.into_iter().map(|own| own.expr).collect(), false),
+        name => first_kept(name == "abs" && *function == *math::abs(), operands),
+    }
+}
+
+/// A call of `round` or its kin on a decimal, to a fixed number of digits.
+fn rounded(function: &ScalarUDF, operands: &[Operand], schema: &DFSchema) -> Option<Operand> {
+    let (rounding, builtin) = match function.name() {
+        "round" => (Rounding::Nearest, math::round()),
+        "trunc" => (Rounding::TowardZero, math::trunc()),
+        "floor" => (Rounding::Down, math::floor()),
+        "ceil" => (Rounding::Up, math::ceil()),
+        _ => return None,
+    };
+    let (number, kept) = match operands {
+        _ if *function != *builtin => return None,
+        [number] => (number, 0),
+        [number, kept] if let Some(&ScalarValue::Int64(Some(kept))) = kept.expr.as_literal() => {
+            (number, kept)
+        }
+        _ => return None,
+    };
+    let ty = number.number_type(schema)?;
+    let own = Digits::of(&ty).filter(|_| ty.is_decimal() || kept < 0)?;
+    let expr = match u8::try_from(kept.min(MAX_DIGITS.into())) {
+        Ok(scale) if scale >= own.scale => {
+            let scale = scale
+                .min(MAX_DIGITS.saturating_sub(own.whole))
+                .max(own.scale);
+            let padded = Digits { scale, ..own }.data_type(is_long(&ty));
+            number.clone().convert(&padded, schema)
+        }
+        _ => {
+            let decimal = number.clone().convert(&own.data_type(is_long(&ty)), schema);
+            let kept = lit(kept.max(-1 - i64::from(own.whole)));
+            rounding.udf().call(vec![decimal, kept])
+        }
+    };
+    Some(match ty.is_integer() {
+        true if ty != DataType::UInt64 => Operand::new(cast(expr, DataType::Int64), false),
+        _ => Operand::new(expr, number.is_weak),
+    })
+}
+
+fn aggregate(
+    function: &mut Arc<AggregateUDF>,
+    operands: Vec<Operand>,
+    schema: &DFSchema,
+) -> (Vec<Expr>, bool) {
+    let keeps = ["sum", "min", "max"].contains(&function.name());
+    let (children, is_weak) = first_kept(keeps, operands);
+    let ty = children.first().and_then(|term| term.get_type(schema).ok());
+    for (builtin, exact) in [(sum_udaf(), Total::Sum), (avg_udaf(), Total::Average)] {
+        if *function == builtin || Total::of(function) == Some(exact) {
+            let is_exact = ty.as_ref().is_some_and(|ty| exact.takes(ty));
+            *function = if is_exact { exact.udaf() } else { builtin };
+        }
+    }
+    if *function == percentile_cont_udaf() {
+        *function = percentile();
+    }
+    (children, is_weak)
+}
