@@ -53,4 +53,3 @@ pub use syntax::vector_tables::{
 pub use time_format::chrono_format;
 pub use time_zone::into_time_zone;
 pub use types::named_type;
-pub use upstream::literal_precision::preserve_literals;

@@ -45,8 +45,8 @@ use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_vector_tables,
-    into_time_zone, plan_statement, preserve_literals, register_functions, rewrite_syntax,
-    settle_numbers, statements, translate_setting, user_functions,
+    into_time_zone, plan_statement, register_functions, rewrite_syntax, settle_numbers, statements,
+    translate_setting, user_functions,
 };
 
 use crate::accelerate::accelerate;
@@ -342,7 +342,6 @@ impl Session {
             if state.config_options().sql_parser.enable_ident_normalization {
                 bind_names(&mut tree, &tables)?;
             }
-            preserve_literals(&mut tree, &state).await;
             rewrite_syntax(&mut tree, &state)?;
             let plan = settle_numbers(plan_statement(tree, &state).await?)?;
             match &state.config_options().execution.time_zone {

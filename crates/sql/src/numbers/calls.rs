@@ -5,15 +5,14 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::functions::{core, math};
-use datafusion::functions_aggregate::average::avg_udaf;
 use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
-use datafusion::functions_aggregate::sum::sum_udaf;
 use datafusion::logical_expr::{
     AggregateUDF, Expr, ExprSchemable, ScalarUDF, WindowFunctionDefinition, cast, lit,
 };
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
-use manylane_functions::number::{Rounding, Total, percentile};
+use manylane_functions::number::{Rounding, percentile};
 
+use super::any_total::for_terms;
 use super::exprs::with_children;
 use super::operand::{Operand, Purpose, unify};
 
@@ -128,11 +127,8 @@ fn aggregate(
     let keeps = ["sum", "min", "max"].contains(&function.name());
     let (children, is_weak) = first_kept(keeps, operands);
     let ty = children.first().and_then(|term| term.get_type(schema).ok());
-    for (builtin, exact) in [(sum_udaf(), Total::Sum), (avg_udaf(), Total::Average)] {
-        if *function == builtin || Total::of(function) == Some(exact) {
-            let is_exact = ty.as_ref().is_some_and(|ty| exact.takes(ty));
-            *function = if is_exact { exact.udaf() } else { builtin };
-        }
+    if let Some(total) = ty.and_then(|ty| for_terms(function, &ty)) {
+        *function = total;
     }
     if *function == percentile_cont_udaf() {
         *function = percentile();

@@ -11,8 +11,10 @@
 //! | `operand` | An expression with its type, and the type that several have in common |
 //! | `exprs`, `calls`, `plans` | Settle the types of operators, of functions, and of a plan's columns |
 //! | `checks` | After type coercion, makes operators and casts give the right value or an error |
+//! | `any_total` | Stands in for `sum` and `avg` until their terms have a type |
 //! | `exponent` | Lets text such as `1e3` be cast to a decimal |
 
+mod any_total;
 mod calls;
 mod checks;
 mod exponent;
@@ -34,6 +36,9 @@ pub(crate) use literal::rewrite_syntax;
 pub use plans::settle_numbers;
 
 pub(crate) fn install(corrections: &mut Corrections) {
+    corrections
+        .expr_planners
+        .push(Arc::new(any_total::PlanTotals));
     corrections.before_coercion.push(Arc::new(SettleNumbers));
     corrections.expr_rules.push(checks::check);
     corrections.functions.push(literal::exact_number());

@@ -185,8 +185,14 @@ pub(super) fn common_type(
     let digits = digits.reduce(Digits::union)?;
     let decimals = || numbers().filter(|(_, ty)| ty.is_decimal());
     if decimals().any(|(own, _)| !own.is_weak) {
-        // Beside so many decimals, a `BIGINT` would not fit.
-        let needs_room = digits.precision() > MAX_DIGITS && digits.scale > 19;
+        // Beside so many decimals a `BIGINT` would not fit, and beside a few more a long decimal might not.
+        let is_column = |own: &Operand| own.expr.as_literal().is_none();
+        let scales = decimals()
+            .filter(|(own, _)| is_column(own))
+            .filter_map(|(_, ty)| Digits::of(ty));
+        let least_scale = scales.map(|own| own.scale).min().unwrap_or(digits.scale);
+        let needs_room = digits.precision() > MAX_DIGITS
+            && (digits.scale > 19 || digits.scale > least_scale + 6);
         let is_long = any(is_long) || needs_room && purpose == Purpose::Comparison;
         return Some((digits.data_type(is_long), false));
     }

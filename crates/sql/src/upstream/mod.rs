@@ -4,9 +4,6 @@
 //!
 //! | Module | Fault |
 //! |---|---|
-//! | `literal_precision` | A literal loses digits, or takes the wrong time zone, on its way into a column |
-
-pub(crate) mod literal_precision;
 
 #[cfg(test)]
 pub(crate) mod testing {
