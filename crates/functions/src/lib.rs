@@ -7,10 +7,12 @@
 //! |---|---|
 //! | [`number`] | Exact arithmetic, casts and aggregates of integers and decimals |
 //! | [`float`] | Math functions and NaN |
+//! | [`text`] | The form of the functions on text and arrays, which the host computes for a kernel |
 //! | [`time`] | Intervals, timestamps and time zones |
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
 pub mod float;
 pub mod number;
+pub mod text;
 pub mod time;

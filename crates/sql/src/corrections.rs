@@ -46,7 +46,7 @@ pub(crate) struct Corrections {
 }
 
 impl Corrections {
-    fn of(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Self {
+    pub(crate) fn of(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Self {
         let mut corrections = Self {
             expr_planners: Vec::new(),
             before_coercion: Vec::new(),
@@ -61,6 +61,7 @@ impl Corrections {
         numbers::install(&mut corrections);
         floats::install(&mut corrections);
         text::install(&mut corrections);
+        crate::functions::install(&mut corrections);
         subqueries::install(&mut corrections);
         rewrites::install(&mut corrections);
         corrections

@@ -23,6 +23,7 @@ use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use manylane_common::ExprRef;
 use manylane_common::types::is_text;
+use manylane_functions::text::HostFunction;
 use manylane_kernel::Value;
 
 use super::source::Source;
@@ -123,9 +124,8 @@ fn is_total_call(expr: &ExprRef) -> bool {
     });
     let call = expr.downcast_ref::<ScalarFunctionExpr>();
     call.is_some_and(|call| {
-        TOTAL
-            .get(call.name())
-            .is_some_and(|known| **known == *call.fun())
+        let is_ours = call.fun().inner().is::<HostFunction>();
+        (TOTAL.get(call.name())).is_some_and(|known| is_ours || **known == *call.fun())
     })
 }
 

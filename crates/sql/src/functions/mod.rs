@@ -8,13 +8,27 @@
 //! | `text`, `time`, `json`, `hash` | Scalar functions |
 //! | `extreme` | The aggregates `arg_min` and `arg_max` |
 //! | [`user_functions`] | `CREATE FUNCTION` and `DROP FUNCTION` |
+//!
+//! These modules correct DataFusion's own functions, in every context:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `arrays` | Subscripts, `ANY` and `ALL`, and the operators and functions of arrays |
+//! | `aggregates` | The order of `DISTINCT` values, and sliding frames |
+//! | `windows` | The arguments of `lag`, `lead` and `nth_value` |
+//! | `calls`, `evaluation` | Helpers: a call's types and rows, and an expression computed with all corrections |
 
+mod aggregates;
+pub(crate) mod arrays;
+pub(crate) mod calls;
+pub(crate) mod evaluation;
 mod extreme;
 pub(crate) mod hash;
 mod json;
 mod text;
 mod time;
 pub mod user_functions;
+mod windows;
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
@@ -32,6 +46,7 @@ use datafusion::logical_expr::{
 use datafusion::prelude::SessionContext;
 use manylane_common::types::refuse;
 
+use crate::corrections::Corrections;
 use hash::hash;
 use json::JsonOperators;
 use user_functions::UserFunction;
@@ -50,6 +65,13 @@ pub fn register_functions(context: &SessionContext) -> Result<()> {
         state.register_udaf(Arc::new(function))?;
     }
     Ok(())
+}
+
+pub(crate) fn install(corrections: &mut Corrections) {
+    arrays::install(corrections);
+    aggregates::install(corrections);
+    windows::install(corrections);
+    corrections.unlisted.push(hash::STABLE_CAST.clone());
 }
 
 /// A function that stands for an expression.
@@ -98,14 +120,14 @@ impl ScalarUDFImpl for FunctionMacro {
 }
 
 /// Whether a value of the type `ty` is text, or might be.
-fn is_textual(ty: &DataType) -> bool {
+pub(crate) fn is_textual(ty: &DataType) -> bool {
     match ty {
         DataType::Dictionary(_, values) => is_textual(values),
         _ => ty.is_string() || ty.is_null(),
     }
 }
 
-fn literal_text(expr: &Expr) -> Option<&str> {
+pub(crate) fn literal_text(expr: &Expr) -> Option<&str> {
     expr.as_literal()?.try_as_str()?
 }
 

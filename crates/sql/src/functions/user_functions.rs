@@ -9,25 +9,21 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
-use datafusion::logical_expr::execution_props::ExecutionProps;
-use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
     Volatility, cast,
 };
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion::physical_expr::create_physical_expr;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::ast::{
-    CreateFunction, CreateFunctionBody, DropFunction, ExprWithAlias, FunctionCalledOnNull,
-    FunctionReturnType, Ident, ObjectName, Value, visit_expressions, visit_expressions_mut,
+    CreateFunction, CreateFunctionBody, DropFunction, FunctionCalledOnNull, FunctionReturnType,
+    Ident, ObjectName, Value, visit_expressions, visit_expressions_mut,
 };
 use manylane_common::batch::record_batch;
 use manylane_common::join;
 use manylane_common::types::{refuse, sql_type};
 
 use super::InlineFunctions;
-use crate::rewrites::simplify::simplify;
+use super::evaluation::{corrected, evaluate, plan_expr};
 use crate::types::named_type;
 
 /// The most operations in a body, those of the functions that it calls included, and in a call that is inlined.
@@ -246,8 +242,7 @@ impl UserFunction {
         if let ControlFlow::Break(refusal) = refusal {
             return plan_err!("{refusal}");
         }
-        let mut body = state
-            .create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, &schema)?;
+        let mut body = plan_expr(expr, &schema, state)?;
         if body.exists(|part| {
             Ok(matches!(
                 part,
@@ -311,7 +306,7 @@ impl UserFunction {
             returns,
             body,
         };
-        function.prepared(&schema)?;
+        corrected(function.body.clone(), &schema, state.config_options())?;
         Ok(function)
     }
 
@@ -347,16 +342,6 @@ impl UserFunction {
         };
         self.body.clone().transform_up(substitute).data().map(Some)
     }
-
-    /// The body as a plan would have it.
-    fn prepared(&self, schema: &DFSchema) -> Result<Expr> {
-        let context = SimplifyContext::builder()
-            .with_schema(Arc::new(schema.clone()))
-            .with_current_time();
-        let context = context.build();
-        let body = ExprSimplifier::new(context.clone()).coerce(self.body.clone(), schema)?;
-        simplify(body, &context)
-    }
 }
 
 impl ScalarUDFImpl for UserFunction {
@@ -391,24 +376,12 @@ impl ScalarUDFImpl for UserFunction {
     }
 
     fn invoke_with_args(&self, arguments: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let (schema, rows) = (
-            DFSchema::try_from(self.parameters.clone())?,
-            arguments.number_rows,
-        );
-        let body = create_physical_expr(
-            &self.prepared(&schema)?,
-            &schema,
-            &ExecutionProps::new(),
-            &Default::default(),
-        )?;
+        let rows = arguments.number_rows;
         let columns = arguments
             .args
             .into_iter()
             .map(|value| value.into_array(rows));
-        body.evaluate(&record_batch(
-            &self.parameters,
-            columns.collect::<Result<_>>()?,
-            rows,
-        )?)
+        let batch = record_batch(&self.parameters, columns.collect::<Result<_>>()?, rows)?;
+        evaluate(self.body.clone(), &batch, &arguments.config_options).map(ColumnarValue::Array)
     }
 }
