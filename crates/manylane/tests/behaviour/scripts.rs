@@ -1,7 +1,7 @@
 //! Runs the sqllogictest files in `sql/` on every device.
 //!
 //! Every `SELECT` must run a kernel on the device under test, unless it ends in `-- not fused`. Its
-//! answer, or the fact that it fails, must also agree with plain DataFusion.
+//! answer, or the fact that it fails, must also be the same without kernels.
 
 use std::path::Path;
 
@@ -13,6 +13,9 @@ use manylane_gpu::testing::oclgrind_log;
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 
 use crate::{assert_ran, block_on, cells, compile_for_cuda, devices, session, verify};
+
+const GENERATED: &str = "SET manylane.machine_code = 'always'";
+const MANY_PARTITIONS: &str = "SET manylane.machine_code = 'never'; SET manylane.threads = 16";
 
 struct Database(Session, DeviceName);
 
@@ -52,16 +55,13 @@ impl AsyncDB for Database {
     async fn shutdown(&mut self) {}
 }
 
-fn run_file(topic: &str, device: DeviceName, jit_mode: &str) {
+fn run_file(topic: &str, device: DeviceName, settings: &str) {
     let file =
         Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/behaviour/sql/{topic}.slt"));
     block_on(async || {
         let mut runner = Runner::new(|| async {
             let session = session(device);
-            session
-                .sql(&format!("SET manylane.machine_code = '{jit_mode}'"))
-                .await
-                .unwrap();
+            session.sql(settings).await.unwrap();
             Ok(Database(session, device))
         });
         let records = sqllogictest::parse_file(file).unwrap();
@@ -83,8 +83,8 @@ macro_rules! topics {
     ($($topic:ident)*) => {
         $(#[test]
         fn $topic() {
-            devices().into_iter().for_each(|device| run_file(stringify!($topic), device, "always"));
-            run_file(stringify!($topic), DeviceName::CPU, "never");
+            devices().into_iter().for_each(|device| run_file(stringify!($topic), device, GENERATED));
+            run_file(stringify!($topic), DeviceName::CPU, MANY_PARTITIONS);
         })*
 
         #[test]
@@ -107,7 +107,7 @@ fn a_sample_is_clean_under_oclgrind() {
     let log = oclgrind_log(&["--build-options", "-cl-opt-disable"], || {
         ["aggregates", "logic", "errors", "decimals", "vectors"]
             .iter()
-            .for_each(|t| run_file(t, opencl, "auto"))
+            .for_each(|t| run_file(t, opencl, GENERATED))
     });
     assert_eq!(log.unwrap_or_default(), "");
 }
