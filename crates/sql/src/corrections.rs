@@ -94,6 +94,7 @@ pub fn install_corrections(state: &mut SessionState) -> Result<()> {
         function_rewrites: state.analyzer().function_rewrites.clone(),
         rules,
     });
+    times::install_types(&mut builder);
     *state = builder.build();
     let builtins = datafusion::execution::SessionStateDefaults::default_scalar_functions();
     let kind = |function: &ScalarUDF| std::any::Any::type_id(&**function.inner());

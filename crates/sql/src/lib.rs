@@ -36,6 +36,7 @@ mod upstream;
 pub use binder::bind_names;
 pub use corrections::{install_corrections, rewrite_syntax, unlisted_functions};
 pub use functions::{register_functions, user_functions};
+pub use manylane_functions::time;
 pub use numbers::settle_numbers;
 pub use rewrite::{keeping_names, replace_scans};
 pub use rewrites::dependencies::drop_false_dependencies;

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::functions::{core, datetime, math};
+use datafusion::functions::{core, math};
 use datafusion::logical_expr::ScalarUDF;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use manylane_common::ExprRef;
 use manylane_common::hash::{MIX_STEPS, NULL_WORD, STEP, hash_words};
+use manylane_functions::time::TimeFunction;
 use manylane_kernel::{BinaryOp, CompareOp, MathFunction, Scalar, Type, UnaryOp, Value};
 
 use super::decimal::digits;
@@ -44,9 +45,6 @@ pub(super) enum Builtin {
     Least,
     Greatest,
     NullIf,
-    DateTrunc,
-    DatePart,
-    DateBin,
     Hash,
 }
 
@@ -83,9 +81,6 @@ impl Builtin {
                 (core::least(), B::Least),
                 (core::greatest(), B::Greatest),
                 (core::nullif(), B::NullIf),
-                (datetime::date_trunc(), B::DateTrunc),
-                (datetime::date_part(), B::DatePart),
-                (datetime::date_bin(), B::DateBin),
                 (hash_words(), B::Hash),
             ];
             builtins
@@ -103,6 +98,9 @@ impl Lowerer {
         if let Some(metric) = metric_of(call.fun()) {
             return self.measure(metric, call.args(), mask);
         }
+        if let Some(function) = TimeFunction::of(call.fun()) {
+            return self.time_function(function, call, mask);
+        }
         let name = call.name();
         if VectorFunction::of(call.fun()).is_some() {
             return Err(NotFused(format!(
@@ -114,11 +112,6 @@ impl Lowerer {
         let Some((first, rest)) = call.args().split_first() else {
             return Err(NotFused::no_form(format_args!("{name} without arguments")));
         };
-        if let Builtin::DateTrunc | Builtin::DatePart | Builtin::DateBin = builtin {
-            let result = self.time_function(builtin, call.args(), mask)?;
-            let result = result.filter(|result| result.ty == *call.return_type());
-            return result.ok_or_else(|| NotFused::no_form(format_args!("{name} of {first}")));
-        }
         if builtin == Builtin::Hash {
             return self.hash(call.args(), mask);
         }

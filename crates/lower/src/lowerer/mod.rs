@@ -35,6 +35,7 @@ pub(crate) mod pipeline;
 pub(crate) mod source;
 pub(crate) mod text;
 mod time;
+mod time_arithmetic;
 mod vector;
 mod wide;
 pub(crate) mod word;

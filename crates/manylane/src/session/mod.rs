@@ -344,10 +344,7 @@ impl Session {
             }
             rewrite_syntax(&mut tree, &state)?;
             let plan = settle_numbers(plan_statement(tree, &state).await?)?;
-            match &state.config_options().execution.time_zone {
-                Some(zone) if self.connection.is_some() => into_time_zone(plan, zone),
-                _ => Ok(plan),
-            }
+            into_time_zone(plan, state.config_options())
         };
         FileCatalog::scope(planning).await
     }

@@ -2,9 +2,7 @@
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::execution::SessionState;
-use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, DataType, Expr, FunctionArg, FunctionArgExpr,
-};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, FunctionArg, FunctionArgExpr};
 use datafusion::sql::sqlparser::parser::Parser;
 use encoding_rs::Encoding;
 use manylane_common::join;
@@ -143,11 +141,6 @@ fn set(
                 let ty = Parser::new(&ManylaneDialect)
                     .try_with_sql(&ty)?
                     .parse_data_type()?;
-                // Nanoseconds end in the year 2262, so they must be asked for, as `TIMESTAMP(9)`.
-                let ty = match ty {
-                    DataType::Timestamp(None, zone) => DataType::Timestamp(Some(6), zone),
-                    ty => ty,
-                };
                 options.types.push((column, named_type(ty, state)?));
             }
         }

@@ -49,7 +49,7 @@ pub fn prepare(session: &Session) -> Result<()> {
         .with_session_id(context.session_id())
         .with_physical_optimizer_rule(Arc::new(CancellableJoins))
         .build();
-    // Without a zone, DataFusion takes TIMESTAMPTZ for TIMESTAMP.
+    // Without a zone, `to_timestamp_seconds` and its like give no instants.
     set_zone(&mut state, "UTC");
     *context.state_ref().write() = state;
     Ok(())

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use datafusion::arrow::array::timezone::Tz;
 use manylane::Session;
+use manylane::time::Zone;
 
 use super::failure::{BAD_VALUE, NOT_SUPPORTED, PgFailure, Result};
 use crate::Config;
@@ -63,7 +63,7 @@ pub(super) struct ConnectionSettings {
     /// The server's limit. Zero is none.
     longest: Duration,
     pub timeout: Duration,
-    pub zone: Tz,
+    pub zone: Zone,
     /// Those of the engine's that the client gave as it connected.
     pub of_engine: Vec<(String, String)>,
 }
@@ -106,9 +106,7 @@ impl ConnectionSettings {
             values,
             longest: config.statement_timeout,
             timeout: config.statement_timeout,
-            zone: "UTC"
-                .parse()
-                .map_err(|_| PgFailure::fatal(BAD_VALUE, "there is no UTC"))?,
+            zone: Zone::UTC,
             of_engine: Vec::new(),
         };
         settings.set(TIMEOUT, None)?;
@@ -182,18 +180,16 @@ impl ConnectionSettings {
                     format!("{name} is always {first}"),
                 ));
             }
-            (ZONE, _) if value.eq_ignore_ascii_case("utc") => {
-                (self.zone, value) = (first.parse().map_err(|_| bad(first))?, first.to_owned())
-            }
             (ZONE, _) if value.starts_with(['+', '-']) => {
                 return Err(bad(
                     "a zone's name, since the sign of an offset is ambiguous",
                 ));
             }
             (ZONE, _) => {
-                self.zone = value
-                    .parse()
-                    .map_err(|_| bad("a zone such as Europe/Paris"))?
+                let zone =
+                    Zone::lookup(&value).ok_or_else(|| bad("a zone such as Europe/Paris"))?;
+                value = zone.name().to_owned();
+                self.zone = Zone::parse(&value)?;
             }
             (READ_ONLY, _) => {
                 value = match &*plain(&value) {

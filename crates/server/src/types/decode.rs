@@ -1,13 +1,9 @@
 //! Reads a parameter's value, in PostgreSQL's text or binary form.
 
 use bytes::Buf;
-use chrono::DateTime;
-use datafusion::arrow::array::timezone::Tz;
-use datafusion::arrow::compute::kernels::cast_utils::{
-    parse_interval_month_day_nano, string_to_datetime,
-};
-use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use manylane::time::{Zone, cast_time};
 use pgwire::api::Type;
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, PgType, ValueKind, numeric};
@@ -17,7 +13,7 @@ pub(crate) fn decode(
     oid: u32,
     bytes: Option<&[u8]>,
     is_binary: bool,
-    zone: Tz,
+    zone: Zone,
 ) -> Option<ScalarValue> {
     let ty = PgType::of_oid(oid).unwrap_or(PgType::TEXT);
     let Some(bytes) = bytes else {
@@ -111,7 +107,7 @@ fn binary(oid: u32, kind: ValueKind, bytes: &[u8]) -> Option<ScalarValue> {
     })
 }
 
-fn text(kind: ValueKind, whole: &str, zone: Tz) -> Option<ScalarValue> {
+fn text(kind: ValueKind, whole: &str, zone: Zone) -> Option<ScalarValue> {
     let text = whole.trim();
     Some(match kind {
         ValueKind::Text | ValueKind::Json => whole.into(),
@@ -125,51 +121,16 @@ fn text(kind: ValueKind, whole: &str, zone: Tz) -> Option<ScalarValue> {
                 .collect::<Option<_>>()?,
             None => (!whole.contains('\\')).then(|| whole.into())?,
         })),
-        // Like PostgreSQL, these take the clock as it is written, and ignore an offset.
-        ValueKind::Timestamp | ValueKind::Date
-            if let Ok(time) = DateTime::parse_from_rfc3339(text) =>
-        {
-            timestamp(
-                ValueKind::Timestamp,
-                time.naive_local().and_utc().timestamp_micros(),
-            )
-            .cast_to(&kind.arrow())
-            .ok()?
+        _ => {
+            let texts = ScalarValue::from(text).to_array().ok()?;
+            ScalarValue::try_from_array(&cast_time(&texts, &kind.arrow(), zone, false).ok()?, 0)
+                .ok()?
         }
-        ValueKind::TimestampTz => timestamp(
-            kind,
-            string_to_datetime(&zone, text).ok()?.timestamp_micros(),
-        ),
-        ValueKind::Interval => ScalarValue::IntervalMonthDayNano(Some(interval(text)?)),
-        _ => ScalarValue::from(text).cast_to(&kind.arrow()).ok()?,
     })
 }
 
-/// Arrow reads counts with their units, but no clock such as the one in `2 days 03:04:05`.
-fn interval(text: &str) -> Option<IntervalMonthDayNano> {
-    let word = |word: &str| match word.split(':').collect::<Vec<_>>()[..] {
-        [hours, minutes, ref seconds @ ..] => {
-            let sign = if hours.starts_with('-') { "-" } else { "" };
-            format!(
-                "{} hours {sign}{minutes} minutes {sign}{} seconds",
-                hours.trim_start_matches('+'),
-                seconds.first().unwrap_or(&"0")
-            )
-        }
-        _ => word.trim_start_matches('+').to_owned(),
-    };
-    parse_interval_month_day_nano(
-        &text
-            .split_whitespace()
-            .map(word)
-            .collect::<Vec<_>>()
-            .join(" "),
-    )
-    .ok()
-}
-
 /// Of an array of at most one dimension.
-fn binary_items(mut bytes: &[u8], zone: Tz) -> Option<Vec<ScalarValue>> {
+fn binary_items(mut bytes: &[u8], zone: Zone) -> Option<Vec<ScalarValue>> {
     let mut next = || bytes.try_get_u32().ok();
     let (dimensions, _has_nulls, oid) = (next()?, next()?, next()?);
     let count = match dimensions {

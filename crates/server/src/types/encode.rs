@@ -4,22 +4,22 @@ use std::fmt::{Display, LowerExp, Write};
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
-use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, Offset, Timelike};
-use datafusion::arrow::array::timezone::Tz;
+use chrono::{Datelike, NaiveDate};
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, LargeStringArray, RecordBatch};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{
-    DataType, Date32Type, Float32Type, Float64Type, Int64Type, IntervalMonthDayNano,
-    IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
+    DataType, Date32Type, Float32Type, Float64Type, Int64Type, IntervalMonthDayNanoType,
+    Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
 };
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
+use manylane::time::{Zone, cast_time, format_timestamp, write_interval};
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, PgType, ValueKind, numeric};
 
 /// The columns of one batch, each in the one Arrow type that its kind is written from.
 pub(crate) struct RowEncoder {
     columns: Vec<EncodedColumn>,
-    zone: Tz,
+    zone: Zone,
 }
 
 struct EncodedColumn {
@@ -69,6 +69,8 @@ fn plain(array: &ArrayRef, kind: ValueKind) -> Result<ArrayRef> {
                     .unary::<_, TimestampMicrosecondType>(|n| n.div_euclid(1000)),
             ))
         }
+        // Arrow would leave the days of a difference in its hours.
+        (ValueKind::Interval, _) => cast_time(array, &kind.arrow(), Zone::UTC, false),
         _ => cast(array, &kind.arrow()),
     }
 }
@@ -78,7 +80,7 @@ impl RowEncoder {
     pub(crate) fn new(
         batch: &RecordBatch,
         forms: impl Iterator<Item = (PgType, bool)>,
-        zone: Tz,
+        zone: Zone,
     ) -> Result<Self> {
         let column = |(array, (PgType { kind, is_array }, is_binary)): (&ArrayRef, _)| {
             let item = match array.data_type() {
@@ -168,7 +170,7 @@ fn field(
 }
 
 impl EncodedColumn {
-    fn array(&self, lists: &ArrayRef, row: usize, zone: Tz, out: &mut BytesMut) -> Result<()> {
+    fn array(&self, lists: &ArrayRef, row: usize, zone: Zone, out: &mut BytesMut) -> Result<()> {
         let offsets = lists.as_list::<i64>().value_offsets();
         let mut items =
             (offsets[row] - offsets[0]) as usize..(offsets[row + 1] - offsets[0]) as usize;
@@ -220,7 +222,7 @@ impl EncodedColumn {
         Ok(())
     }
 
-    fn value(&self, row: usize, zone: Tz, out: &mut BytesMut) -> Result<()> {
+    fn value(&self, row: usize, zone: Zone, out: &mut BytesMut) -> Result<()> {
         let written = match self.is_binary {
             true => self.binary(row, out),
             false => self.text(row, zone, out),
@@ -279,7 +281,7 @@ impl EncodedColumn {
         Some(())
     }
 
-    fn text(&self, row: usize, zone: Tz, out: &mut BytesMut) -> Option<()> {
+    fn text(&self, row: usize, zone: Zone, out: &mut BytesMut) -> Option<()> {
         let values = &self.values;
         match self.kind {
             ValueKind::Bool => out.write_char(if values.as_boolean().value(row) {
@@ -317,25 +319,17 @@ impl EncodedColumn {
                 out,
             ),
             ValueKind::Timestamp | ValueKind::TimestampTz => {
-                let time = DateTime::from_timestamp_micros(
-                    values.as_primitive::<TimestampMicrosecondType>().value(row),
-                )?;
-                let offset = (self.kind == ValueKind::TimestampTz)
-                    .then(|| time.with_timezone(&zone).offset().fix());
-                let local = offset.map_or(Some(time.naive_utc()), |offset| {
-                    time.naive_utc().checked_add_offset(offset)
-                })?;
-                moment(
-                    local.date(),
-                    local.time(),
-                    offset.map(|offset| offset.local_minus_utc()),
-                    out,
-                )
+                let micros = values.as_primitive::<TimestampMicrosecondType>().value(row);
+                let zone = (self.kind == ValueKind::TimestampTz).then_some(zone);
+                out.write_str(&format_timestamp(i128::from(micros) * 1000, zone).ok()?)
             }
-            ValueKind::Interval => interval(
-                values.as_primitive::<IntervalMonthDayNanoType>().value(row),
-                out,
-            ),
+            ValueKind::Interval => {
+                let mut value = values.as_primitive::<IntervalMonthDayNanoType>().value(row);
+                value.nanoseconds -= value.nanoseconds % 1000;
+                let mut text = String::new();
+                write_interval(value, &mut text);
+                out.write_str(&text)
+            }
         }
         .ok()
     }
@@ -392,65 +386,4 @@ fn clock(micros: u64, out: &mut BytesMut) -> std::fmt::Result {
         0 => Ok(()),
         part => write!(out, ".{}", format!("{part:06}").trim_end_matches('0')),
     }
-}
-
-/// `offset` is in seconds.
-fn moment(
-    date: NaiveDate,
-    time: NaiveTime,
-    offset: Option<i32>,
-    out: &mut BytesMut,
-) -> std::fmt::Result {
-    day(date, out)?;
-    out.put_u8(b' ');
-    clock(
-        u64::from(time.num_seconds_from_midnight()) * 1_000_000
-            + u64::from(time.nanosecond() / 1000),
-        out,
-    )?;
-    if let Some(offset) = offset {
-        out.put_u8(if offset < 0 { b'-' } else { b'+' });
-        clock(u64::from(offset.unsigned_abs()) * 1_000_000, out)?;
-        let zeros = [60, 3600]
-            .into_iter()
-            .filter(|unit| offset % unit == 0)
-            .count();
-        out.truncate(out.len() - 3 * zeros);
-    }
-    era(date, out)
-}
-
-/// In the style `postgres`, where a part that follows a negative one has its sign.
-fn interval(value: IntervalMonthDayNano, out: &mut BytesMut) -> std::fmt::Result {
-    let (mut before, micros) = (None, value.nanoseconds / 1000);
-    let lead = |before: Option<i32>, is_positive| match before {
-        None => "",
-        Some(..0) if is_positive => " +",
-        Some(_) => " ",
-    };
-    for (count, unit) in [
-        (value.months / 12, "year"),
-        (value.months % 12, "mon"),
-        (value.days, "day"),
-    ] {
-        if count != 0 {
-            write!(
-                out,
-                "{}{count} {unit}{}",
-                lead(before, count > 0),
-                if count == 1 { "" } else { "s" }
-            )?;
-            before = Some(count);
-        }
-    }
-    if micros != 0 || before.is_none() {
-        write!(
-            out,
-            "{}{}",
-            lead(before, micros > 0),
-            if micros < 0 { "-" } else { "" }
-        )?;
-        clock(micros.unsigned_abs(), out)?;
-    }
-    Ok(())
 }

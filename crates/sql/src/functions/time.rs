@@ -2,8 +2,8 @@
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::{Result, plan_err};
-use datafusion::functions::datetime::expr_fn::{date_part, date_trunc, to_char};
 use datafusion::logical_expr::{Expr, ScalarUDF, cast, lit};
+use manylane_functions::time::TimeFunction;
 
 use super::{FunctionMacro, is_textual, literal_text};
 use crate::time_format::chrono_format;
@@ -46,21 +46,23 @@ pub(super) fn all() -> Vec<ScalarUDF> {
             })
         },
     };
-    let strftime = FunctionMacro {
-        name: "strftime",
-        usage: "a date or a timestamp, a format",
-        returns: |types| {
-            matches!(types, [time, format] if is_time(time) && is_textual(format))
-                .then_some(DataType::Utf8)
-        },
-        expand: |mut arguments, types| {
-            let Some(format) = literal_text(&arguments[1]) else {
-                return plan_err!("the format of strftime must be text in quotes");
-            };
-            let format = lit(chrono_format(format, false)?);
-            Ok(to_char(timestamp(arguments.remove(0), &types[0]), format))
-        },
-    };
+    let strftime =
+        FunctionMacro {
+            name: "strftime",
+            usage: "a date or a timestamp, a format",
+            returns: |types| {
+                matches!(types, [time, format] if is_time(time) && is_textual(format))
+                    .then_some(DataType::Utf8)
+            },
+            expand: |mut arguments, types| {
+                let Some(format) = literal_text(&arguments[1]) else {
+                    return plan_err!("the format of strftime must be text in quotes");
+                };
+                let format = lit(chrono_format(format, false)?);
+                Ok(TimeFunction::Strftime
+                    .call(vec![timestamp(arguments.remove(0), &types[0]), format]))
+            },
+        };
     [
         date_diff("date_diff"),
         date_diff("datediff"),
@@ -70,6 +72,10 @@ pub(super) fn all() -> Vec<ScalarUDF> {
     ]
     .map(ScalarUDF::from)
     .into()
+}
+
+fn date_part(part: Expr, time: Expr) -> Expr {
+    TimeFunction::Part.call(vec![part, time])
 }
 
 fn is_time(ty: &DataType) -> bool {
@@ -105,11 +111,9 @@ fn micros((part, unit): (&str, i64), time: Expr, ty: &DataType) -> Expr {
         let ty = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
         cast(cast(time, ty), DataType::Int64)
     };
-    // `date_trunc` heeds a zone's hours, but fails after the year 2262.
-    if matches!(ty, DataType::Timestamp(TimeUnit::Nanosecond, _))
-        || zone.is_some() && part == "hour"
-    {
-        return count(date_trunc(lit(part), time));
+    // `date_trunc` heeds a zone's hours.
+    if zone.is_some() && part == "hour" {
+        return count(TimeFunction::Trunc.call(vec![lit(part), time]));
     }
     let (count, unit) = (count(time), lit(unit));
     count.clone() - (count % unit.clone() + unit.clone()) % unit
