@@ -43,10 +43,10 @@ pub use rewrites::dependencies::drop_false_dependencies;
 pub use settings::{PARTITIONS_SETTING, translate_setting};
 pub use syntax::copy::copy_within;
 pub use syntax::dialect::{ManylaneDialect, visit_statement};
-pub use syntax::namesakes::plan_statement;
 pub use syntax::option_value::OptionValue;
 pub use syntax::parameters::{Parameters, placeholder_name};
 pub use syntax::parse::{MAX_NESTING, ReportKind, STACK_BYTES, Statement, statements};
+pub use syntax::planning::plan_statement;
 pub use syntax::vector_tables::{
     MATRIX_FUNCTION, NEAREST_FUNCTION, SIDE_PREFIXES, expand_vector_tables, is_function_name,
     positional_argument, text_argument,

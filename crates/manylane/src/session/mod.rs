@@ -283,6 +283,8 @@ impl Session {
         if let Some((connection, copy)) = self.connection.as_ref().zip(copy_within(&mut tree)) {
             connection.admit_copy(&copy.target)?;
         }
+        let declares_types = matches!(&tree, parser::Statement::Statement(tree)
+            if matches!(&**tree, ast::Statement::Prepare { data_types, .. } if !data_types.is_empty()));
         let mut job = copy_within(&mut tree).map(CopyJob::take).transpose()?;
         let mut plan = self.plan(tree, &state).await?;
         match (&mut plan, input) {
@@ -293,6 +295,12 @@ impl Session {
         }
         match (&mut plan, &mut job) {
             (LogicalPlan::Statement(PlanStatement::Prepare(prepare)), _) => {
+                // DataFusion would take the types that it has inferred for a list of all the parameters.
+                if !declares_types
+                    && prepare.fields.len() != prepare.input.get_parameter_names()?.len()
+                {
+                    prepare.fields.clear();
+                }
                 // DataFusion checks the plan without analysing it, which is what makes some subqueries joins.
                 if prepare
                     .input

@@ -3,7 +3,11 @@
 //! A physical plan's columns have no tables in their names. DataFusion 55 finds a filter's columns in the operator below by
 //! name, so that after a join `a.v = b.v` becomes `b.v = b.v`. The dynamic filters of joins and of top-k go the same way.
 //! While it pushes filters, each operator that has a misleading name is put under one that stops the filters on that name.
+//!
+//! A `min` or `max` without groups also filters its input, for rows that could change it. With several of them, that filter
+//! leaves out those that have no value yet or are not of a plain column, and so drops rows that they need. It is turned off.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
@@ -37,6 +41,13 @@ struct Fenced(Rule);
 
 impl PhysicalOptimizerRule for Fenced {
     fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let mut config = Cow::Borrowed(config);
+        if plan.exists(|node| Ok(has_several_totals(node)))? {
+            config
+                .to_mut()
+                .optimizer
+                .enable_aggregate_dynamic_filter_pushdown = false;
+        }
         let fenced = plan.transform_up(|input| {
             let names = misleading_names(&input);
             Ok(match names.is_empty() {
@@ -44,7 +55,7 @@ impl PhysicalOptimizerRule for Fenced {
                 false => Transformed::yes(Arc::new(NameBarrierExec { input, names }) as Plan),
             })
         })?;
-        let plan = self.0.optimize(fenced.data, config)?;
+        let plan = self.0.optimize(fenced.data, &config)?;
         let plan = plan.transform_up(|node| match node.downcast_ref::<NameBarrierExec>() {
             Some(barrier) => Ok(Transformed::yes(barrier.input.clone())),
             None => Ok(Transformed::no(node)),
@@ -59,6 +70,11 @@ impl PhysicalOptimizerRule for Fenced {
     fn schema_check(&self) -> bool {
         self.0.schema_check()
     }
+}
+
+fn has_several_totals(node: &Plan) -> bool {
+    (node.downcast_ref::<AggregateExec>())
+        .is_some_and(|own| own.group_expr().is_empty() && own.aggr_expr().len() > 1)
 }
 
 /// The names in the output of `node` that DataFusion could take for another column.

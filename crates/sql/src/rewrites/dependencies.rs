@@ -14,7 +14,7 @@ use datafusion::common::{
 use datafusion::logical_expr::{Aggregate, Distinct, Expr, LogicalPlan};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
-use super::Rewritten;
+use super::{Rewritten, distinct_on};
 
 /// `plan`, with only true functional dependencies in its schemas.
 pub fn drop_false_dependencies(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
@@ -73,14 +73,14 @@ fn replace(schema: &mut DFSchemaRef, dependencies: Vec<FunctionalDependence>) ->
     Ok(differs)
 }
 
-/// The rule works from the leaves up, and so sees schemas that it has just computed itself.
 pub(super) fn replace_distinct(
     rule: &dyn OptimizerRule,
     node: LogicalPlan,
     config: &dyn OptimizerConfig,
 ) -> Rewritten {
-    match &node {
+    match node {
         LogicalPlan::Distinct(Distinct::All(_)) => on_sound_plan(rule, node, config),
+        LogicalPlan::Distinct(Distinct::On(node)) => distinct_on::replace(node, config),
         _ => rule.rewrite(node, config),
     }
 }

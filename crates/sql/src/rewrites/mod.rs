@@ -10,6 +10,7 @@
 //! | `joins` | Reordering and removal of joins | A key is lost, or `=` and `IS NOT DISTINCT FROM` are mixed up |
 //! | `dependencies` | All that use functional dependencies | Columns are taken for a key that are none |
 //! | `projections` | Merging of projections, and rules on aggregates | A projection is lost, or a valid plan is refused |
+//! | `distinct_on` | `DISTINCT ON` | A repeated expression is refused |
 //! | `changes` | All | `UPDATE` and `DELETE` lose their condition |
 //!
 //! `PREPARE` runs the optimizer on a plan that has not been analysed, whose types and arithmetic are not yet right. So
@@ -18,6 +19,7 @@
 mod casts;
 mod changes;
 pub(crate) mod dependencies;
+mod distinct_on;
 mod effects;
 mod filters;
 mod joins;
@@ -45,7 +47,14 @@ type Fence = fn(&dyn OptimizerRule, LogicalPlan, &dyn OptimizerConfig) -> Rewrit
 pub(crate) fn install(corrections: &mut Corrections) {
     let mut rules: Vec<Rule> = vec![Arc::new(changes::HideChange)];
     rules.append(&mut corrections.optimizer);
-    rules.push(Arc::new(casts::HideInexactCasts));
+    // That rule needs the plans of subqueries as they will run.
+    let place = rules
+        .iter()
+        .position(|rule| rule.name() == "manylane_unify_shared_plans");
+    rules.insert(
+        place.unwrap_or(rules.len()),
+        Arc::new(casts::HideInexactCasts),
+    );
     rules.push(Arc::new(changes::RevealChange));
     let fenced = |rule: Rule| -> Rule {
         let fence = fence_of(rule.name());
@@ -66,6 +75,7 @@ fn fence_of(rule: &str) -> Fence {
         "replace_distinct_aggregate" => dependencies::replace_distinct,
         "eliminate_duplicated_expr" => dependencies::shorten_sort,
         "optimize_projections" => projections::optimize,
+        "push_down_limit" => projections::push_down_offset,
         "propagate_empty_relation" => projections::propagate_empty,
         "eliminate_group_by_constant" | "single_distinct_aggregation_to_group_by" => {
             projections::try_on_aggregate

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, FunctionalDependencies};
-use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
+use datafusion::logical_expr::{Expr, Limit, LogicalPlan, Projection};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
@@ -78,6 +78,33 @@ fn without_keys_under_casts(mut node: LogicalPlan) -> Rewritten {
     let input = Projection::new_from_schema(aggregate.input.clone(), Arc::new(schema));
     aggregate.input = Arc::new(LogicalPlan::Projection(input));
     Ok(Transformed::yes(node))
+}
+
+/// Moves an `OFFSET` without a `LIMIT` down to its sort. Where a projection hides the sort's keys, DataFusion takes the rows
+/// for unsorted, and puts an outer sort in its place.
+pub(super) fn push_down_offset(
+    rule: &dyn OptimizerRule,
+    node: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    let node = rule.rewrite(node, config)?;
+    match &node.data {
+        LogicalPlan::Limit(limit)
+            if matches!(
+                *limit.input,
+                LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_)
+            ) =>
+        {
+            (*limit.input).clone().map_children(|input| {
+                let input = Arc::new(input);
+                Ok(Transformed::yes(LogicalPlan::Limit(Limit {
+                    input,
+                    ..limit.clone()
+                })))
+            })
+        }
+        _ => Ok(node),
+    }
 }
 
 /// When one input of a union remains, DataFusion looks for the union's names in it.

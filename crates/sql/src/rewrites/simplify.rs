@@ -30,6 +30,7 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::OptimizerConfig;
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
+use super::distinct_on::distinct_keys;
 use super::effects::{can_fail, is_regex};
 use super::logic::{as_condition, connect, is_short, negate, truth};
 use super::{Rewritten, casts};
@@ -151,6 +152,7 @@ impl Simplifier<'_> {
             Expr::ScalarFunction(call) => self.function(call),
             Expr::AggregateFunction(call) => self.aggregate(call),
             Expr::WindowFunction(mut call) => {
+                (call.params.partition_by).retain(|key| key.as_literal().is_none());
                 self.guard(&mut call.params.args, call.params.filter.as_deref())?;
                 match call.simplify() {
                     Some(simplify) => simplify(*call, self.0),
@@ -323,6 +325,7 @@ impl Simplifier<'_> {
     }
 
     fn aggregate(&self, mut call: AggregateFunction) -> Result<Expr> {
+        call.params.order_by = distinct_keys(&call.params.order_by);
         self.guard(&mut call.params.args, call.params.filter.as_deref())?;
         if let Some(simplify) = call.func.simplify()
             && let simpler @ Expr::AggregateFunction(_) = simplify(call.clone(), self.0)?

@@ -1,6 +1,9 @@
 //! Builds small parts of a syntax tree.
 
-use datafusion::sql::sqlparser::ast::{Ident, Query, SetExpr, TableAlias, TableFactor};
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
+use datafusion::sql::sqlparser::ast::{
+    CaseWhen, Expr, Ident, Query, SetExpr, TableAlias, TableFactor,
+};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 
@@ -23,5 +26,16 @@ pub(crate) fn alias(name: Ident) -> TableAlias {
         name,
         columns: Vec::new(),
         at: None,
+    }
+}
+
+/// `CASE WHEN condition THEN result END`.
+pub(crate) fn case_when(condition: Expr, result: Expr) -> Expr {
+    Expr::Case {
+        case_token: AttachedToken::empty(),
+        end_token: AttachedToken::empty(),
+        operand: None,
+        conditions: vec![CaseWhen { condition, result }],
+        else_result: None,
     }
 }

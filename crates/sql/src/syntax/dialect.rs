@@ -17,7 +17,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use manylane_common::join;
 
 use super::parse::keyword;
-use super::precedence;
+use super::{expansions, parentheses, precedence};
 use crate::settings::{PARTITIONS_SETTING, THREADS_SETTING};
 
 /// PostgreSQL's dialect for `sqlparser`, with `* EXCLUDE`, `* EXCEPT`, `* REPLACE`, `{'key': value}` and `FROM` first.
@@ -135,12 +135,23 @@ impl VisitorMut for ManylaneDialect {
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Self::Break> {
+        expansions::expand_fetch(query);
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<Self::Break> {
+        expansions::expand_empty_frame(expr);
+        ControlFlow::Continue(())
+    }
+
     /// DataFusion takes `FROM t` alone to select no columns.
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
         if select.flavor == SelectFlavor::FromFirstNoSelect {
             select.flavor = SelectFlavor::Standard;
             select.projection = vec![SelectItem::Wildcard(Default::default())];
         }
+        expansions::expand_grouping(select);
         for join in select.from.iter_mut().flat_map(|tables| &mut tables.joins) {
             match &join.join_operator {
                 JoinOperator::Semi(on) => join.join_operator = JoinOperator::LeftSemi(on.clone()),
@@ -193,7 +204,7 @@ impl Dialect for ManylaneDialect {
     }
 
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<ast::Expr, ParserError>> {
-        precedence::parse_prefix(parser)
+        precedence::parse_prefix(parser).or_else(|| parentheses::parse_query(parser))
     }
 
     fn parse_infix(
@@ -202,7 +213,7 @@ impl Dialect for ManylaneDialect {
         left: &ast::Expr,
         _: u8,
     ) -> Option<Result<ast::Expr, ParserError>> {
-        precedence::parse_infix(parser, left)
+        precedence::parse_infix(parser, left).or_else(|| parentheses::parse_list(parser, left))
     }
 
     as_postgres! {

@@ -5,7 +5,8 @@
 //! | `parse` | Splits a script, parses its statements and limits their nesting |
 //! | `dialect` | What the dialect adds to PostgreSQL's |
 //! | `precedence` | The operators that `sqlparser` binds otherwise than PostgreSQL |
-//! | `namesakes` | Columns to which DataFusion would give one name |
+//! | `parentheses`, `expansions` | Forms that `sqlparser` or DataFusion would refuse |
+//! | `planning`, `namesakes`, `sort_keys` | Plans a statement whose names DataFusion would confuse |
 //! | `copy`, `option_value` | The options of `COPY`, and the values of any options |
 //! | `parameters` | `$1` and `$name` |
 //! | `vector_tables` | The tables that `nearest` and `matmul` name |
@@ -14,9 +15,13 @@
 pub(crate) mod ast;
 pub(crate) mod copy;
 pub(crate) mod dialect;
-pub(crate) mod namesakes;
+mod expansions;
+mod namesakes;
 pub(crate) mod option_value;
 pub(crate) mod parameters;
+mod parentheses;
 pub(crate) mod parse;
+pub(crate) mod planning;
 mod precedence;
+mod sort_keys;
 pub(crate) mod vector_tables;

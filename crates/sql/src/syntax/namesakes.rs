@@ -1,4 +1,4 @@
-//! Plans a statement in which DataFusion would give two columns one name.
+//! Tells apart the columns to which DataFusion would give one name.
 //!
 //! It names a column by printing its expression without casts, parentheses or the bodies of subqueries, and refuses a name
 //! that comes twice. So it refuses `SELECT a, a`, `max(a), max(a::TEXT)` and `GROUP BY a, a::TEXT`. Such a statement is
@@ -9,50 +9,24 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
-use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, CaseWhen, Expr, GroupByExpr, Ident, OrderBy, OrderByKind, Query, Select,
+    self, BinaryOperator, Expr, GroupByExpr, Ident, OrderBy, OrderByKind, Query, Select,
     SelectItem, SetExpr, Value, VisitMut, VisitorMut, visit_expressions, visit_expressions_mut,
 };
 
+use super::ast::case_when;
 use super::dialect::visit_statement;
 
-/// DataFusion's plan of `statement`, whose names have been bound.
-pub async fn plan_statement(statement: Statement, state: &SessionState) -> Result<LogicalPlan> {
-    let mut spare = (!is_insert_of_values(&statement)).then(|| statement.clone());
-    let error = match state.statement_to_plan(statement).await {
-        Ok(plan) => return Ok(plan),
-        Err(error) => error,
-    };
-    let Some(statement) = spare.as_mut().filter(|_| is_of_planning(&error)) else {
-        return Err(error);
-    };
+/// Returns whether it has changed `statement`.
+pub(super) fn rename_namesakes(statement: &mut Statement, state: &SessionState) -> bool {
     let mut renamer = Renamer {
         state,
         has_changed: false,
     };
     let ControlFlow::Continue(()) = visit_statement(statement, &mut renamer);
-    match spare.filter(|_| renamer.has_changed) {
-        Some(statement) => state.statement_to_plan(statement).await,
-        None => Err(error),
-    }
-}
-
-/// It may be long, and names no columns.
-fn is_insert_of_values(statement: &Statement) -> bool {
-    matches!(statement, Statement::Statement(tree) if matches!(&**tree, ast::Statement::Insert(insert)
-        if insert.source.as_ref().is_some_and(|rows| matches!(*rows.body, SetExpr::Values(_)))))
-}
-
-fn is_of_planning(error: &DataFusionError) -> bool {
-    matches!(
-        error.find_root(),
-        DataFusionError::Plan(_) | DataFusionError::SchemaError(..)
-    )
+    renamer.has_changed
 }
 
 struct Renamer<'a> {
@@ -209,7 +183,7 @@ impl Renamer<'_> {
     }
 }
 
-fn item_expr(item: &SelectItem) -> Option<&Expr> {
+pub(super) fn item_expr(item: &SelectItem) -> Option<&Expr> {
     match item {
         SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Some(expr),
         _ => None,
@@ -220,7 +194,7 @@ fn is_column(expr: &Expr) -> bool {
     matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
 }
 
-fn spelling(name: &Ident) -> String {
+pub(super) fn spelling(name: &Ident) -> String {
     match name.quote_style {
         Some(_) => name.value.clone(),
         None => name.value.to_lowercase(),
@@ -328,16 +302,7 @@ fn mark(expr: &mut Expr, number: usize) {
         op: BinaryOperator::Eq,
         right: number(),
     };
-    *expr = Expr::Case {
-        case_token: AttachedToken::empty(),
-        end_token: AttachedToken::empty(),
-        operand: None,
-        conditions: vec![CaseWhen {
-            condition,
-            result: expr.clone(),
-        }],
-        else_result: None,
-    };
+    *expr = case_when(condition, expr.clone());
 }
 
 /// Marks the first operand of a call that is no literal, and so not one of its options.

@@ -1,0 +1,134 @@
+//! Spells out the forms of grouping, frames and limits that PostgreSQL takes and DataFusion refuses.
+
+use datafusion::sql::sqlparser::ast::{
+    Expr, Function, GroupByExpr, LimitClause, Query, Select, Value, WindowFrameBound, WindowType,
+};
+
+use super::ast::case_when;
+use super::namesakes::item_expr;
+
+/// The most members of a `CUBE`, as in PostgreSQL.
+const MAX_CUBE: usize = 12;
+
+fn number(expr: &Expr) -> Option<f64> {
+    match expr {
+        Expr::Value(value) if let Value::Number(digits, _) = &value.value => digits.parse().ok(),
+        _ => None,
+    }
+}
+
+/// `FETCH FIRST n ROWS ONLY` as `LIMIT n`.
+pub(super) fn expand_fetch(query: &mut Query) {
+    let Some(fetch) = query
+        .fetch
+        .as_ref()
+        .filter(|fetch| !fetch.with_ties && !fetch.percent)
+    else {
+        return;
+    };
+    let one = || Expr::value(Value::Number("1".to_owned(), false));
+    let none = LimitClause::LimitOffset {
+        limit: None,
+        offset: None,
+        limit_by: Vec::new(),
+    };
+    if let LimitClause::LimitOffset {
+        limit: limit @ None,
+        ..
+    } = query.limit_clause.get_or_insert(none)
+    {
+        *limit = Some(fetch.quantity.clone().unwrap_or_else(one));
+        query.fetch = None;
+    }
+}
+
+/// `GROUP BY ()`, and positions or repeated members within `ROLLUP`, `CUBE` and `GROUPING SETS`.
+pub(super) fn expand_grouping(select: &mut Select) {
+    let GroupByExpr::Expressions(keys, _) = &mut select.group_by else {
+        return;
+    };
+    // After a `*`, positions are not known here.
+    let items: Vec<&Expr> = select.projection.iter().map_while(item_expr).collect();
+    for key in keys {
+        if matches!(key, Expr::Tuple(members) if members.is_empty()) {
+            *key = Expr::GroupingSets(vec![Vec::new()]);
+        }
+        let (Expr::Rollup(parts) | Expr::Cube(parts) | Expr::GroupingSets(parts)) = key else {
+            continue;
+        };
+        for member in parts.iter_mut().flatten() {
+            let mut places = items.iter().zip(1..);
+            if let Some((&item, _)) =
+                places.find(|(_, place)| number(member) == Some(f64::from(*place)))
+            {
+                *member = item.clone();
+            }
+        }
+        let all = parts.concat();
+        let is_plain =
+            parts.iter().all(|part| part.len() == 1) && distinct(&all).len() == all.len();
+        let sets: Vec<Vec<Expr>> = match &*key {
+            Expr::GroupingSets(sets) => sets.clone(),
+            Expr::Rollup(parts) if !is_plain => (0..=parts.len())
+                .rev()
+                .map(|len| parts[..len].concat())
+                .collect(),
+            Expr::Cube(parts) if !is_plain && parts.len() <= MAX_CUBE => {
+                let subset = |bits: usize| {
+                    let chosen = (0..parts.len()).filter(|place| bits >> place & 1 == 1);
+                    chosen.flat_map(|place| parts[place].clone()).collect()
+                };
+                (0..1 << parts.len()).rev().map(subset).collect()
+            }
+            _ => continue,
+        };
+        *key = Expr::GroupingSets(sets.iter().map(|set| distinct(set)).collect());
+    }
+}
+
+fn distinct(members: &[Expr]) -> Vec<Expr> {
+    let is_first = |&(place, member): &(usize, &Expr)| !members[..place].contains(member);
+    members
+        .iter()
+        .enumerate()
+        .filter(is_first)
+        .map(|(_, member)| member.clone())
+        .collect()
+}
+
+/// A frame that ends before it starts, such as `BETWEEN 5 FOLLOWING AND 2 FOLLOWING`, has no rows.
+pub(super) fn expand_empty_frame(expr: &mut Expr) {
+    use WindowFrameBound::{Following, Preceding};
+    let Expr::Function(Function {
+        name,
+        filter,
+        over: Some(WindowType::WindowSpec(window)),
+        ..
+    }) = expr
+    else {
+        return;
+    };
+    let Some(frame) = &mut window.window_frame else {
+        return;
+    };
+    let (more, less) = match (&frame.start_bound, &frame.end_bound) {
+        (Following(Some(start)), Some(Following(Some(end)))) => (start, end),
+        (Preceding(Some(start)), Some(Preceding(Some(end)))) => (end, start),
+        _ => return,
+    };
+    if !number(more)
+        .zip(number(less))
+        .is_some_and(|(more, less)| more > less)
+    {
+        return;
+    }
+    frame.end_bound = Some(frame.start_bound.clone());
+    let never = Expr::value(Value::Boolean(false));
+    match &*name.to_string().to_lowercase() {
+        "first_value" | "last_value" | "nth_value" => *expr = case_when(never, expr.clone()),
+        // These take no notice of the frame.
+        "row_number" | "rank" | "dense_rank" | "percent_rank" | "cume_dist" | "ntile" | "lag"
+        | "lead" => {}
+        _ => *filter = Some(Box::new(never)),
+    }
+}
