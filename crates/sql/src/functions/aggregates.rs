@@ -7,23 +7,25 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::ArrayRef;
-use datafusion::arrow::datatypes::{DataType, FieldRef};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::tree_node::Transformed;
-use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::functions_aggregate::all_default_aggregate_functions;
 use datafusion::functions_aggregate::bool_and_or::{bool_and_udaf, bool_or_udaf};
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
+use datafusion::logical_expr::type_coercion::functions::fields_with_udf;
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, Expr, GroupsAccumulator, Signature,
-    WindowFunctionDefinition,
+    Volatility, WindowFunctionDefinition,
 };
 
+use super::calls::decoded;
 use crate::corrections::Corrections;
 
 const CORRECTED: [&str; 4] = ["bit_and", "bit_or", "bit_xor", "string_agg"];
@@ -72,11 +74,18 @@ impl AggregateUDFImpl for Corrected {
     }
 
     fn signature(&self) -> &Signature {
-        self.0.signature()
+        static OWN: LazyLock<Signature> =
+            LazyLock::new(|| Signature::user_defined(Volatility::Immutable));
+        &OWN
     }
 
     fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        self.0.coerce_types(types)
+        if types.iter().any(|ty| decoded(ty).is_binary()) {
+            return plan_err!("{} does not take BYTEA", self.name());
+        }
+        let field = |ty: &DataType| Arc::new(Field::new("argument", ty.clone(), true));
+        let coerced = fields_with_udf(&types.iter().map(field).collect::<Vec<_>>(), &*self.0)?;
+        Ok(coerced.iter().map(|one| one.data_type().clone()).collect())
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {

@@ -12,8 +12,8 @@ use datafusion::config::ConfigOptions;
 use datafusion::functions::string::expr_fn::starts_with;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{
-    Cast, ColumnarValue, Expr, ExprSchemable, LogicalPlan, ScalarFunctionArgs, TryCast, cast, lit,
-    try_cast,
+    Cast, ColumnarValue, Expr, ExprSchemable, Like, LogicalPlan, ScalarFunctionArgs, TryCast, cast,
+    lit, try_cast,
 };
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::sql::sqlparser::ast::BinaryOperator;
@@ -227,6 +227,18 @@ impl ExprPlanner for TextOperators {
     ) -> Result<PlannerResult<RawBinaryExpr>> {
         use BinaryOperator as B;
         let joins = expr.op == B::StringConcat;
+        if let B::PGLikeMatch | B::PGNotLikeMatch | B::PGILikeMatch | B::PGNotILikeMatch = expr.op {
+            let is_negated = matches!(expr.op, B::PGNotLikeMatch | B::PGNotILikeMatch);
+            let ignores_case = matches!(expr.op, B::PGILikeMatch | B::PGNotILikeMatch);
+            let like = Like::new(
+                is_negated,
+                expr.left.into(),
+                expr.right.into(),
+                None,
+                ignores_case,
+            );
+            return Ok(PlannerResult::Planned(Expr::Like(like)));
+        }
         if expr.op == B::PGStartsWith {
             return Ok(PlannerResult::Planned(starts_with(expr.left, expr.right)));
         }

@@ -2,13 +2,15 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `strings` | Letter case, `concat`, `split_part` and `to_hex` |
+//! | `strings` | Letter case, padding, `concat`, `split_part` and `to_hex` |
 //! | `bytes` | `BYTEA` as text, `encode`, `decode` and lengths |
+//! | `byte_strings` | The functions of text that take bytes too |
 //! | `casts` | Casts to and from text, and literals that take the type of the value beside them |
 //! | `patterns` | `LIKE`, `ILIKE`, `SIMILAR TO` and the `~` operators |
 //! | `regex` | PostgreSQL's regular expressions, and the functions that take them |
 //! | `syntax`, `rows` | What DataFusion's planner would misread, and comparisons of rows |
 
+mod byte_strings;
 mod bytes;
 mod casts;
 mod patterns;
@@ -36,6 +38,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
     corrections.expr_rules.push(replace_stock_call);
     strings::install(corrections);
     bytes::install(corrections);
+    byte_strings::install(corrections);
     casts::install(corrections);
     patterns::install(corrections);
     regex::install(corrections);

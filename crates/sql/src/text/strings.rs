@@ -1,9 +1,10 @@
-//! Letter case, `concat`, `split_part` and `to_hex`.
+//! Letter case, padding, `concat`, `split_part` and `to_hex`.
 
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, StringViewArray, StringViewBuilder};
-use datafusion::arrow::datatypes::{DataType, Int32Type, UInt32Type};
+use datafusion::arrow::compute::{max, min};
+use datafusion::arrow::datatypes::{DataType, Int32Type, Int64Type, UInt32Type};
 use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::functions::{string, unicode};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
@@ -13,6 +14,9 @@ use super::casts::as_text;
 use crate::corrections::Corrections;
 use crate::functions::arrays::text::output;
 use crate::functions::calls::{Shared, columns, decoded, map_rows};
+
+/// As many as always fit into a gigabyte.
+const MAX_PADDED_CHARS: i64 = 1 << 28;
 
 pub(super) fn install(corrections: &mut Corrections) {
     let functions = [
@@ -35,6 +39,8 @@ pub(super) fn install(corrections: &mut Corrections) {
         })
         .typed(|types| concat_types(types).filter(|_| types.len() > 1))
         .with_nulls(Nulls::OfFirst),
+        HostFunction::replacing(unicode::lpad(), |call| pad(&unicode::lpad(), call)),
+        HostFunction::replacing(unicode::rpad(), |call| pad(&unicode::rpad(), call)),
         HostFunction::replacing(string::split_part(), split_part),
         HostFunction::replacing(string::to_hex(), to_hex),
     ];
@@ -121,6 +127,23 @@ fn concat(stock: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarVal
             _ => as_text(&values, &call.config_options)?,
         };
         *argument = ColumnarValue::Array(text).cast_to(&ty, None)?;
+    }
+    call_stock(stock, call)
+}
+
+/// DataFusion panics on a negative length, and allocates any other.
+fn pad(stock: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+    let given = call.args[1].to_array(1)?;
+    let lengths = given.as_primitive::<Int64Type>();
+    if let Some(length) = max(lengths).filter(|&length| length > MAX_PADDED_CHARS) {
+        return exec_err!("the length {length} is too large for {}", stock.name());
+    }
+    if min(lengths).is_some_and(i64::is_negative) {
+        let lengths = call.args[1].to_array(call.number_rows)?;
+        let lengths = lengths
+            .as_primitive::<Int64Type>()
+            .unary::<_, Int64Type>(|length| length.max(0));
+        call.args[1] = ColumnarValue::Array(Arc::new(lengths));
     }
     call_stock(stock, call)
 }

@@ -20,11 +20,12 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue, exec_datafusion_err, exec_err};
-use datafusion::functions::{regex as stock, unicode};
+use datafusion::functions::regex as stock;
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, lit};
 use manylane_common::types::refuse;
 use manylane_functions::text::{HostFunction, Nulls, call_stock};
 
+use super::byte_strings::SUBSTR;
 use super::patterns::similar_as_regex;
 use crate::corrections::Corrections;
 use crate::functions::calls::{Row, Shared, columns, map_rows, parameters, rows, text_type};
@@ -58,7 +59,7 @@ pub(super) fn install(corrections: &mut Corrections) {
             ];
             Some((parameters(types, &shapes)?, DataType::Int64))
         }),
-        HostFunction::replacing(unicode::substr(), substring)
+        HostFunction::replacing(SUBSTR.clone(), substring)
             .renamed(SUBSTRING)
             .typed(|types| {
                 let parameters =
@@ -221,7 +222,7 @@ fn first_match(call: ScalarFunctionArgs) -> Result<ColumnarValue> {
 /// With integers it is `substr`, with a pattern its first group, and with an escape too the marked part of a `SIMILAR TO`.
 fn substring(call: ScalarFunctionArgs) -> Result<ColumnarValue> {
     if !call.args[1].data_type().is_string() {
-        return call_stock(&unicode::substr(), call);
+        return call_stock(&SUBSTR, call);
     }
     map_rows::<StringViewArray, _>(&columns(&call.args)?, |row| {
         let pattern = match call.args.len() {
