@@ -4,7 +4,7 @@ import contextlib
 import enum
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from .database import Database
@@ -112,9 +112,8 @@ class _Loaded:
         try:
             self.engine.prepare([*self._preamble, *setup])
         except SetupError as error:
-            self._failure = replace(
-                error.failure, message=f"in making tables: {error.failure.message}"
-            )
+            message = f"in making tables: {error.failure.message}"
+            self._failure = Failure(message, fault=error.failure.fault)
 
 
 class Judge:
