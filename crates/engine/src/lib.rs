@@ -6,8 +6,9 @@
 //! |---|---|
 //! | `error` | The errors of devices, as those of queries |
 //! | `options`, `settings` | What a caller chooses, and the `manylane.*` settings |
-//! | `plan`, `batch`, `rendezvous` | Helpers for plans, for arrays, and for work that partitions share |
+//! | `plan` | Helpers for plans |
 //! | `upstream` | Corrections of DataFusion's faults |
+//! | `batch`, `rendezvous` | Helpers for arrays, and for work that partitions share |
 //! | `metrics` | What each device did, and its place in `EXPLAIN ANALYZE` |
 //! | `table`, `scan` | Tables in memory, and the other inputs of a pipeline |
 //! | `device` | Leases of devices, and the GPU column cache |

@@ -3,15 +3,21 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::Schema;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, ScalarValue, Statistics, internal_err};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::ScalarFunctionExpr;
-use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, InListExpr, Literal};
+use datafusion::physical_expr::expressions::{
+    BinaryExpr, CaseExpr, InListExpr, IsNotNullExpr, IsNullExpr, Literal, NotExpr,
+};
+use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use manylane_common::{ExprRef, Plan};
+use manylane_lower::is_leaf;
 
 /// Whether `expr` is a float literal, and not NaN.
 pub(crate) fn is_number(expr: &ExprRef) -> bool {
@@ -30,6 +36,32 @@ pub(crate) fn is_lazy(expr: &ExprRef) -> bool {
         || expr.is::<InListExpr>()
         || binary.is_some_and(|binary| matches!(binary.op(), Operator::And | Operator::Or))
         || call.is_some_and(|call| call.fun().short_circuits())
+}
+
+/// Whether `expr` only compares and tests flat values.
+pub(crate) fn cannot_fail(expr: &ExprRef, schema: &Schema) -> bool {
+    use Operator as O;
+    let might_fail = |expr: &ExprRef| {
+        let harmless = match expr.downcast_ref::<BinaryExpr>().map(BinaryExpr::op) {
+            Some(O::Eq | O::NotEq | O::Lt | O::LtEq | O::Gt | O::GtEq | O::And | O::Or) => true,
+            Some(O::IsDistinctFrom | O::IsNotDistinctFrom) => true,
+            _ if expr.is::<InListExpr>() || expr.is::<NotExpr>() => true,
+            _ => is_leaf(expr) || expr.is::<IsNullExpr>() || expr.is::<IsNotNullExpr>(),
+        };
+        Ok(!harmless || expr.data_type(schema)?.is_nested())
+    };
+    matches!(expr.exists(might_fail), Ok(false))
+}
+
+/// The functions of `node`, if it is one of DataFusion's windows.
+pub(crate) fn window_functions(node: &Plan) -> Option<&[Arc<dyn WindowExpr>]> {
+    let bounded = node.downcast_ref().map(BoundedWindowAggExec::window_expr);
+    bounded.or_else(|| node.downcast_ref().map(WindowAggExec::window_expr))
+}
+
+/// Whether an aggregate over a window has a `FILTER`. DataFusion shows that only in its text.
+pub(crate) fn has_filter(call: &dyn WindowExpr) -> bool {
+    !format!("{call:?}").ends_with(" filter: None }")
 }
 
 pub(crate) fn estimated_rows(plan: &Plan) -> Option<usize> {

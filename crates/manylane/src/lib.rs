@@ -26,7 +26,7 @@
 //! | `session`, `error` | Takes a statement from its text to its rows, and words its errors |
 //! | `vector` | The tables of `nearest` and `matmul` |
 //! | `upstream` | Corrections of DataFusion's faults |
-//! | `verify` | Compares an answer with plain DataFusion's |
+//! | `verify` | Compares an answer with the one without kernels |
 //! | `cluster`, `remote` | What `manylane-cluster` needs of the above, and the markers that the two share |
 //! | [`loader`] | A query's rows as batches of tensors |
 //! | [`hardware`] | What this machine has, and whether it computes correctly |

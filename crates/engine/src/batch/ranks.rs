@@ -33,15 +33,28 @@ pub(crate) fn has_fixed_ranks(ty: &DataType) -> bool {
 
 /// `finish` of each value's rank, if the type [has fixed ones](has_fixed_ranks). An integer's does not depend
 /// on its width. All NaNs have one, above the others, and a NULL has any.
+/// `-0.0` is below `0.0`, so that a rank gives its value back.
 #[inline(always)]
 pub(crate) fn fixed_ranks(column: &dyn Array, finish: impl Fn(u64) -> u64) -> Option<Vec<u64>> {
+    ranks_with_zero(column, -0.0, finish)
+}
+
+/// The same for a key, in which the zeros tie.
+#[inline(always)]
+pub(crate) fn key_ranks(column: &dyn Array, finish: impl Fn(u64) -> u64) -> Option<Vec<u64>> {
+    ranks_with_zero(column, 0.0, finish)
+}
+
+/// `zero` is added to each float. `0.0` changes only `-0.0`, and `-0.0` nothing.
+#[inline(always)]
+fn ranks_with_zero(column: &dyn Array, zero: f64, finish: impl Fn(u64) -> u64) -> Option<Vec<u64>> {
     #[inline(always)]
     fn each<T: ArrowNativeType>(column: &dyn Array, rank: impl Fn(T) -> u64) -> Option<Vec<u64>> {
         Some(wide::map(bytes(column)?.typed_data(), rank))
     }
     let signed = |value: i64| finish(value as u64 ^ SIGN);
     let float = |x: f64| {
-        let bits = if x.is_nan() { f64::NAN } else { x }.to_bits();
+        let bits = if x.is_nan() { f64::NAN } else { x + zero }.to_bits();
         finish(bits ^ ((bits as i64 >> 63) as u64 | SIGN))
     };
     match column.data_type() {
@@ -133,7 +146,7 @@ fn number_runs<T: Copy>(
 
 /// Ranks of any column, which may hold only within it.
 pub(super) fn ranks(column: &dyn Array) -> Result<Vec<u64>> {
-    match fixed_ranks(column, |rank| rank) {
+    match key_ranks(column, |rank| rank) {
         Some(ranks) => Ok(ranks),
         None => Ok(dense_ranks(column)?.0.into_iter().map(u64::from).collect()),
     }
@@ -152,7 +165,7 @@ pub(crate) fn fill_nulls(column: &dyn Array, words: &mut [u64], word: u64) {
 /// have different places, apart from the last few, which share the [`saturated_place`].
 pub(crate) fn places(column: &dyn Array, options: SortOptions) -> Option<Vec<u64>> {
     let flip = if options.descending { u64::MAX } else { 0 };
-    let mut places = fixed_ranks(column, |rank| (rank.min(u64::MAX - 2) + 1) ^ flip)?;
+    let mut places = key_ranks(column, |rank| (rank.min(u64::MAX - 2) + 1) ^ flip)?;
     fill_nulls(
         column,
         &mut places,

@@ -20,6 +20,7 @@ use crate::optimizer::isolate::obstacle;
 use crate::optimizer::refusal;
 use crate::pipeline::FusedExec;
 use crate::topk::grouped::GroupTopKExec;
+use crate::upstream::unfused::as_written;
 use crate::vector::project::VectorProjectionExec;
 
 /// Operators that move rows without computing on them, so that there is nothing to fuse.
@@ -64,7 +65,7 @@ pub fn unfused_reasons(node: &Plan, placement: &Placement) -> Vec<String> {
     if !is_unfused(node) {
         return Vec::new();
     }
-    let name = node.name();
+    let (name, node) = (node.name(), &as_written(node));
     let whole = LazyCell::new(|| match refusal(node, placement) {
         Some(why) => why.0,
         None => "DataFusion placed it after the pipelines were formed".to_owned(),

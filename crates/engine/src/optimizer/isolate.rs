@@ -8,12 +8,8 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
-use datafusion::common::tree_node::TreeNode;
-use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::HigherOrderFunctionExpr;
-use datafusion::physical_expr::expressions::{
-    BinaryExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, NotExpr,
-};
+use datafusion::physical_expr::expressions::{CastExpr, Column};
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr_common::physical_expr::{
     is_volatile, with_new_children_if_necessary,
@@ -23,7 +19,7 @@ use manylane_lower::{
     Fallibility, Lowered, NotFused, check_node, fallibility, is_derived, is_leaf,
 };
 
-use crate::plan::is_lazy;
+use crate::plan::{cannot_fail, is_lazy};
 
 /// The deepest expression that is fused. Lowering recurses, and must fit a thread's usual stack.
 const MAX_DEPTH: usize = 256;
@@ -177,19 +173,4 @@ pub(super) fn is_costly(expr: &ExprRef, schema: &SchemaRef) -> bool {
             .into_iter()
             .any(|child| is_costly(child, schema)),
     }
-}
-
-/// Whether `expr` only compares and tests flat values.
-fn cannot_fail(expr: &ExprRef, schema: &SchemaRef) -> bool {
-    use Operator as O;
-    let might_fail = |expr: &ExprRef| {
-        let harmless = match expr.downcast_ref::<BinaryExpr>().map(BinaryExpr::op) {
-            Some(O::Eq | O::NotEq | O::Lt | O::LtEq | O::Gt | O::GtEq | O::And | O::Or) => true,
-            Some(O::IsDistinctFrom | O::IsNotDistinctFrom) => true,
-            _ if expr.is::<InListExpr>() || expr.is::<NotExpr>() => true,
-            _ => is_leaf(expr) || expr.is::<IsNullExpr>() || expr.is::<IsNotNullExpr>(),
-        };
-        Ok(!harmless || expr.data_type(schema)?.is_nested())
-    };
-    matches!(expr.exists(might_fail), Ok(false))
 }

@@ -3,7 +3,8 @@
 //!
 //! It works upwards. Each operator is [split](split()) into the parts that have a kernel form and those that
 //! do not, and a part that has one joins the pipeline below it, or starts one. A projection that is left, and
-//! makes vectors, becomes a [`VectorProjectionExec`].
+//! makes vectors, becomes a [`VectorProjectionExec`]. What stays DataFusion's is then
+//! [corrected](crate::upstream::unfused) to give the same answers.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -34,16 +35,16 @@ use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use manylane_common::Plan;
-use manylane_lower::{Lowered, NotFused, float_extremes, is_leaf, step_input};
+use manylane_lower::{Lowered, NotFused, is_leaf, step_input};
 use manylane_placement::Placement;
 
 use crate::operators;
 use crate::pipeline::FusedExec;
-use crate::plan::with_input;
+use crate::plan::{window_functions, with_input};
 use crate::scan::series::Series;
 use crate::settings::Settings;
 use crate::sort::SortScope;
-use crate::upstream::nan_pruning::sparing_nan;
+use crate::upstream::unfused::correct_plan;
 use crate::vector::project::VectorProjectionExec;
 use required::{RequiredProperties, first_of_groups};
 use sort::fuse_sort;
@@ -75,7 +76,7 @@ impl PhysicalOptimizerRule for FusionRule {
 /// The rule's work. `windows` says which rows are sorted together for a window.
 fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Plan> {
     let Some(settings) = Settings::active(config) else {
-        return Ok(plan);
+        return correct_plan(plan, config);
     };
     let placement = settings.placement(config);
     // What each node on the way down requires of its input.
@@ -94,7 +95,7 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
             .pop()
             .is_some_and(|required| required.is_limited);
         let partitions = if is_limited { 1 } else { threads };
-        let ordered = match window::functions(&node) {
+        let ordered = match window_functions(&node) {
             Some(functions) => {
                 let required = requirements.last().cloned().unwrap_or_default();
                 fuse_window(&node, functions, &required, &placement, threads, windows).ok()
@@ -104,27 +105,21 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
         if let Some(replaced) = ordered {
             return Ok(Transformed::yes(replaced));
         }
-        let node = match float_extremes::replace(&node)?.or_else(|| sparing_nan(&node, config)) {
-            Some(replaced) => Transformed::yes(replaced),
-            None => Transformed::no(node),
-        };
         let reduce = |plan: Plan| {
             plan.downcast_ref()
                 .and_then(FusedExec::with_semi_join_reduction)
                 .unwrap_or(plan)
         };
-        Ok(fuse_operator(&node.data, &placement, partitions)
+        Ok(fuse_operator(&node, &placement, partitions)
             .map(reduce)
-            .map_or(node, Transformed::yes))
+            .map_or(Transformed::no(node), Transformed::yes))
     };
     let of_vectors = |node: Plan| {
         Ok(VectorProjectionExec::of(&node, &placement)
             .map_or(Transformed::no(node), Transformed::yes))
     };
-    plan.transform_down_up(down, up)?
-        .data
-        .transform_up(of_vectors)
-        .data()
+    let fused = plan.transform_down_up(down, up)?.data;
+    correct_plan(fused, config)?.transform_up(of_vectors).data()
 }
 
 /// `node`, whose input has been through the rule, with as much fused as can be. A series below it
@@ -151,7 +146,7 @@ pub fn fuse_operator(node: &Plan, placement: &Placement, partitions: usize) -> L
 
 /// Why `node` of a finished plan was left to DataFusion, if the rules would leave it now.
 pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
-    match window::functions(node) {
+    match window_functions(node) {
         Some(functions) => fuse_window(
             node,
             functions,

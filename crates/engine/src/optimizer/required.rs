@@ -24,6 +24,7 @@ use crate::batch::ranks::{has_fixed_ranks, has_order};
 use crate::operators;
 use crate::plan::with_input;
 use crate::topk::grouped::{GroupTopK, GroupTopKExec};
+use crate::upstream::float_order::plain_key;
 use crate::window::WindowSpec;
 
 /// With more rows of each group, a sort is as fast.
@@ -165,17 +166,9 @@ pub(super) fn first_of_groups(node: &Plan) -> Option<Plan> {
         return None;
     }
     let groups = keys.input_exprs();
-    // Rows of one group may differ in a float key, by the sign of zero.
-    let is_fixed = |key: &ExprRef| {
-        groups.contains(key)
-            && key
-                .data_type(&input.schema())
-                .is_ok_and(|ty| !ty.is_floating())
-    };
-    let order: Vec<_> = order
-        .iter()
-        .filter(|key| !is_fixed(&key.expr))
-        .cloned()
+    let order: Vec<_> = (order.iter())
+        .map(|key| PhysicalSortExpr::new(plain_key(&key.expr).clone(), key.options))
+        .filter(|key| !groups.contains(&key.expr))
         .collect();
     with_input(node, group_top(input, groups, &order, 1, false)?).ok()
 }
@@ -193,13 +186,9 @@ fn group_top(
             .filter(|_| !is_volatile(expr))
     };
     let mut keeps_ties = keeps_ties || order.len() > 1;
-    match order
-        .first()
-        .map(|key| (ty(&key.expr), key.expr.is::<Column>()))
-    {
-        Some((Some(DataType::Decimal128(digits, _)), _)) => keeps_ties |= digits > 18,
-        Some((Some(ty), is_column)) if has_fixed_ranks(&ty) && (is_column || !ty.is_floating()) => {
-        }
+    match order.first().map(|key| ty(&key.expr)) {
+        Some(Some(DataType::Decimal128(digits, _))) => keeps_ties |= digits > 18,
+        Some(Some(ty)) if has_fixed_ranks(&ty) => {}
         None if !keeps_ties => {}
         _ => return None,
     }

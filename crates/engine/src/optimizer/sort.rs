@@ -29,6 +29,7 @@ use crate::pipeline::FusedExec;
 use crate::plan::with_input;
 use crate::settings::Settings;
 use crate::sort::{FusedSortExec, SortKey, SortKeys, SortScope};
+use crate::upstream::float_order::plain_key;
 use crate::vector::nearest::NearestExec;
 use crate::window::FusedWindowExec;
 
@@ -80,8 +81,8 @@ pub(crate) fn fuse_sort(node: &Plan, placement: &Placement, threads: usize) -> L
     check_input(sort.input())?;
     let (mut input, mut scope) = (sort.input(), SortScope::Whole);
     if node.output_partitioning().partition_count() > 1 {
-        // A merge above would compute such a key itself, perhaps to other last bits.
-        if !sort.expr().iter().all(|key| key.expr.is::<Column>()) {
+        // A merge above would compute such a key a second time.
+        if !(sort.expr().iter()).all(|key| plain_key(&key.expr).is::<Column>()) {
             return Err(NotFused::no_form(
                 "a sort of each partition by an expression",
             ));
@@ -136,7 +137,7 @@ fn better_input(window: &FusedWindowExec, input: &Plan) -> Option<Plan> {
     (is_ready && partitions == input.output_partitioning().partition_count()).then(|| below.clone())
 }
 
-/// Floats and strings are left out, since a sort also gives them one NaN and one dictionary.
+/// Floats and strings are left out, since a declared order may tell the zeros apart, and a sort gives strings one dictionary.
 fn is_declared_in_order(plan: &Plan, keys: &SortKeys) -> bool {
     let schema = plan.schema();
     let mut types = keys.all().map(|key| schema.field(key.column).data_type());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::physical_expr::expressions::{Column, Literal};
 use datafusion::physical_expr::projection::ProjectionExpr;
-use datafusion::physical_expr::{conjunction, split_conjunction};
+use datafusion::physical_expr::{PhysicalSortExpr, conjunction, split_conjunction};
 use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
@@ -18,6 +18,7 @@ use manylane_lower::{
 
 use super::isolate::{ComputedColumns, check_shape, hoist, is_costly, lift, obstacle};
 use crate::plan::merged;
+use crate::upstream::float_order::plain_key;
 
 /// The largest `LIMIT` of a top-k. Each partition keeps twice as many words.
 const MAX_TOP_ROWS: usize = 1 << 20;
@@ -94,10 +95,11 @@ fn top(sort: &SortExec) -> Lowered<Plan> {
             "its input is in order of its first key".to_owned(),
         ));
     }
+    let key = PhysicalSortExpr::new(plain_key(&key.expr).clone(), key.options);
     obstacle(&key.expr, &input.schema()).map_or(Ok(()), Err)?;
     Ok(Arc::new(TopKFilterExec {
         input: input.clone(),
-        key: key.clone(),
+        key,
         rows,
     }))
 }

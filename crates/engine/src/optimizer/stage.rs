@@ -17,10 +17,10 @@ use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use manylane_common::Plan;
 
+use super::fuse_all;
 use super::scan_order::in_order;
 use super::sort::SortRule;
-use super::{fuse_all, window};
-use crate::plan::with_input;
+use crate::plan::{window_functions, with_input};
 use crate::sort::SortScope;
 
 /// `stage` with what the settings in `config` fuse, and after those of DataFusion's rules that would have got in
@@ -42,7 +42,7 @@ pub fn fuse_stage(stage: Plan, config: &ConfigOptions) -> Result<Plan> {
 
 /// Gives a window that is left to DataFusion the order that it needs.
 fn sort_for_window(node: Plan) -> Result<Transformed<Plan>> {
-    let order = window::functions(&node).and_then(|_| node.required_input_ordering().pop()?);
+    let order = window_functions(&node).and_then(|_| node.required_input_ordering().pop()?);
     let Some(order) = order else {
         return Ok(Transformed::no(node));
     };

@@ -9,7 +9,6 @@ use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use manylane_common::{ExprRef, Plan};
 use manylane_lower::{Lowered, NotFused};
 use manylane_placement::Placement;
@@ -20,6 +19,7 @@ use super::{fuse_operator, is_one_row};
 use crate::batch::ranks::has_order;
 use crate::operators;
 use crate::sort::{FusedSortExec, SortKey, SortKeys, SortScope};
+use crate::upstream::float_order::plain_key;
 use crate::window::call::WindowCall;
 use crate::window::{FusedWindowExec, WindowSpec};
 
@@ -39,6 +39,7 @@ impl OperandProjection {
 
     /// The column that will hold `expr`.
     fn column(&mut self, expr: &ExprRef) -> (usize, ExprRef) {
+        let expr = plain_key(expr);
         let column = if expr.is::<Column>() {
             expr.clone()
         } else {
@@ -81,12 +82,6 @@ impl OperandProjection {
         )?);
         Ok(fuse_operator(&projection, placement, partitions).unwrap_or(projection))
     }
-}
-
-/// The functions of `node`, if it is one of DataFusion's windows.
-pub(super) fn functions(node: &Plan) -> Option<&[Arc<dyn WindowExpr>]> {
-    let bounded = node.downcast_ref().map(BoundedWindowAggExec::window_expr);
-    bounded.or_else(|| node.downcast_ref().map(WindowAggExec::window_expr))
 }
 
 /// Refuses an input that is better left to DataFusion's sorts and windows.

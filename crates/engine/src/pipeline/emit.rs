@@ -9,7 +9,7 @@ use datafusion::arrow::compute::{FilterBuilder, FilterPredicate, filter_record_b
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{JoinType, Result};
 use manylane_common::batch::record_batch;
-use manylane_common::encoding::{decode, one_nan};
+use manylane_common::encoding::decode;
 use manylane_kernel::Emitted;
 use manylane_lower::{OutputColumn, RowLayout, gives_only_build};
 
@@ -213,11 +213,7 @@ impl RowEmitter {
                 .expect("it was accepted")
                 .slice(start, rows)),
         });
-        let mut columns: Vec<ArrayRef> = columns.collect::<Result<_>>()?;
-        if self.top_k.is_some() {
-            // DataFusion orders these rows, and goes by the sign of a NaN.
-            columns = columns.iter().map(one_nan).collect();
-        }
+        let columns: Vec<ArrayRef> = columns.collect::<Result<_>>()?;
         let mut batch = match self.keeps_compact {
             true => encoded::batch(columns, rows),
             false => record_batch(&self.schema, columns, rows),

@@ -24,6 +24,7 @@ use super::source::MorselSource;
 use super::worker::PipelineSpec;
 use super::{FusedExec, rebuild};
 use crate::join::build::{BuildSide, Builds, read_all};
+use crate::upstream::unfused::correct_plan;
 
 type FinalBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
@@ -202,9 +203,9 @@ async fn replay(
             .map(|batch| scan(batch?))
             .collect::<Result<Vec<_>>>()?;
         let top = rebuild(steps, &inputs)?.pop().unwrap_or(inputs[0].clone());
+        let top = correct_plan(top, context.session_config().options())?;
         collect(top, context.clone()).await
     };
-    // A math function's last bit can carry a value over an edge that DataFusion's stays short of.
     replayed.await.err().unwrap_or_else(|| {
         exec_datafusion_err!(
             "a value is outside the range of an operation, such as a division, a cast or sqrt; \

@@ -7,7 +7,7 @@ use datafusion::arrow::array::{RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
-use datafusion::physical_expr::LexOrdering;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::BaselineMetrics;
 use datafusion::physical_plan::sorts::streaming_merge::{SortedSpillFile, StreamingMergeBuilder};
@@ -17,9 +17,11 @@ use manylane_common::batch::{Batches, batch_bytes, record_batch};
 use manylane_common::encoding::decoded;
 use manylane_common::task::spawn;
 use manylane_common::{Plan, lock};
+use manylane_functions::float::NormalForm;
 
 use super::buckets::Buckets;
 use super::{SortContext, SortKey};
+use crate::upstream::float_order::normalised;
 
 /// Beside a row and its sorted copy, a sort has these bytes for it and for each of its keys.
 const ROW_BYTES: usize = 24;
@@ -179,11 +181,11 @@ fn merge(runs: Vec<SortedSpillFile>, sort_context: &SortContext) -> Result<Batch
         column: sort_context.schema.fields().len(),
         options: Default::default(),
     };
-    let keys = sort_context
-        .keys
-        .all()
-        .chain([&number])
-        .map(|key| key.expr(&schema));
+    let keys = sort_context.keys.all().chain([&number]).map(|key| {
+        let column = normalised(&key.expr(&schema).expr, NormalForm::Key, &schema)?;
+        Ok(PhysicalSortExpr::new(column, key.options))
+    });
+    let keys = keys.collect::<Result<Vec<_>>>()?;
     let keys = LexOrdering::new(keys).expect("the number of the run is a key");
     // The merge takes all of its share of memory. This keeps a share for the operators above it.
     let spared = sort_context.reservation();

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 use futures::TryStreamExt;
 use manylane_common::encoding::strings::StringDictionary;
-use manylane_common::encoding::{PerDictionary, by_key, decimals, decode, one_nan};
+use manylane_common::encoding::{PerDictionary, by_key, decimals, decode};
 use manylane_common::types::is_text;
 
 use super::SortContext;
@@ -34,8 +34,6 @@ pub(super) struct RawColumn {
 enum Conversion {
     None,
     Decode(DataType),
-    /// The output is then in order for DataFusion too, which goes by the sign of a NaN.
-    OneNan,
     Keys,
     /// To the entry for each key.
     Recode(Arc<[u32]>),
@@ -47,7 +45,6 @@ impl RawColumn {
         Ok(match &self.change {
             Conversion::None => array.clone(),
             Conversion::Decode(ty) => decode(array, ty)?,
-            Conversion::OneNan => one_nan(array),
             Conversion::Keys => make_array(array.as_any_dictionary().keys().to_data()),
             Conversion::Recode(entries) => Arc::new(UInt32Array::new(
                 by_key(array, entries).into(),
@@ -84,7 +81,6 @@ pub(super) async fn unify(
             Some(unified) => return Ok(unified),
             None => Conversion::Decode(DataType::Utf8View),
         },
-        _ if is_key && ty.is_floating() => Conversion::OneNan,
         DataType::Decimal128(..) if is_key => match decimals::shorten(&arrays) {
             Some(short) => {
                 arrays = short;

@@ -3,7 +3,7 @@
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, Field, Int64Type, Schema, SchemaRef};
@@ -14,16 +14,17 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use manylane_common::ExprRef;
-use manylane_common::batch::{batch_bytes, bytes};
+use manylane_common::batch::batch_bytes;
 use manylane_common::encoding::strings::StringDictionary;
-use manylane_common::encoding::{PerDictionary, decode, decoded, one_nan};
+use manylane_common::encoding::{PerDictionary, decode, decoded};
 use manylane_common::types::is_text;
+use manylane_functions::float::NormalForm;
 
 use super::grouped::GroupTopK;
-use crate::batch::arrays::array;
 use crate::batch::encoded;
 use crate::batch::kernel_columns::pack;
 use crate::batch::ranks::{places, saturated_place};
+use crate::upstream::unfused::correct_expr;
 
 /// It gives up if, after so many rows, it holds more than one in so many.
 const TRIAL_ROWS: usize = 1 << 20;
@@ -82,7 +83,6 @@ impl GroupCandidates {
         let Some(batch) = batch else {
             return self.release();
         };
-        let batch = self.with_one_nan(batch)?;
         let Some(numbering) = self.numbering.as_mut().filter(|_| batch.num_rows() > 0) else {
             return Ok(vec![batch]);
         };
@@ -107,22 +107,6 @@ impl GroupCandidates {
             true => self.release(),
             false => Ok(Vec::new()),
         }
-    }
-
-    /// So that DataFusion, which goes by the sign of a NaN, picks from all that this keeps as it would.
-    fn with_one_nan(&self, batch: RecordBatch) -> Result<RecordBatch> {
-        let key = self
-            .top
-            .key
-            .as_ref()
-            .and_then(|key| key.expr.downcast_ref::<Column>());
-        let Some(key) = key.filter(|key| batch.column(key.index()).data_type().is_floating())
-        else {
-            return Ok(batch);
-        };
-        let (_, mut columns, rows) = batch.into_parts();
-        columns[key.index()] = one_nan(&columns[key.index()]);
-        encoded::batch(columns, rows)
     }
 
     /// The place of each row's key, and the place that rows with different keys may share.
@@ -241,7 +225,7 @@ fn push_bounded(heap: &mut BinaryHeap<RowRank>, rank: RowRank, wanted: usize) ->
 fn evaluate(expr: &ExprRef, batch: &RecordBatch, schema: &SchemaRef) -> Result<ArrayRef> {
     match expr.downcast_ref::<Column>() {
         Some(column) => Ok(batch.column(column.index()).clone()),
-        None => expr
+        None => correct_expr(expr, schema)?
             .evaluate(&decoded(batch, schema)?)?
             .into_array(batch.num_rows()),
     }
@@ -253,16 +237,6 @@ enum GroupIds {
     Strings(StringDictionary, PerDictionary<Vec<u32>>),
     /// With the keys' declared types.
     Hashed(Box<dyn GroupValues>, Vec<DataType>),
-}
-
-/// A float is hashed as its bits, since a window's partitions tell `-0.0` from `0.0`.
-fn hashed_type(ty: &DataType) -> DataType {
-    match ty {
-        DataType::Float16 => DataType::UInt16,
-        DataType::Float32 => DataType::UInt32,
-        DataType::Float64 => DataType::UInt64,
-        ty => ty.clone(),
-    }
 }
 
 impl GroupIds {
@@ -278,7 +252,7 @@ impl GroupIds {
                 Self::Strings(StringDictionary::default(), PerDictionary::default())
             }
             _ => {
-                let fields = types.iter().map(|ty| Field::new("", hashed_type(ty), true));
+                let fields = types.iter().map(|ty| Field::new("", ty.clone(), true));
                 let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
                 Self::Hashed(new_group_values(schema, &GroupOrdering::None)?, types)
             }
@@ -299,13 +273,7 @@ impl GroupIds {
             Self::One => Ok(vec![0; rows]),
             Self::Strings(strings, known) => strings.insert(&keys[0], known),
             Self::Hashed(groups, types) => {
-                let hashed = |(key, ty): (&ArrayRef, &DataType)| {
-                    let key = decode(key, ty)?;
-                    match bytes(&key).cloned().filter(|_| ty.is_floating()) {
-                        Some(bits) => array(&hashed_type(ty), bits, key.nulls().cloned(), rows),
-                        None => Ok(key),
-                    }
-                };
+                let hashed = |(key, ty)| NormalForm::Key.apply(&decode(key, ty)?);
                 let keys = keys.iter().zip(&*types).map(hashed);
                 let mut numbers = Vec::with_capacity(rows);
                 groups.intern(&keys.collect::<Result<Vec<_>>>()?, &mut numbers)?;

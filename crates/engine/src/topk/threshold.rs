@@ -21,8 +21,7 @@ impl TopKThreshold {
 
     /// Takes in the places of more rows, and says which of them may still lead.
     pub(crate) fn admit(&mut self, places: &[u64]) -> BooleanBuffer {
-        self.places
-            .extend(places.iter().filter(|&&place| place != 0));
+        self.places.extend(places);
         if self.places.len() >= 2 * self.rows {
             self.threshold = *self.places.select_nth_unstable(self.rows - 1).1;
             self.places.truncate(self.rows);

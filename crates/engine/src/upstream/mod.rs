@@ -4,15 +4,24 @@
 //!
 //! | Module | Fault |
 //! |---|---|
+//! | `eager_connectives` | `AND` and `OR` evaluate their right side on rows that the left has decided |
+//! | `float_order` | NaN is ordered by its sign, and `IN` tells the zeros apart |
+//! | `drifting_sums` | A sliding sum of floats subtracts the rows that leave |
 //! | `nan_pruning` | Pruning skips a Parquet row group whose NaN would pass the filter |
 //! | `parquet_float_bounds` | A Parquet file's least and greatest floats are taken as exact |
 //! | `padded_constants` | A column stays a constant after an outer join has padded it with NULLs |
 //! | `sort_below_offset` | A sort that is pushed below a limit forgets the `OFFSET` |
+//!
+//! `unfused` applies the first four to a plan.
 
-pub(crate) mod nan_pruning;
+mod drifting_sums;
+pub(crate) mod eager_connectives;
+pub(crate) mod float_order;
+mod nan_pruning;
 pub(crate) mod padded_constants;
 pub(crate) mod parquet_float_bounds;
 pub(crate) mod sort_below_offset;
+pub(crate) mod unfused;
 
 /// Runs SQL on DataFusion without any of the corrections.
 #[cfg(test)]

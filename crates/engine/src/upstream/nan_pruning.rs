@@ -8,53 +8,90 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::Schema;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::functions::math::isnan;
 use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column};
+use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal};
 use datafusion::physical_expr::{ScalarFunctionExpr, conjunction, split_conjunction};
 use manylane_common::{ExprRef, Plan};
 
-use crate::plan::is_number;
+use crate::plan::{cannot_fail, is_number};
 
-/// `plan` with a predicate that NaN passes, if it is a Parquet scan that could lose one.
-pub(crate) fn sparing_nan(plan: &Plan, config: &ConfigOptions) -> Option<Plan> {
-    let exec: &DataSourceExec = plan.downcast_ref()?;
-    let scan: &FileScanConfig = exec.data_source().downcast_ref()?;
-    let source: &ParquetSource = scan.file_source.downcast_ref()?;
-    // Then no filter follows, and the predicate must stay exact.
-    let is_filtered = source.table_parquet_options().global.pushdown_filters;
-    let predicate = source.filter().filter(|_| !is_filtered)?;
-    let (table, tests) = (
-        source.table_schema().table_schema(),
-        split_conjunction(&predicate),
-    );
+/// `plan` with a predicate that NaN passes, if it is a Parquet scan that could lose one. If the scan is itself the filter,
+/// its predicate is also made `exact`.
+pub(super) fn sparing_nan(
+    plan: &Plan,
+    config: &ConfigOptions,
+    exact: fn(&ExprRef, &Schema) -> Result<ExprRef>,
+) -> Result<Option<Plan>> {
+    let parts = plan.downcast_ref().and_then(|exec: &DataSourceExec| {
+        let scan: &FileScanConfig = exec.data_source().downcast_ref()?;
+        let source: &ParquetSource = scan.file_source.downcast_ref()?;
+        Some((exec, scan, source, source.filter()?))
+    });
+    let Some((exec, scan, source, predicate)) = parts else {
+        return Ok(None);
+    };
+    let table = source.table_schema().table_schema();
+    let (mut tests, mut all) = (split_conjunction(&predicate), Vec::new());
+    if source.table_parquet_options().global.pushdown_filters {
+        // Nothing can be pruned by the exact predicate, so the others stay beside it.
+        all.push(exact(&predicate, table)?);
+        if Arc::ptr_eq(&all[0], &predicate) {
+            return Ok(None);
+        }
+        tests.retain(|test| cannot_fail(test, table) && !is_intricate(test, table));
+    }
     let bounded: Vec<&Column> = tests.iter().filter_map(|it| bounded_above(it)).collect();
-    let (mut widened, mut is_changed) = (Vec::new(), false);
-    for test in tests {
-        let mut either = test.clone();
+    for &test in &tests {
+        let mut either = as_range_of_zeros(test).unwrap_or_else(|| test.clone());
         for column in floats(test, table) {
             if !bounded.contains(&column) {
                 let (arguments, config) =
                     (vec![Arc::new(column.clone()) as ExprRef], config.clone());
-                let is_nan = ScalarFunctionExpr::try_new(isnan(), arguments, table, config.into());
-                either = Arc::new(BinaryExpr::new(
-                    either,
-                    Operator::Or,
-                    Arc::new(is_nan.ok()?),
-                ));
-                is_changed = true;
+                let is_nan = ScalarFunctionExpr::try_new(isnan(), arguments, table, config.into())?;
+                either = Arc::new(BinaryExpr::new(either, Operator::Or, Arc::new(is_nan)));
             }
         }
-        widened.push(either);
+        all.push(either);
     }
-    is_changed.then(|| {
+    let is_changed = !all.iter().eq(split_conjunction(&predicate));
+    Ok(is_changed.then(|| {
         let mut scan = scan.clone();
-        scan.file_source = Arc::new(source.with_predicate(conjunction(widened)));
+        scan.file_source = Arc::new(source.with_predicate(conjunction(all)));
         Arc::new(exec.clone().with_data_source(Arc::new(scan))) as Plan
-    })
+    }))
+}
+
+/// Whether `test` does more with floats than compare a column with a number. DataFusion may then drop a row by it
+/// that SQL keeps.
+fn is_intricate(test: &ExprRef, table: &Schema) -> bool {
+    let is_plain = test
+        .downcast_ref()
+        .is_some_and(|test: &BinaryExpr| test.left().is::<Column>() && is_number(test.right()));
+    !is_plain && !floats(test, table).is_empty()
+}
+
+/// `x = 0` in a form that no Bloom filter is asked about, since one that has only `-0.0` would deny it.
+fn as_range_of_zeros(test: &ExprRef) -> Option<ExprRef> {
+    let test: &BinaryExpr = test.downcast_ref()?;
+    let is_zero = match test.right().downcast_ref::<Literal>()?.value() {
+        ScalarValue::Float32(value) => *value == Some(0.0),
+        ScalarValue::Float64(value) => *value == Some(0.0),
+        _ => false,
+    };
+    let bound = |op| {
+        Arc::new(BinaryExpr::new(
+            test.left().clone(),
+            op,
+            test.right().clone(),
+        )) as _
+    };
+    (is_zero && *test.op() == Operator::Eq)
+        .then(|| conjunction([Operator::GtEq, Operator::LtEq].map(bound)))
 }
 
 /// The float columns of `expr` that pruning could use, which it cannot the arguments of a function.

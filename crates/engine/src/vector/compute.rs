@@ -16,6 +16,7 @@ use super::scheduler::WorkDone;
 use crate::batch::encoded;
 use crate::device::pool::DeviceLease;
 use crate::plan::is_lazy;
+use crate::upstream::eager_connectives::ShortCircuit;
 
 /// The function that `expr` calls, if a device can run it.
 pub(super) fn function(expr: &ExprRef) -> Option<VectorFunction> {
@@ -25,7 +26,8 @@ pub(super) fn function(expr: &ExprRef) -> Option<VectorFunction> {
 
 /// Whether a device has work in `expr`. A part that DataFusion evaluates on some rows only is left to it.
 pub(super) fn has_work(expr: &ExprRef) -> bool {
-    let is_opaque = is_lazy(expr) || expr.is::<HigherOrderFunctionExpr>();
+    let is_opaque =
+        is_lazy(expr) || expr.is::<ShortCircuit>() || expr.is::<HigherOrderFunctionExpr>();
     function(expr).is_some() || !is_opaque && expr.children().into_iter().any(has_work)
 }
 

@@ -21,6 +21,7 @@ use super::range;
 use super::ranking::Ranking;
 use super::value::ValueFunction;
 use crate::batch::ranks::has_order;
+use crate::plan::has_filter;
 
 #[derive(Debug)]
 pub(crate) struct WindowCall {
@@ -60,7 +61,7 @@ impl WindowCall {
         let standard =
             standard.and_then(|function| function.as_any().downcast_ref::<WindowUDFExpr>());
         let (name, function, mut shown) = match (plain.or(sliding), standard) {
-            (Some(_), _) if !ends_with(&expr, "filter: None") => {
+            (Some(_), _) if has_filter(expr) => {
                 return Err(NotFused::no_form("FILTER on a window"));
             }
             (Some(call), _) => (

@@ -10,6 +10,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 use manylane_common::encoding::decode;
+use manylane_functions::float::NormalForm;
 use manylane_kernel::ordered::Frames;
 
 use super::range::FrameBound;
@@ -175,7 +176,7 @@ fn runs<'a>(
     let pairs = batch.num_rows() - 1;
     let mut differs = BooleanBuffer::new_unset(pairs);
     for key in keys {
-        let column = batch.column(key.column);
+        let column = &NormalForm::Key.apply(batch.column(key.column))?;
         // A key's compact dictionary is the sort's, whose values are distinct.
         let is_compact = column.data_type() != schema.field(key.column).data_type();
         let codes = column.as_any_dictionary_opt().filter(|_| is_compact);

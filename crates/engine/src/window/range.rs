@@ -14,7 +14,7 @@ use datafusion::physical_expr::expressions::Literal;
 use manylane_lower::{Lowered, NotFused};
 
 use super::chunk::Runs;
-use crate::batch::ranks::{fixed_ranks, has_fixed_ranks};
+use crate::batch::ranks::{has_fixed_ranks, key_ranks};
 
 const NANOS_PER_DAY: i128 = 86_400_000_000_000;
 
@@ -84,7 +84,7 @@ fn numbers(column: &dyn Array) -> Vec<i128> {
     } else {
         1 << 63
     };
-    match fixed_ranks(column, |rank| rank) {
+    match key_ranks(column, |rank| rank) {
         Some(ranks) => ranks
             .into_iter()
             .map(|rank| i128::from(rank) - zero)

@@ -5,13 +5,12 @@
 //! others go to a [grouping sink](super::group).
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::functions_aggregate::{
-    average, bool_and_or, count, min_max, stddev, sum, variance,
-};
+use datafusion::functions_aggregate::{average, bool_and_or, count, min_max, sum};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 use manylane_common::ExprRef;
+use manylane_functions::float::Statistic;
 use manylane_functions::number::Total;
 use manylane_kernel::{BinaryOp, ReduceOp, Reduction, Sink, Type, Value};
 
@@ -57,10 +56,10 @@ impl AggregateKind {
             (FloatExtreme::udaf(true), Self::Max),
             (bool_and_or::bool_and_udaf(), Self::Min),
             (bool_and_or::bool_or_udaf(), Self::Max),
-            (variance::var_samp_udaf(), Self::Variance),
-            (variance::var_pop_udaf(), Self::Variance),
-            (stddev::stddev_udaf(), Self::Variance),
-            (stddev::stddev_pop_udaf(), Self::Variance),
+            (Statistic::VarSamp.udaf(), Self::Variance),
+            (Statistic::VarPop.udaf(), Self::Variance),
+            (Statistic::StddevSamp.udaf(), Self::Variance),
+            (Statistic::StddevPop.udaf(), Self::Variance),
         ];
         let found = known.into_iter().find(|(known, _)| **known == *call.fun());
         let found = found.map(|(_, function)| function);

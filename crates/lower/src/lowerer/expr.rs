@@ -406,7 +406,7 @@ impl Lowerer {
                 Some(base) => {
                     let compared = self.and(remaining, base.valid);
                     let when = self.typed(when, &base.ty, compared)?;
-                    let equal = self.identical(base, &when);
+                    let equal = self.compare(CompareOp::Eq, base, &when);
                     SqlValue::boolean(equal, self.and(base.valid, when.valid))
                 }
             };

@@ -13,16 +13,12 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{JoinSide, JoinType, NullEquality};
-use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_plan::joins::HashJoinExec;
-use manylane_common::ExprRef;
 use manylane_common::types::is_text;
 use manylane_kernel::{Bind, CompareOp, Index, Match, Probe, Type, Value};
 
 use super::decimal::digits;
-use super::function::math_function_of;
 use super::source::ColumnPart;
 use super::{ColumnSlot, Lowerer, SqlValue};
 use crate::not_fused::{Lowered, NotFused};
@@ -194,10 +190,6 @@ impl Lowerer {
                     "joining {built_ty} with {ty}"
                 )));
             }
-            // DataFusion computes the build side's keys, and its last bits may differ.
-            if probed.exists(|expr| Ok(calls_math(expr)))? {
-                return Err(NotFused::no_form("a math function in a join's key"));
-            }
             let a = self.operand(probed, self.always)?;
             let mut parts = vec![self.key_word(&a)];
             let mut fits = self.always;
@@ -220,9 +212,4 @@ impl Lowerer {
         probe.found = self.and(probe.found, can_match);
         Ok((probe, has_key))
     }
-}
-
-fn calls_math(expr: &ExprRef) -> bool {
-    let call = expr.downcast_ref::<ScalarFunctionExpr>();
-    call.is_some_and(|call| math_function_of(call.fun()).is_some())
 }

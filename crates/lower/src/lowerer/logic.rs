@@ -99,12 +99,6 @@ impl Lowerer {
         }
     }
 
-    /// Equality as `NULLIF` and `CASE x WHEN` have it, where `-0.0` is not `0.0`.
-    pub(super) fn identical(&mut self, a: &SqlValue, b: &SqlValue) -> Value {
-        let [a, b] = [a, b].map(|a| a.with_value(self.bits(a.value)));
-        self.compare(CompareOp::Eq, &a, &b)
-    }
-
     /// Fails the rows of `mask` whose operands are `valid` and that meet `condition`.
     pub(super) fn fail(&mut self, mask: Value, valid: Value, condition: Value) {
         let counted = self.and(mask, valid);

@@ -14,6 +14,7 @@
 //! | `join`, `aggregate`, `group` | Probes, reductions and grouped aggregates |
 //! | `expr`, `cast`, `function` | Operators, casts and scalar functions |
 //! | `number`, `integer` | Arithmetic that may fail, and the bounds of integers that spare it checks |
+//! | `float` | Math functions, and the rounding of floats |
 //! | `decimal`, `wide`, `half` | Decimals, 128-bit integers and 16-bit floats |
 //! | `time`, `calendar` | Functions of dates and times |
 //! | `text`, `vector` | Expressions on strings, which the host computes, and distances of vectors |
@@ -24,6 +25,7 @@ mod calendar;
 mod cast;
 mod decimal;
 mod expr;
+mod float;
 pub(crate) mod function;
 pub(crate) mod group;
 mod half;

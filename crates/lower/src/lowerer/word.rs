@@ -38,7 +38,8 @@ impl Lowerer {
         self.word(&a.with_value(value))
     }
 
-    fn unsigned_zero(&mut self, value: Value) -> Value {
+    /// `value`, with `0.0` for `-0.0`.
+    pub(super) fn unsigned_zero(&mut self, value: Value) -> Value {
         match self.b.ty(value).is_float() {
             true => self.b.binary_with(BinaryOp::Add, value, 0),
             false => value,
@@ -74,8 +75,7 @@ impl Lowerer {
 
     /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's sort rank.
     ///
-    /// A row never has a higher rank than one that it comes before, but may tie with it. DataFusion
-    /// sorts NaN first or last by its sign, so NaN has the rank zero, which says nothing.
+    /// A row never has a higher rank than one that it comes before, but may tie with it.
     pub(super) fn top_k(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
         if is_text(&key.expr.data_type(&self.schema)?) {
             return Err(NotFused::no_form("ordering by a string"));
@@ -92,14 +92,9 @@ impl Lowerer {
         if key.options.descending {
             rank = self.b.not(rank);
         }
-        rank = self.b.binary_with(BinaryOp::Max, rank, 1);
-        if a.ty.is_floating() {
-            let is_number = self.b.compare(CompareOp::IeeeEq, value, value);
-            rank = self.or_zero(is_number, rank);
-        }
         let of_null = self
             .b
-            .constant(if key.options.nulls_first { 1 } else { u64::MAX });
+            .constant(if key.options.nulls_first { 0 } else { u64::MAX });
         let (rank, threshold) = (self.select(a.valid, rank, of_null), self.b.threshold());
         let may_stay = self.b.compare(CompareOp::Le, rank, threshold);
         self.keep(may_stay);

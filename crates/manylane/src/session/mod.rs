@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `file_references`, `read_call` | The files that a statement names, and the options of `read_csv` and its like |
 //! | `tables` | `CREATE TABLE ... AS`, a caller's own tables, and the default schema |
+//! | `verified` | Stores the rows that verification has checked |
 //! | `connection` | For a server: sessions that share a catalog, and their access control |
 //! | `signature` | The types of a prepared statement's parameters and columns |
 //! | `query`, `execution`, `progress` | A planned query, a running statement, and how far it has come |
@@ -19,6 +20,7 @@ pub(crate) mod query;
 mod read_call;
 pub(crate) mod signature;
 mod tables;
+mod verified;
 
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, Weak};
@@ -213,7 +215,7 @@ impl Session {
         })
     }
 
-    /// Like [`execute`](Self::execute), but first runs the statement's query on plain DataFusion
+    /// Like [`execute`](Self::execute), but first runs the statement's query without kernels
     /// too, and fails if the answers differ by more than an [`Agreement`](crate::Agreement) allows.
     /// Both answers are held in memory.
     pub fn verify(&self, statement: Statement) -> BoxFuture<'_, Result<Execution>> {
@@ -408,14 +410,13 @@ impl Session {
         verifies: bool,
         job: Option<&CopyJob>,
     ) -> Result<Execution> {
-        let mut agreement = None;
-        if let Some(query) = stored_query(&plan).filter(|_| verifies) {
-            agreement = Some(verify::run(state, query).await?.agreement);
+        if verifies && stored_query(&plan).is_some() {
+            return Box::pin(self.store_verified(plan, state, job)).await;
         }
         let watch = |plan: &Plan| *lock(&self.running) = Some(Arc::downgrade(plan));
         if let LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table)) = plan {
             let (plan, rows) = tables::create(&self.context, table, watch).await?.unzip();
-            return Ok(Execution::finished(plan, agreement).having_written(rows));
+            return Ok(Execution::finished(plan, None).having_written(rows));
         }
         let is_definition = matches!(plan, LogicalPlan::Ddl(_));
         let is_prepared = matches!(plan, LogicalPlan::Statement(PlanStatement::Execute(_)));
@@ -429,6 +430,10 @@ impl Session {
         }
         if let Some(connection) = self.connection.as_ref().filter(|_| is_prepared) {
             connection.check(&plan, &self.initial)?;
+        }
+        // A prepared statement shows only now what it is.
+        if verifies && stored_query(&plan).is_some() {
+            return Box::pin(self.store_verified(plan, &state, job)).await;
         }
         let analyzed = if let LogicalPlan::Analyze(analyze) = &plan {
             &analyze.input
@@ -461,7 +466,7 @@ impl Session {
             schema: has_result.then(|| plan.schema()),
             rows: execute_stream(plan.clone(), state.task_ctx())?.boxed(),
             plan: Some(plan),
-            agreement,
+            agreement: None,
             written_rows,
         };
         if !has_result {
@@ -470,7 +475,7 @@ impl Session {
                 .iter()
                 .flat_map(|batch| batch.columns().first()?.as_primitive_opt::<UInt64Type>());
             let rows = written_rows.map(|_| counts.flatten().flatten().sum());
-            return Ok(Execution::finished(execution.plan, agreement).having_written(rows));
+            return Ok(Execution::finished(execution.plan, None).having_written(rows));
         }
         Ok(execution)
     }

@@ -1,6 +1,8 @@
 //! Finds the first row in which two answers differ.
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_comparator};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, RecordBatch, UInt32Array, make_comparator,
+};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::{
     SortColumn, SortOptions, cast, concat_batches, lexsort_to_indices, take_record_batch,
@@ -8,10 +10,9 @@ use datafusion::arrow::compute::{
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result;
+use manylane_functions::float::NormalForm;
 use manylane_kernel::vector::{Element, List};
 use manylane_lower::{VectorColumn, element_of};
-
-use super::exceptions::one_nan;
 
 pub(super) const RELATIVE_TOLERANCE: f64 = 1e-9;
 const RELATIVE_TOLERANCE_F32: f64 = 1e-5;
@@ -22,6 +23,8 @@ const ABSOLUTE_TOLERANCE: f64 = 1e-12;
 pub(super) enum FloatTolerance {
     Exact,
     Close,
+    /// Floats are not compared at all.
+    Any,
 }
 
 /// How `ours` differs from `theirs`. The order of rows matters only in the columns `keys`.
@@ -51,29 +54,34 @@ pub(super) fn difference(
         .transpose()
 }
 
-/// Whether each value of `ours` is close to that of `theirs`, or is a float no further from it than
-/// the one in `perturbed`.
+/// Whether each value of `ours` is close to that of `theirs`, or is a float no further from it than the one in some
+/// `perturbed` answer. With `keys` the rows must be in the same order.
 pub(super) fn within_perturbation(
     ours: &[RecordBatch],
     theirs: &[RecordBatch],
-    perturbed: &[RecordBatch],
+    perturbed: &[Vec<RecordBatch>],
+    keys: &[usize],
 ) -> Result<bool> {
     let Some(schema) = ours.first().map(RecordBatch::schema) else {
         return Ok(false);
     };
-    let [ours, theirs, perturbed] =
-        [ours, theirs, perturbed].map(|all| sorted(&concat_batches(&schema, all)?));
-    let (ours, theirs, perturbed) = (ours?, theirs?, perturbed?);
-    let mut within =
-        ours.num_rows() == theirs.num_rows() && ours.num_rows() == perturbed.num_rows();
+    let aligned = |all: &[RecordBatch]| match concat_batches(&schema, all)? {
+        rows if keys.is_empty() => sorted(&rows),
+        rows => Ok(rows),
+    };
+    let (ours, theirs) = (aligned(ours)?, aligned(theirs)?);
+    let perturbed = perturbed.iter().map(|all| aligned(all));
+    let mut perturbed = perturbed.collect::<Result<Vec<_>>>()?;
+    perturbed.retain(|rows| rows.num_rows() == ours.num_rows());
+    let mut within = ours.num_rows() == theirs.num_rows();
     for index in 0..ours.num_columns() {
         let close = sameness(
             ours.column(index),
             theirs.column(index),
             FloatTolerance::Close,
         )?;
-        let is_within = |row| {
-            let [ours, theirs, perturbed] = [&ours, &theirs, &perturbed].map(|batch| {
+        let is_within = |row, perturbed: &RecordBatch| {
+            let [ours, theirs, perturbed] = [&ours, &theirs, perturbed].map(|batch| {
                 let floats = batch.column(index).as_primitive_opt::<Float64Type>()?;
                 floats
                     .is_valid(row)
@@ -82,10 +90,49 @@ pub(super) fn within_perturbation(
             });
             Some((ours? - theirs?).abs() <= (perturbed? - theirs?).abs())
         };
-        within =
-            within && (0..ours.num_rows()).all(|row| close(row) || is_within(row) == Some(true));
+        let is_explained = |row| {
+            close(row, row) || (perturbed.iter()).any(|rows| is_within(row, rows) == Some(true))
+        };
+        within = within && (0..ours.num_rows()).all(is_explained);
     }
     Ok(within)
+}
+
+/// For each of so many `rows`, a number that rises wherever the `keys` are not those of the row before.
+pub(super) fn tie_groups(
+    keys: &[ArrayRef],
+    rows: usize,
+    floats: FloatTolerance,
+) -> Result<Vec<u64>> {
+    let keys = keys.iter().map(|key| {
+        let key = NormalForm::Key.apply(key)?;
+        sameness(&key, &key, floats)
+    });
+    let (keys, mut group) = (keys.collect::<Result<Vec<_>>>()?, 0);
+    let number = |row: usize| {
+        group += u64::from(row > 0 && !keys.iter().all(|same| same(row - 1, row)));
+        group
+    };
+    Ok((0..rows).map(number).collect())
+}
+
+/// Whether the columns `all` have each row of the columns `some`, at least as often.
+pub(super) fn are_among(
+    some: &[ArrayRef],
+    all: &[ArrayRef],
+    floats: FloatTolerance,
+) -> Result<bool> {
+    let (some_order, all_order) = (order_of_rows(some)?, order_of_rows(all)?);
+    let columns = some.iter().zip(all).map(|(a, b)| sameness(a, b, floats));
+    let columns = columns.collect::<Result<Vec<_>>>()?;
+    let mut unmatched = all_order.values().iter();
+    Ok(some_order.values().iter().all(|&row| {
+        unmatched.any(|&other| {
+            columns
+                .iter()
+                .all(|same| same(row as usize, other as usize))
+        })
+    }))
 }
 
 fn first_difference(
@@ -97,22 +144,27 @@ fn first_difference(
     let mut same_rows = ours.num_rows().min(theirs.num_rows());
     for &index in columns {
         let same = sameness(ours.column(index), theirs.column(index), floats)?;
-        same_rows = (0..same_rows).take_while(|&row| same(row)).count();
+        same_rows = (0..same_rows).take_while(|&row| same(row, row)).count();
     }
     Ok((same_rows < ours.num_rows().max(theirs.num_rows())).then_some(same_rows))
 }
 
+/// Whether a row of `a` is the same as one of `b`.
 fn sameness(
     a: &ArrayRef,
     b: &ArrayRef,
     floats: FloatTolerance,
-) -> Result<Box<dyn Fn(usize) -> bool>> {
-    let order = make_comparator(&one_nan(a), &one_nan(b), SortOptions::default())?;
-    let identical = move |row| order(row, row).is_eq();
-    if floats == FloatTolerance::Close && element_of(a.data_type()).is_some() {
+) -> Result<Box<dyn Fn(usize, usize) -> bool>> {
+    if floats == FloatTolerance::Any && a.data_type().is_floating() {
+        return Ok(Box::new(|_, _| true));
+    }
+    let (x, y) = (NormalForm::OneNan.apply(a)?, NormalForm::OneNan.apply(b)?);
+    let order = make_comparator(&x, &y, SortOptions::default())?;
+    let identical = move |row, other| order(row, other).is_eq();
+    if floats != FloatTolerance::Exact && element_of(a.data_type()).is_some() {
         let (a, b) = (VectorColumn::new(a)?, VectorColumn::new(b)?);
-        return Ok(Box::new(move |row| {
-            identical(row) || are_close_vectors(&a, &b, row)
+        return Ok(Box::new(move |row, other| {
+            identical(row, other) || are_close_vectors((&a, row), (&b, other))
         }));
     }
     if floats == FloatTolerance::Exact || !a.data_type().is_floating() {
@@ -130,18 +182,18 @@ fn sameness(
         )
     };
     let (a, b) = (widen(a)?, widen(b)?);
-    Ok(Box::new(move |row| {
-        let (x, y) = (a.value(row), b.value(row));
+    Ok(Box::new(move |row, other| {
+        let (x, y) = (a.value(row), b.value(other));
         let allowed = (relative * x.abs().min(y.abs())).max(ABSOLUTE_TOLERANCE);
-        let finite = a.is_valid(row) && b.is_valid(row) && x.is_finite() && y.is_finite();
-        identical(row) || finite && (x - y).abs() <= allowed
+        let finite = a.is_valid(row) && b.is_valid(other) && x.is_finite() && y.is_finite();
+        identical(row, other) || finite && (x - y).abs() <= allowed
     }))
 }
 
 /// Each number of a product or a transform is off by a part of the whole vector's size.
-fn are_close_vectors(a: &VectorColumn, b: &VectorColumn, row: usize) -> bool {
-    let [x, y] = [a, b].map(|all| all.lists().get(row));
-    let [a_valid, b_valid] = [a, b].map(|all| all.number_validity(row));
+fn are_close_vectors(a: (&VectorColumn, usize), b: (&VectorColumn, usize)) -> bool {
+    let [x, y] = [a, b].map(|(all, row)| all.lists().get(row));
+    let [a_valid, b_valid] = [a, b].map(|(all, row)| all.number_validity(row));
     let number = |list: List<'_>, valid: &Option<BooleanBuffer>, at| {
         valid
             .as_ref()
@@ -165,23 +217,29 @@ fn are_close_vectors(a: &VectorColumn, b: &VectorColumn, row: usize) -> bool {
         }
         (x, y) => x == y,
     };
-    a.is_null(row) == b.is_null(row) && x.len() == y.len() && (0..x.len()).all(is_close)
+    a.0.is_null(a.1) == b.0.is_null(b.1) && x.len() == y.len() && (0..x.len()).all(is_close)
+}
+
+fn sorted(batch: &RecordBatch) -> Result<RecordBatch> {
+    if batch.num_columns() == 0 {
+        return Ok(batch.clone());
+    }
+    Ok(take_record_batch(batch, &order_of_rows(batch.columns())?)?)
 }
 
 /// Floats are the last keys, so that their last bits move few rows.
-fn sorted(batch: &RecordBatch) -> Result<RecordBatch> {
-    let keys = batch.columns().iter().map(|column| SortColumn {
-        values: one_nan(column),
-        options: None,
+fn order_of_rows(columns: &[ArrayRef]) -> Result<UInt32Array> {
+    let keys = columns.iter().map(|column| {
+        Ok(SortColumn {
+            values: NormalForm::OneNan.apply(column)?,
+            options: None,
+        })
     });
-    let mut keys: Vec<SortColumn> = keys.collect();
+    let mut keys = keys.collect::<Result<Vec<_>>>()?;
     keys.sort_by_key(|key| {
         key.values.data_type().is_floating() || element_of(key.values.data_type()).is_some()
     });
-    if keys.is_empty() {
-        return Ok(batch.clone());
-    }
-    Ok(take_record_batch(batch, &lexsort_to_indices(&keys, None)?)?)
+    Ok(lexsort_to_indices(&keys, None)?)
 }
 
 fn describe(ours: &RecordBatch, theirs: &RecordBatch, row: usize, of: &str) -> Result<String> {
@@ -206,7 +264,7 @@ fn describe(ours: &RecordBatch, theirs: &RecordBatch, row: usize, of: &str) -> R
         Ok(cells.collect::<Result<Vec<_>>>()?.join(", "))
     };
     Ok(format!(
-        "row {}{of} differs\n  manylane:   {}\n  DataFusion: {}",
+        "row {}{of} differs\n  with kernels:    {}\n  without kernels: {}",
         row + 1,
         show(ours)?,
         show(theirs)?
@@ -239,14 +297,20 @@ mod tests {
         let shown = differ(&[1.0, 2.0], &[2.0, 1.0], &[0], FloatTolerance::Close).unwrap();
         assert_eq!(
             shown,
-            "row 1 differs\n  manylane:   x = 1.0\n  DataFusion: x = 2.0"
+            "row 1 differs\n  with kernels:    x = 1.0\n  without kernels: x = 2.0"
         );
     }
 
     #[test]
     fn a_sum_may_differ_by_its_perturbation_and_no_more() {
         let within = |ours, perturbed| {
-            within_perturbation(&batch(ours), &batch(&[0.0]), &batch(perturbed)).unwrap()
+            within_perturbation(
+                &batch(ours),
+                &batch(&[0.0]),
+                &[batch(perturbed).into()],
+                &[],
+            )
+            .unwrap()
         };
         assert!(within(&[-0.01], &[0.02]));
         assert!(!within(&[0.03], &[0.02]));

@@ -16,14 +16,14 @@ use crate::block_on;
 #[derive(Debug, Default)]
 struct Counts {
     statements: usize,
-    /// Those that DataFusion refuses too, as the files expect or for want of their tables.
+    /// Those that fail without kernels too, as the files expect or for want of their tables.
     failing: usize,
     /// Those that have an answer only with fusion, under a file's limit on memory.
     short_of_memory: usize,
     compared: usize,
     /// Those of the compared for which a kernel ran.
     fused: usize,
-    /// Those of the compared that agree only by a documented exception, or within a tolerance.
+    /// Those of the compared that agree only by the order of ties, or within a tolerance.
     inexact: usize,
 }
 
@@ -79,7 +79,7 @@ fn answers_are_the_same_with_fusion() {
                     .await
                     .map_err(|error| message(&error))
                 {
-                    Err(error) if error.contains("DataFusion fails: Not enough memory") => {
+                    Err(error) if error.contains("without kernels it fails: Not enough memory") => {
                         counts.short_of_memory += 1;
                     }
                     Err(error) if error.contains("verification") => {

@@ -1,20 +1,15 @@
-//! Makes plain DataFusion's windows follow manylane's: ties stay in the input's order, and a sliding frame of
-//! floats owes nothing to the rows that have left it.
+//! Makes DataFusion's sorts keep ties in the order of their input, as those of kernels do.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use datafusion::arrow::array::{ArrayRef, AsArray, Float64Array, UInt64Array};
-use datafusion::arrow::datatypes::{DataType, Field, Float64Type};
+use datafusion::arrow::array::UInt64Array;
+use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{Result, ScalarValue, internal_err};
-use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
-use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::{PhysicalSortExpr, ScalarFunctionExpr};
@@ -84,75 +79,5 @@ impl ScalarUDFImpl for ArrivalOrder {
         Ok(ColumnarValue::Array(Arc::new(
             UInt64Array::from_iter_values(first..first + rows),
         )))
-    }
-}
-
-/// An aggregate from one `DOUBLE` to another, which is computed afresh for each sliding frame.
-#[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Recomputed(pub Arc<AggregateUDF>);
-
-impl AggregateUDFImpl for Recomputed {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        self.0.return_type(arguments)
-    }
-
-    fn accumulator(&self, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        self.0.accumulator(arguments)
-    }
-
-    fn create_sliding_accumulator(
-        &self,
-        arguments: AccumulatorArgs,
-    ) -> Result<Box<dyn Accumulator>> {
-        let call = AggregateExprBuilder::new(self.0.clone(), arguments.exprs.to_vec());
-        let call = call
-            .schema(Arc::new(arguments.schema.clone()))
-            .alias(arguments.name);
-        Ok(Box::new(FrameAccumulator(call.build()?, VecDeque::new())))
-    }
-}
-
-#[derive(Debug)]
-struct FrameAccumulator(AggregateFunctionExpr, VecDeque<Option<f64>>);
-
-impl Accumulator for FrameAccumulator {
-    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.1.extend(values[0].as_primitive::<Float64Type>());
-        Ok(())
-    }
-
-    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.1.drain(..values[0].len());
-        Ok(())
-    }
-
-    fn supports_retract_batch(&self) -> bool {
-        true
-    }
-
-    fn evaluate(&mut self) -> Result<ScalarValue> {
-        let mut whole = self.0.create_accumulator()?;
-        whole.update_batch(&[Arc::new(self.1.iter().collect::<Float64Array>())])?;
-        whole.evaluate()
-    }
-
-    fn size(&self) -> usize {
-        size_of_val(self) + 16 * self.1.capacity()
-    }
-
-    fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        internal_err!("a window has no partial state")
-    }
-
-    fn merge_batch(&mut self, _: &[ArrayRef]) -> Result<()> {
-        internal_err!("a window has no partial state")
     }
 }
