@@ -23,6 +23,7 @@ mod streams;
 mod sweeps;
 mod tables;
 mod vectors;
+mod verification;
 mod windows;
 
 use std::collections::HashSet;

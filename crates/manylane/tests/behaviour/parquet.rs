@@ -124,10 +124,12 @@ fn statistics_hide_no_nan() {
             let (session, folder) = (session(device), Folder::new());
             let path = folder.path().join("t.parquet").display().to_string();
             let script = format!(
-                "CREATE TABLE held AS SELECT value AS n, CAST(x AS REAL) AS y, x, x * 0 + 1 AS one FROM (
+                "CREATE TABLE held AS SELECT value AS n, CAST(x AS REAL) AS y, x, x * 0 + 1 AS one,
+                     -x AS minus, -(x * 0) AS zero FROM (
                      SELECT value, CASE value WHEN 1500 THEN CAST('NaN' AS DOUBLE) ELSE 9000 - value END AS x
                      FROM range(9000));
-                 COPY held TO '{path}' OPTIONS (max_row_group_size 1000); CREATE VIEW t AS FROM '{path}';
+                 COPY held TO '{path}' OPTIONS (max_row_group_size 1000, bloom_filter_on_write true);
+                 CREATE VIEW t AS FROM '{path}';
                  CREATE EXTERNAL TABLE e STORED AS PARQUET LOCATION '{path}'; SET manylane.threads = 1"
             );
             session.sql(&script).await.unwrap();
@@ -142,9 +144,32 @@ fn statistics_hide_no_nan() {
                 ("SELECT n FROM t ORDER BY x DESC LIMIT 1", "1500"),
                 ("SELECT max(x), max(y), sum(one) FROM t", "NaN NaN NaN"),
                 ("SELECT max(x) FROM t", "NaN"),
+                ("SELECT n FROM t WHERE minus > 10000", "1500"),
+                ("SELECT count(*) FROM t WHERE minus < 0", "8999"),
+                ("SELECT minus > 0 FROM t WHERE n = 1500", "true"),
+                (
+                    "SELECT sum(CAST(b AS INT)) FROM (SELECT minus > 0 AS b FROM t)",
+                    "1",
+                ),
+                ("SELECT n FROM t ORDER BY minus LIMIT 1", "0"),
+                ("SELECT count(*) FROM t WHERE zero = 0", "8999"),
             ] {
-                assert_eq!(text(&session, sql).await, want, "{sql} on {device}");
+                for (devices, filters_in_scan) in [
+                    (device.to_string(), false),
+                    ("off".to_owned(), false),
+                    ("off".to_owned(), true),
+                ] {
+                    let script = format!(
+                        "SET manylane.device = '{devices}';
+                         SET datafusion.execution.parquet.pushdown_filters = {filters_in_scan}; {sql}"
+                    );
+                    assert_eq!(text(&session, &script).await, want, "{script}");
+                }
             }
+            let reset = format!(
+                "SET manylane.device = '{device}'; SET datafusion.execution.parquet.pushdown_filters = false"
+            );
+            session.sql(&reset).await.unwrap();
             checked(&session, device, "SELECT n FROM t ORDER BY x DESC LIMIT 2").await;
             let bounded = "SELECT count(*) FROM t WHERE x > 100 AND x < 200";
             assert_eq!(rows_read(&session, bounded).await, 1000);
