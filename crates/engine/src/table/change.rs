@@ -10,6 +10,7 @@ use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::utils::conjunction;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::TryStreamExt;
@@ -18,6 +19,7 @@ use manylane_common::encoding::decoded;
 use manylane_common::memory::MemoryCounter;
 
 use super::MemoryTable;
+use crate::upstream::unfused::correct_logical;
 
 #[derive(Clone, Debug)]
 pub(super) struct TableChange {
@@ -43,11 +45,18 @@ impl TableChange {
             DataType::UInt64,
             false,
         )]));
+        let correct =
+            |expr, is_predicate| correct_logical(expr, is_predicate, &table.schema, state);
+        let filters = conjunction(filters)
+            .map(|all| correct(all, true))
+            .transpose()?;
+        let assign = |(name, value)| Ok((name, correct(value, false)?));
+        let assignments = assignments.map(|all| all.into_iter().map(assign).collect::<Result<_>>());
         let change = Self {
             table: table.clone(),
             state: Arc::new(state.clone()),
-            assignments,
-            filters,
+            assignments: assignments.transpose()?,
+            filters: Vec::from_iter(filters),
             schema: schema.clone(),
         };
         Ok(Arc::new(StreamingTableExec::try_new(

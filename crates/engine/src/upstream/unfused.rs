@@ -5,10 +5,13 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{ColumnarValue, Expr, Volatility, create_udf, ident};
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_plan::ExecutionPlan;
@@ -63,6 +66,40 @@ pub(crate) fn correct_expr(expr: &ExprRef, schema: &Schema) -> Result<ExprRef> {
 
 fn correct_predicate(predicate: &ExprRef, schema: &Schema) -> Result<ExprRef> {
     in_sql_order(&short_circuited_filter(predicate, schema)?, schema)
+}
+
+/// An expression with the corrected value of `expr`, for DataFusion's `UPDATE` and `DELETE`, which plan their own. It
+/// reads the columns of `table`.
+pub(crate) fn correct_logical(
+    expr: Expr,
+    is_predicate: bool,
+    table: &SchemaRef,
+    state: &SessionState,
+) -> Result<Expr> {
+    let written = state.create_physical_expr(expr.clone(), &table.clone().try_into()?)?;
+    let role = if is_predicate {
+        Role::Predicate
+    } else {
+        Role::Value
+    };
+    let corrected = correct(&written, role, table)?;
+    if Arc::ptr_eq(&corrected, &written) {
+        return Ok(expr);
+    }
+    let (ty, schema) = (corrected.data_type(table)?, table.clone());
+    let evaluate = Arc::new(move |columns: &[ColumnarValue]| {
+        let columns = ColumnarValue::values_to_arrays(columns)?;
+        let batch = RecordBatch::try_new(schema.clone(), columns)?;
+        Ok(corrected
+            .evaluate(&batch)?
+            .into_array(batch.num_rows())?
+            .into())
+    });
+    let columns = table.fields().iter();
+    let (types, columns) = columns
+        .map(|field| (field.data_type().clone(), ident(field.name())))
+        .unzip();
+    Ok(create_udf("corrected", types, ty, Volatility::Volatile, evaluate).call(columns))
 }
 
 fn correct(expr: &ExprRef, role: Role, schema: &Schema) -> Result<ExprRef> {

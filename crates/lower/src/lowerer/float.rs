@@ -57,14 +57,14 @@ impl Lowerer {
                 self.power_is_undefined(x, y, literal(exponent)),
             ),
             (Math::Kernel(function), _) => {
-                (self.b.math(function, x, y), self.is_outside(function, x))
+                (self.b.math(function, x, y), self.leaves_domain(function, x))
             }
-            (Math::Log, None) => (self.b.math(F::Log10, x, x), self.is_outside(F::Log10, x)),
+            (Math::Log, None) => (self.b.math(F::Log10, x, x), self.leaves_domain(F::Log10, x)),
             (Math::Log, Some(_)) => self.logarithm(x, y),
             (Math::Cot, _) => {
                 let (one, tangent) = (self.b.constant(1.0), self.b.math(F::Tan, x, x));
                 let value = self.b.binary(BinaryOp::Div, one, tangent);
-                (value, self.is_outside(F::Tan, x))
+                (value, self.leaves_domain(F::Tan, x))
             }
             (Math::Sqrt, _) => (
                 self.b.unary(UnaryOp::Sqrt, x),
@@ -86,7 +86,7 @@ impl Lowerer {
     }
 
     /// Whether `x` is outside the domain of a `function` of one argument.
-    fn is_outside(&mut self, function: MathFunction, x: Value) -> Value {
+    fn leaves_domain(&mut self, function: MathFunction, x: Value) -> Value {
         use MathFunction as F;
         let limit = match function {
             F::Ln | F::Log2 | F::Log10 if self.is_evidently_positive(x) => return self.never,
@@ -173,7 +173,7 @@ impl Lowerer {
         let power = self.b.math(MathFunction::Power, base, whole);
         let is_exact = self.b.compare(CompareOp::IeeeEq, power, x);
         let whole = self.unsigned_zero(whole);
-        let [of_base, of_x] = [base, x].map(|x| self.is_outside(MathFunction::Log10, x));
+        let [of_base, of_x] = [base, x].map(|x| self.leaves_domain(MathFunction::Log10, x));
         let (is_one, is_outside) = (
             self.b.compare_with(CompareOp::IeeeEq, base, 1),
             self.or(of_base, of_x),
