@@ -60,6 +60,9 @@ impl Corrections {
         times::install(&mut corrections);
         numbers::install(&mut corrections);
         floats::install(&mut corrections);
+        corrections
+            .after_coercion
+            .push(Arc::new(crate::range_frames::RangeKeys));
         text::install(&mut corrections);
         crate::functions::install(&mut corrections);
         subqueries::install(&mut corrections);

@@ -19,6 +19,7 @@ pub mod describe;
 mod floats;
 mod functions;
 mod numbers;
+mod range_frames;
 mod rewrite;
 mod rewrites;
 mod settings;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::compute::SortOptions;
-use datafusion::arrow::datatypes::{DataType, FieldRef};
-use datafusion::physical_expr::expressions::{Column, Literal};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Schema};
+use datafusion::physical_expr::expressions::{CastExpr, Column, Literal};
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::ExecutionPlanProperties;
@@ -54,9 +54,10 @@ impl OperandProjection {
         &mut self,
         exprs: impl Iterator<Item = (&'a ExprRef, SortOptions)>,
     ) -> Lowered<Vec<SortKey>> {
-        let key = |(expr, options): (&ExprRef, _)| match expr.data_type(&self.input.schema())? {
+        let schema = self.input.schema();
+        let key = |(expr, options): (&ExprRef, _)| match expr.data_type(&schema)? {
             ty if has_order(&ty) => Ok(SortKey {
-                column: self.column(expr).0,
+                column: self.column(without_widening(expr, &schema)).0,
                 options,
             }),
             ty => Err(NotFused::no_form(format_args!("a key of the type {ty}"))),
@@ -82,6 +83,15 @@ impl OperandProjection {
         )?);
         Ok(fuse_operator(&projection, placement, partitions).unwrap_or(projection))
     }
+}
+
+/// The integer in `key`, if it has been widened for the bounds of a `RANGE`. Ours are computed in 128 bits anyway.
+fn without_widening<'a>(key: &'a ExprRef, schema: &Schema) -> &'a ExprRef {
+    let widens = |cast: &&CastExpr| {
+        *cast.cast_type() == DataType::Decimal128(38, 0)
+            && (cast.expr().data_type(schema)).is_ok_and(|ty| ty.is_integer())
+    };
+    (key.downcast_ref().filter(widens)).map_or(key, CastExpr::expr)
 }
 
 /// Refuses an input that is better left to DataFusion's sorts and windows.

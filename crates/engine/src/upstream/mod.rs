@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `eager_connectives` | `AND` and `OR` evaluate their right side on rows that the left has decided |
 //! | `float_order` | NaN is ordered by its sign, and `IN` tells the zeros apart |
-//! | `drifting_sums` | A sliding sum of floats subtracts the rows that leave |
+//! | `window_aggregates` | A sliding sum of floats drifts, and a running maximum is taken to be in order |
 //! | `nan_pruning` | Pruning skips a Parquet row group whose NaN would pass the filter |
 //! | `parquet_float_bounds` | A Parquet file's least and greatest floats are taken as exact |
 //! | `padded_constants` | A column stays a constant after an outer join has padded it with NULLs |
@@ -14,7 +14,6 @@
 //!
 //! `unfused` applies the first four to a plan.
 
-mod drifting_sums;
 pub(crate) mod eager_connectives;
 pub(crate) mod float_order;
 mod nan_pruning;
@@ -22,6 +21,7 @@ pub(crate) mod padded_constants;
 pub(crate) mod parquet_float_bounds;
 pub(crate) mod sort_below_offset;
 pub(crate) mod unfused;
+mod window_aggregates;
 
 /// Runs SQL on DataFusion without any of the corrections.
 #[cfg(test)]

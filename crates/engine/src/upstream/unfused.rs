@@ -26,10 +26,10 @@ use manylane_common::{ExprRef, Plan};
 use manylane_functions::float::{NormalForm, Statistic};
 use manylane_lower::{AggregateKind, float_extremes};
 
-use super::drifting_sums::without_drift;
 use super::eager_connectives::{self, short_circuited, short_circuited_filter};
 use super::float_order::{self, in_sql_order, normalised};
 use super::nan_pruning::sparing_nan;
+use super::window_aggregates;
 
 /// What an operator does with the value of an expression.
 #[derive(Clone, Copy)]
@@ -48,11 +48,9 @@ pub(crate) fn correct_plan(plan: Plan, config: &ConfigOptions) -> Result<Plan> {
         let extremes = float_extremes::replace(&node)?;
         let corrected = match rewrite_operator(extremes.as_ref().unwrap_or(&node), correct)? {
             Some(corrected) => Some(corrected),
-            None => extremes.or(without_drift(&node)?).or(sparing_nan(
-                &node,
-                config,
-                correct_predicate,
-            )?),
+            None => extremes
+                .or(window_aggregates::corrected(&node)?)
+                .or(sparing_nan(&node, config, correct_predicate)?),
         };
         Ok(corrected.map_or(Transformed::no(node), Transformed::yes))
     };
@@ -117,7 +115,8 @@ pub(crate) fn as_written(node: &Plan) -> Plan {
         Ok(written.map_or(Transformed::no(expr), Transformed::yes))
     };
     let written = rewrite_operator(node, |expr, _, _| expr.clone().transform_up(restore).data());
-    written.ok().flatten().unwrap_or_else(|| node.clone())
+    let window = || window_aggregates::as_written(node).ok()?;
+    (written.ok().flatten().or_else(window)).unwrap_or_else(|| node.clone())
 }
 
 /// `node` with `rewrite` applied to its expressions, if that changes any.

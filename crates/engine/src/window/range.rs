@@ -1,7 +1,7 @@
 //! The bounds of a `RANGE` frame that lie some distance from the row's key.
 //!
-//! As in DataFusion, a bound that would overflow the key's type lies at that end of the partition, and one below
-//! zero of an unsigned type is zero.
+//! Those of an integer are exact. As in DataFusion, one that would overflow a time or a decimal lies at that end of the
+//! partition.
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::compute::SortOptions;
@@ -135,12 +135,9 @@ impl FrameBound<'_> {
         let distance = self.distance.to_scalar()?;
         if let Some(ticks) = self.ticks(ty, values) {
             let bits = 8 * ty.primitive_width().unwrap_or(8);
-            let (ticks, is_unsigned) =
-                (if adds { ticks } else { -ticks }, ty.is_unsigned_integer());
-            let moved = values.iter().map(|value| match value + ticks {
-                target if is_unsigned => Some(target.max(0)).filter(|target| target >> bits == 0),
-                target => matches!(target >> (bits - 1), 0 | -1).then_some(target),
-            });
+            let (ticks, is_exact) = (if adds { ticks } else { -ticks }, ty.is_integer());
+            let fits = |target: &i128| is_exact || matches!(target >> (bits - 1), 0 | -1);
+            let moved = values.iter().map(|value| Some(value + ticks).filter(fits));
             return Ok(moved.collect());
         }
         let shift = if adds { numeric::add } else { numeric::sub };

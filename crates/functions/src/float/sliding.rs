@@ -4,13 +4,11 @@
 //! stacks, each with its total, and a row costs the same at any width.
 
 use std::fmt::Debug;
-use std::sync::LazyLock;
 
 use datafusion::arrow::array::{ArrayRef, AsArray};
-use datafusion::arrow::datatypes::{DataType, Float64Type};
+use datafusion::arrow::datatypes::Float64Type;
 use datafusion::common::{Result, ScalarValue, internal_err};
-use datafusion::logical_expr::function::AccumulatorArgs;
-use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, Signature, Volatility};
+use datafusion::logical_expr::Accumulator;
 
 /// What is kept of some rows. The default is that of none.
 pub(super) trait Summary: Copy + Debug + Default + Send + Sync + 'static {
@@ -101,7 +99,7 @@ impl Summary for (u64, f64) {
     }
 }
 
-/// `sum` or `avg` of `DOUBLE`, for windows only.
+/// `sum` or `avg` of `DOUBLE` over a sliding frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SlidingTotal {
     /// As `sum`.
@@ -126,25 +124,9 @@ impl Summarised for SlidingTotal {
     }
 }
 
-impl AggregateUDFImpl for SlidingTotal {
-    fn name(&self) -> &str {
-        match self {
-            Self::Sum => "sum",
-            Self::Average => "avg",
-        }
-    }
-
-    fn signature(&self) -> &Signature {
-        static DOUBLE: LazyLock<Signature> =
-            LazyLock::new(|| Signature::exact(vec![DataType::Float64], Volatility::Immutable));
-        &DOUBLE
-    }
-
-    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
-        Ok(DataType::Float64)
-    }
-
-    fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(SlidingAccumulator::boxed(*self))
+impl SlidingTotal {
+    /// An accumulator from which rows can be retracted.
+    pub fn accumulator(self) -> Box<dyn Accumulator> {
+        SlidingAccumulator::boxed(self)
     }
 }

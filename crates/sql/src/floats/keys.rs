@@ -6,7 +6,6 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -200,9 +199,9 @@ impl Input<'_> {
                 true => Some(NormalForm::Key),
                 false => (!adds && !only_counts).then_some(NormalForm::OneNan),
             };
-            // The engine replaces a sliding sum of floats, and cannot read a window's `FILTER`.
-            if let ([term], true) = (&mut params.args[..], adds)
-                && term.get_type(self.plan.schema())? == DataType::Float64
+            // The engine corrects these functions, and cannot read a window's `FILTER`. They skip NULLs.
+            let skips_nulls = adds || ["count", "min", "max"].contains(&function.name());
+            if let ([term], true) = (&mut params.args[..], skips_nulls)
                 && let Some(filter) = params.filter.take()
             {
                 (*term, self.is_changed) = (when(*filter, take(term)).end()?, true);
