@@ -7,7 +7,7 @@
 //! | `functions` | The functions that manylane adds, and `CREATE FUNCTION` |
 //! | [`describe`] | `DESCRIBE` and `SUMMARIZE` |
 //! | `settings` | `SET` and `RESET` |
-//! | `time_zone` | Puts a connection's times into its zone |
+//! | `time_zone` | Shows a result's instants in the session's zone |
 //! | `rewrite`, `types`, `time_format` | Helpers for logical plans, the names of types, and `%` patterns |
 //! | `upstream` | Corrections of DataFusion's faults |
 //!

@@ -1,32 +1,35 @@
 //! Gives the instants of a query's result the session's time zone, in which they are then shown.
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::{Column, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use manylane_functions::time::{Zone, is_instant};
+use manylane_functions::time::{UTC, Zone};
 
-/// `plan`, with each `TIMESTAMPTZ` column of its result in the zone of `config`, unless that is UTC.
+/// `plan`, with each `TIMESTAMPTZ` column of its result in the zone of `config`.
 pub fn into_time_zone(plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
-    let fields = plan.schema().fields();
-    let has_instants = fields.iter().any(|field| is_instant(field.data_type()));
-    if !has_instants
-        || matches!(plan, LogicalPlan::Ddl(_))
-        || Zone::of_session(config)? == Zone::UTC
+    let (zone, name) = (
+        Zone::of_session(config)?,
+        config.execution.time_zone.as_deref().unwrap_or(UTC),
+    );
+    let moved = |field: &FieldRef| match field.data_type() {
+        DataType::Timestamp(unit, Some(own)) if Zone::parse(own).ok() != Some(zone) => {
+            Some(DataType::Timestamp(*unit, Some(name.into())))
+        }
+        _ => None,
+    };
+    let schema = plan.schema().clone();
+    if matches!(plan, LogicalPlan::Ddl(_))
+        || schema.fields().iter().all(|field| moved(field).is_none())
     {
         return Ok(plan);
     }
-    let zone = config.execution.time_zone.as_deref().map(Into::into);
-    let columns = plan.schema().iter().map(|(table, field)| {
+    let columns = schema.iter().map(|(table, field)| {
         let column = Expr::Column(Column::from((table, field)));
-        match field.data_type() {
-            DataType::Timestamp(unit, Some(_)) => {
-                cast(column, DataType::Timestamp(*unit, zone.clone()))
-                    .alias_qualified(table.cloned(), field.name())
-            }
-            _ => column,
+        match moved(field) {
+            Some(ty) => cast(column, ty).alias_qualified(table.cloned(), field.name()),
+            None => column,
         }
     });
-    let columns: Vec<_> = columns.collect();
     LogicalPlanBuilder::from(plan).project(columns)?.build()
 }

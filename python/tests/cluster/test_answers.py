@@ -238,7 +238,8 @@ def test_times_are_read_in_the_clients_zone(remote, views):
     script = f"{views}; SET TIME ZONE = 'Europe/Berlin'"
     with manylane.connect("cpu") as here:
         here.sql(script), remote.sql(script)
-        check(remote, here, "SELECT to_timestamp(id) AS zoned FROM b WHERE id < 9")
+        times = "to_timestamp_seconds(id) AS zoned, extract(hour FROM to_timestamp(id)) AS hour"
+        check(remote, here, f"SELECT {times} FROM b WHERE id < 9")
 
 
 def test_tables_are_filled_from_the_cluster(there):

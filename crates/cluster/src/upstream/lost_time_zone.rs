@@ -1,4 +1,4 @@
-//! Has `to_timestamp` and its like read times in the zone of each query's client.
+//! Has `to_timestamp_seconds` and its like read times in the zone of each query's client.
 //!
 //! - **Fault:** in DataFusion 55 those functions copy the zone from their session when it is set, and a serialised plan
 //!   names them without it.

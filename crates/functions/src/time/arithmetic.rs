@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Decimal128Array, IntervalMonthDayNanoArray};
+use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::datatypes::{DataType, Float64Type, IntervalMonthDayNano};
 use datafusion::arrow::error::ArrowError;
-use datafusion::common::Result;
+use datafusion::common::{Result, exec_err};
 
 use super::calendar::{DAY, MICROSECOND, add_months, out_of_range, split};
 use super::values::{Call, from_nanos, interval, intervals, nanos, parts};
@@ -96,4 +97,18 @@ pub(super) fn key(call: &Call<'_>) -> Result<ArrayRef> {
         _ => nanos(&array)?.collect(),
     };
     Ok(Arc::new(keys.with_data_type(call.returns.clone())))
+}
+
+/// A window would take a bound that Arrow cannot compute for one beyond all rows.
+pub(super) fn frame_key(call: &Call<'_>) -> Result<ArrayRef> {
+    let key = call.array(0)?;
+    for place in 1..call.arguments.len() {
+        if numeric::add(&key, &call.array(place)?).is_err() {
+            return exec_err!(
+                "a bound of a RANGE frame is a time that daylight saving skips or repeats; give the offset in \
+                 hours, or order by the TIMESTAMPTZ cast to TIMESTAMP"
+            );
+        }
+    }
+    Ok(key)
 }

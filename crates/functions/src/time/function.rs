@@ -49,6 +49,8 @@ pub enum TimeFunction {
     TryCast,
     /// The nanoseconds by which a time or an interval is compared, as a decimal.
     Key,
+    /// Its first argument, the key of a `RANGE` frame, if Arrow can add each of the others to it.
+    FrameKey,
     /// A date plus days, or a timestamp or a time of day plus an interval.
     Add,
     /// The same, minus.
@@ -74,11 +76,12 @@ impl TimeFunction {
         Self::MakeTime,
     ];
     /// Those that only plans call.
-    pub const UNLISTED: [Self; 8] = [
+    pub const UNLISTED: [Self; 9] = [
         Self::Strftime,
         Self::Cast,
         Self::TryCast,
         Self::Key,
+        Self::FrameKey,
         Self::Add,
         Self::Subtract,
         Self::Multiply,
@@ -125,6 +128,7 @@ impl TimeFunction {
                 self == Self::TryCast,
             ),
             Self::Key => arithmetic::key(call),
+            Self::FrameKey => arithmetic::frame_key(call),
             Self::Add => arithmetic::add(call, 1),
             Self::Subtract => arithmetic::add(call, -1),
             Self::Multiply | Self::Divide => arithmetic::multiply(call, self == Self::Divide),
@@ -201,6 +205,7 @@ impl ScalarUDFImpl for TimeFunction {
             Self::Cast => "cast_time",
             Self::TryCast => "try_cast_time",
             Self::Key => "time_key",
+            Self::FrameKey => "frame_key",
             Self::Add => "time_add",
             Self::Subtract => "time_subtract",
             Self::Multiply => "interval_multiply",
@@ -217,11 +222,10 @@ impl ScalarUDFImpl for TimeFunction {
         place.map_or(&[], |place| &ALIASES[place..=place])
     }
 
-    /// A column has the name that the operator or the cast would give it.
+    /// A column has the name that the operator would give it.
     fn schema_name(&self, arguments: &[Expr]) -> Result<String> {
         let names = || arguments.iter().map(Expr::schema_name);
         Ok(match self {
-            Self::Cast | Self::TryCast => join(names().take(1), ""),
             Self::Add => join(names(), " + "),
             Self::Subtract => join(names(), " - "),
             Self::Multiply => join(names(), " * "),

@@ -79,9 +79,15 @@ impl TimeFunction {
         };
         Some(match (self, types) {
             (Self::Now, []) => Vec::new(),
-            (Self::Cast | Self::TryCast | Self::Key | Self::Add | Self::Subtract, _) => {
-                types.iter().map(|&ty| ty.clone()).collect()
-            }
+            (
+                Self::Cast
+                | Self::TryCast
+                | Self::Key
+                | Self::FrameKey
+                | Self::Add
+                | Self::Subtract,
+                _,
+            ) => types.iter().map(|&ty| ty.clone()).collect(),
             (Self::Multiply | Self::Divide, [_, factor]) => {
                 vec![INTERVAL, number(factor, Float64)?]
             }
@@ -151,6 +157,7 @@ impl TimeFunction {
         Ok(match (self, types) {
             (Self::Cast | Self::TryCast | Self::Trunc | Self::Bin, [_, ty, ..]) => ty.clone(),
             (Self::Add | Self::Subtract | Self::Multiply | Self::Divide, [ty, _]) => ty.clone(),
+            (Self::FrameKey, [ty, ..]) => ty.clone(),
             (Self::Key, _) => DataType::Decimal128(38, 0),
             (Self::Part, [_, ty]) => match first.map(|name| name.try_as_str().flatten()) {
                 None => return plan_err!("the part of date_part must be text in quotes"),

@@ -37,6 +37,7 @@ use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::logical_expr::AggregateUDF;
 
 use crate::corrections::Corrections;
+pub(crate) use set_operations::is_set_operation;
 
 pub(crate) use syntax::rewrite_syntax;
 

@@ -20,7 +20,7 @@ use super::plans::{
 };
 
 /// Whether `join` has the form that DataFusion gives to `EXCEPT` and `INTERSECT`.
-pub(super) fn is_set_operation(join: &Join) -> bool {
+pub(crate) fn is_set_operation(join: &Join) -> bool {
     let (left, right): (Vec<_>, Vec<_>) = join.on.iter().cloned().unzip();
     matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti)
         && join.null_equality == NullEquality::NullEqualsNull

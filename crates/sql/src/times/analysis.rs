@@ -11,10 +11,10 @@ use datafusion::functions::datetime;
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{
     Cast, Distinct, Expr, JoinConstraint, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TryCast,
-    Union, cast, lit,
+    Union, Values, cast, lit,
 };
 use datafusion::optimizer::AnalyzerRule;
-use manylane_functions::time::{INTERVAL, TimeFunction, UTC, Zone, is_instant};
+use manylane_functions::time::{INTERVAL, TimeFunction, UTC, Zone, is_date, is_instant};
 
 use super::casts::replace_cast;
 use super::comparisons::{Comparer, unify_sides};
@@ -22,6 +22,7 @@ use super::keys::{by_length, rewrite_aggregate, rewrite_window};
 use super::operators;
 use super::types::{DEFAULT_PRECISION, common_timestamp, converted, type_of};
 use crate::rewrite::{input_schema, keeping_names};
+use crate::subqueries::is_set_operation;
 
 #[derive(Debug)]
 pub(super) struct TimeOperands;
@@ -32,14 +33,16 @@ impl AnalyzerRule for TimeOperands {
     }
 
     fn analyze(&self, mut plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
-        if matches!(plan, LogicalPlan::Dml(_)) {
+        let assigns = matches!(plan, LogicalPlan::Dml(_));
+        if assigns {
             plan = plan
                 .map_children(|input| settle_assignments(input, config))?
                 .data;
         }
         let (zone, mut has_changed) = (Zone::of_session(config)?, false);
         let rewritten = plan.transform_up_with_subqueries(|mut node| {
-            if matches!(node, LogicalPlan::Values(_)) {
+            if let LogicalPlan::Values(values) = &mut node {
+                has_changed |= !assigns && unify_values(values)?;
                 node = settle_assignments(node, config)?.data;
             }
             let schema = input_schema(&node)?;
@@ -158,7 +161,8 @@ fn rewrite(
         (expr, has_changed) = (local.data, local.transformed);
     }
     has_changed |= match &mut expr {
-        Expr::AggregateFunction(call) => rewrite_aggregate(call, schema),
+        Expr::AggregateFunction(call) => rewrite_aggregate(call, schema)?,
+        Expr::ScalarFunction(call) => rewrite_arguments(call, schema, config),
         Expr::WindowFunction(call) => rewrite_window(call, schema, config)?,
         Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field })
             if field.name() == DEFAULT_PRECISION
@@ -201,6 +205,15 @@ fn rewrite_keys(node: &mut LogicalPlan, comparer: &Comparer<'_>) -> Result<bool>
                 .map(|sort| &mut sort.expr);
             by_length(order.chain(&mut distinct.on_expr), comparer.schema)
         }
+        // `EXCEPT` and `INTERSECT` are known by their keys, which must stay columns for now.
+        LogicalPlan::Join(join) if is_set_operation(join) => {
+            let inputs = unify_inputs(&[join.left.clone(), join.right.clone()])?;
+            let has_changed = inputs.is_some();
+            if let Some([left, right]) = inputs.as_deref() {
+                (join.left, join.right) = (left.clone(), right.clone());
+            }
+            has_changed
+        }
         LogicalPlan::Join(join) => {
             let sides = [join.left.schema(), join.right.schema()];
             let unify = |(left, right): &mut (Expr, Expr)| {
@@ -219,16 +232,21 @@ fn rewrite_keys(node: &mut LogicalPlan, comparer: &Comparer<'_>) -> Result<bool>
             }
             has_changed
         }
-        LogicalPlan::Union(union) => unify_inputs(union)?,
+        LogicalPlan::Union(union) => match unify_inputs(&union.inputs)? {
+            Some(inputs) => {
+                *union = Union::try_new_with_loose_types(inputs)?;
+                true
+            }
+            None => false,
+        },
         _ => false,
     })
 }
 
-/// Gives the dates and timestamps in each column of a union one type.
-fn unify_inputs(union: &mut Union) -> Result<bool> {
+/// The `inputs` of a set operation with one type for the dates and timestamps of each column, unless they have that.
+fn unify_inputs(inputs: &[Arc<LogicalPlan>]) -> Result<Option<Vec<Arc<LogicalPlan>>>> {
     let common = |place: usize| {
-        let fields = union
-            .inputs
+        let fields = inputs
             .iter()
             .filter_map(|input| input.schema().fields().get(place));
         common_timestamp(
@@ -237,9 +255,12 @@ fn unify_inputs(union: &mut Union) -> Result<bool> {
                 .collect::<Vec<_>>(),
         )
     };
-    let types: Vec<_> = (0..union.schema.fields().len()).map(common).collect();
+    let width = inputs
+        .first()
+        .map_or(0, |input| input.schema().fields().len());
+    let types: Vec<_> = (0..width).map(common).collect();
     if types.iter().all(Option::is_none) {
-        return Ok(false);
+        return Ok(None);
     }
     let convert = |input: &Arc<LogicalPlan>| {
         let columns =
@@ -253,12 +274,67 @@ fn unify_inputs(union: &mut Union) -> Result<bool> {
                         .alias_qualified(column.relation, column.name),
                     None => Expr::Column(column),
                 });
-        LogicalPlanBuilder::from(input.clone())
-            .project(columns)?
-            .build()
-            .map(Arc::new)
+        let converted = match &**input {
+            LogicalPlan::Distinct(Distinct::All(rows)) => LogicalPlanBuilder::from(rows.clone())
+                .project(columns)?
+                .distinct(),
+            _ => LogicalPlanBuilder::from(input.clone()).project(columns),
+        };
+        converted?.build().map(Arc::new)
     };
-    *union =
-        Union::try_new_with_loose_types(union.inputs.iter().map(convert).collect::<Result<_>>()?)?;
-    Ok(true)
+    inputs.iter().map(convert).collect::<Result<_>>().map(Some)
+}
+
+/// Retypes each column that mixes dates and timestamps. DataFusion has cast both to nanoseconds without a zone.
+fn unify_values(values: &mut Values) -> Result<bool> {
+    const NANOSECONDS: DataType = DataType::Timestamp(TimeUnit::Nanosecond, None);
+    let (mut has_changed, no_columns) = (false, DFSchema::empty());
+    let own = |expr: &Expr| match expr {
+        Expr::Cast(cast) if *cast.field.data_type() == NANOSECONDS => (*cast.expr).clone(),
+        _ if expr.as_literal().is_some_and(ScalarValue::is_null) => lit(ScalarValue::Null),
+        _ => expr.clone(),
+    };
+    let fields = values.schema.fields().iter().enumerate();
+    for (place, _) in fields.filter(|(_, field)| *field.data_type() == NANOSECONDS) {
+        let types: Vec<_> = values
+            .values
+            .iter()
+            .map(|row| type_of(&own(&row[place]), &no_columns))
+            .collect();
+        if let Some(common) = common_timestamp(&types).filter(|_| types.iter().any(is_date)) {
+            values
+                .values
+                .iter_mut()
+                .for_each(|row| row[place] = cast(own(&row[place]), common.clone()));
+            has_changed = true;
+        }
+    }
+    if has_changed {
+        values.schema = LogicalPlanBuilder::values(values.values.clone())?
+            .schema()
+            .clone();
+    }
+    Ok(has_changed)
+}
+
+/// Casts the arguments of the functions that would write times as Arrow does, or step in the zone of a type.
+fn rewrite_arguments(call: &mut ScalarFunction, schema: &DFSchema, config: &ConfigOptions) -> bool {
+    let (is_joined, is_series) = (
+        call.name() == "array_to_string",
+        matches!(call.name(), "generate_series" | "range"),
+    );
+    let mut has_changed = false;
+    for argument in call.args.iter_mut().filter(|_| is_joined || is_series) {
+        let to = match (type_of(argument, schema), &config.execution.time_zone) {
+            (DataType::List(item), _) if is_joined && item.data_type().is_temporal() => {
+                DataType::new_list(DataType::Utf8, true)
+            }
+            (DataType::Timestamp(_, Some(own)), Some(zone)) if is_series && *own != **zone => {
+                DataType::Timestamp(TimeUnit::Nanosecond, Some(zone.as_str().into()))
+            }
+            _ => continue,
+        };
+        (*argument, has_changed) = (cast(std::mem::take(argument), to), true);
+    }
+    has_changed
 }

@@ -22,8 +22,15 @@ use manylane_functions::time::{
 use super::casts::cast_scalar;
 use super::types::{common_timestamp, converted, type_of};
 
-/// The functions that give one of their arguments.
-const CHOICES: [&str; 5] = ["coalesce", "nvl", "greatest", "least", "nullif"];
+/// The functions that give one of their arguments, or all of them.
+const CHOICES: [&str; 6] = [
+    "coalesce",
+    "nvl",
+    "make_array",
+    "greatest",
+    "least",
+    "nullif",
+];
 
 pub(super) fn key(expr: Expr) -> Expr {
     TimeFunction::Key.call(vec![expr])
@@ -224,7 +231,7 @@ impl Comparer<'_> {
             .iter()
             .map(|expr| type_of(expr, self.schema))
             .collect();
-        if matches!(call.name(), "coalesce" | "nvl") || !need_keys(&types) {
+        if matches!(call.name(), "coalesce" | "nvl" | "make_array") || !need_keys(&types) {
             return Transformed::new_transformed(Expr::ScalarFunction(call), has_changed);
         }
         let values = call.args.into_iter().zip(&types);

@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, Result, ScalarValue};
+use datafusion::common::{Column, DFSchema, Result, ScalarValue, not_impl_err};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction};
 use datafusion::logical_expr::{
     Aggregate, AggregateUDF, Distinct, Expr, LogicalPlan, Projection, WindowFrameBound,
-    WindowFrameUnits, WindowFunctionDefinition, cast, when,
+    WindowFrameUnits, WindowFunctionDefinition, cast, lit, when,
 };
 use datafusion::optimizer::AnalyzerRule;
 use manylane_functions::time::{
-    INTERVAL, IntervalAggregate, TIMESTAMP, UTC, interval_span, is_date, is_interval,
-    is_time_of_day, parse_interval,
+    INTERVAL, IntervalAggregate, TIMESTAMP, TimeFunction, UTC, Zone, interval_span, is_date,
+    is_instant, is_interval, is_time_of_day, parse_interval,
 };
 
-use super::comparisons::key;
+use super::comparisons::{key, unify_sides};
 use super::types::{converted, type_of};
+use crate::rewrite::{input_schema, keeping_names};
 
 /// Replaces each interval among `exprs` by its key, and returns whether there was any.
 pub(super) fn by_length<'a>(
@@ -59,12 +60,19 @@ fn replace_aggregate(
     true
 }
 
-pub(super) fn rewrite_aggregate(call: &mut AggregateFunction, schema: &DFSchema) -> bool {
+pub(super) fn rewrite_aggregate(call: &mut AggregateFunction, schema: &DFSchema) -> Result<bool> {
     // With DISTINCT, or WITHIN GROUP, the order must be that of the argument itself.
     let is_free = !call.params.distinct && !call.func.supports_within_group_clause();
     let order = call.params.order_by.iter_mut().map(|sort| &mut sort.expr);
-    (is_free && by_length(order, schema))
-        | replace_aggregate(&mut call.func, &mut call.params.args, schema)
+    let is_reordered = is_free && by_length(order, schema);
+    let has_intervals =
+        (call.params.args.iter()).any(|argument| type_of(argument, schema) == INTERVAL);
+    if call.params.distinct && has_intervals && call.func.name() == "array_agg" {
+        return not_impl_err!(
+            "array_agg(DISTINCT ...) of intervals; use SELECT DISTINCT in a subquery"
+        );
+    }
+    Ok(replace_aggregate(&mut call.func, &mut call.params.args, schema) || is_reordered)
 }
 
 /// Makes the key of a `RANGE` frame one that DataFusion can add the frame's offsets to.
@@ -78,15 +86,20 @@ fn rewrite_range(
     else {
         return Ok(false);
     };
-    // They are text until type coercion.
-    let offsets = [&mut frame.start_bound, &mut frame.end_bound]
-        .into_iter()
-        .filter_map(|bound| match bound {
-            WindowFrameBound::Preceding(ScalarValue::Utf8(Some(offset)))
-            | WindowFrameBound::Following(ScalarValue::Utf8(Some(offset))) => Some(offset),
-            _ => None,
-        });
-    let offsets: Vec<_> = offsets.collect();
+    let (mut offsets, mut steps) = (Vec::new(), Vec::new());
+    for bound in [&mut frame.start_bound, &mut frame.end_bound] {
+        let adds = matches!(bound, WindowFrameBound::Following(_)) == sort.asc;
+        // It is text until type coercion.
+        if let WindowFrameBound::Preceding(ScalarValue::Utf8(Some(offset)))
+        | WindowFrameBound::Following(ScalarValue::Utf8(Some(offset))) = bound
+        {
+            let step = parse_interval(offset, None)
+                .ok()
+                .filter(|step| (step.months, step.days) != (0, 0));
+            steps.extend(step.map(|step| if adds { step } else { step.wrapping_neg() }));
+            offsets.push(offset);
+        }
+    }
     let has_clock = |offset: &&mut String| {
         parse_interval(offset, None).is_ok_and(|offset| offset.nanoseconds != 0)
     };
@@ -106,12 +119,26 @@ fn rewrite_range(
             return Ok(true);
         }
         ty if is_date(&ty) && offsets.iter().any(has_clock) => TIMESTAMP,
-        DataType::Timestamp(unit, Some(own)) if !offsets.is_empty() && *own != *zone => {
+        DataType::Timestamp(unit, Some(own))
+            if !offsets.is_empty() && (*own != *zone || zone != UTC) =>
+        {
             DataType::Timestamp(unit, Some(zone.into()))
         }
         _ => return Ok(false),
     };
-    sort.expr = cast(std::mem::take(&mut sort.expr), to);
+    let has_uneven_days = is_instant(&to) && matches!(Zone::of_session(config)?, Zone::Named(_));
+    let mut arguments = vec![cast(std::mem::take(&mut sort.expr), to)];
+    sort.expr = match has_uneven_days && !steps.is_empty() {
+        true => {
+            arguments.extend(
+                steps
+                    .into_iter()
+                    .map(|step| lit(ScalarValue::IntervalMonthDayNano(Some(step)))),
+            );
+            TimeFunction::FrameKey.call(arguments)
+        }
+        false => arguments.remove(0),
+    };
     Ok(true)
 }
 
@@ -130,7 +157,8 @@ pub(super) fn rewrite_window(
 }
 
 /// Groups by the keys of intervals, and has each group show one of its own. It follows DataFusion's rule for
-/// `grouping()`, which looks for the expressions as they were written.
+/// `grouping()`, which looks for the expressions as they were written. It also keys the joins and windows that
+/// `EXCEPT` and `INTERSECT` have become by then.
 #[derive(Debug)]
 pub(super) struct IntervalGroups;
 
@@ -210,6 +238,34 @@ impl AnalyzerRule for IntervalGroups {
                 if has_intervals(&aggregate.schema, aggregate.group_expr_len()?) =>
             {
                 Self::regroup(aggregate).map(Transformed::yes)
+            }
+            LogicalPlan::Join(mut join) => {
+                let schemas = [&**join.left.schema(), &**join.right.schema()];
+                let unify = |(left, right): &mut (Expr, Expr)| unify_sides([left, right], schemas);
+                let has_changed = join
+                    .on
+                    .iter_mut()
+                    .map(unify)
+                    .filter(|&is_new| is_new)
+                    .count()
+                    > 0;
+                Ok(Transformed::new_transformed(
+                    LogicalPlan::Join(join),
+                    has_changed,
+                ))
+            }
+            node @ LogicalPlan::Window(_) => {
+                let schema = input_schema(&node)?;
+                let partition = |mut expr| {
+                    let has_changed = match &mut expr {
+                        Expr::WindowFunction(call) => {
+                            by_length(&mut call.params.partition_by, &schema)
+                        }
+                        _ => false,
+                    };
+                    Ok(Transformed::new_transformed(expr, has_changed))
+                };
+                keeping_names(node, |expr| expr.transform_up(partition))
             }
             node => Ok(Transformed::no(node)),
         });

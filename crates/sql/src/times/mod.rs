@@ -9,15 +9,19 @@
 //! | `comparisons` | Compares intervals by their length, and times of different types exactly |
 //! | `keys` | The same for sorts, groups, windows and aggregates |
 //! | `casts` | Replaces the casts that Arrow does otherwise than PostgreSQL |
+//! | `coalesce` | Lets `coalesce` mix times with text |
 //! | `series` | `generate_series` and `range` of times |
 
 mod analysis;
 mod casts;
+mod coalesce;
 mod comparisons;
 mod keys;
 mod operators;
 mod series;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::sync::Arc;
@@ -29,6 +33,9 @@ use crate::corrections::Corrections;
 pub(crate) use syntax::rewrite_syntax;
 
 pub(crate) fn install(corrections: &mut Corrections) {
+    corrections.functions.push(Arc::new(
+        coalesce::Coalesce(datafusion::functions::core::coalesce()).into(),
+    ));
     corrections
         .expr_planners
         .push(Arc::new(operators::TimePlanner));
