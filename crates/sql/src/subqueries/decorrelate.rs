@@ -34,7 +34,7 @@ impl AnalyzerRule for Decorrelate {
     fn analyze(&self, plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
         if let Some(column) = free_in(&plan).first() {
             return plan_err!(
-                "a subquery reads {column}, which must appear in the GROUP BY clause of its query"
+                "a subquery reads {column}, which is not in the GROUP BY clause of its query or one of that query's aggregates"
             );
         }
         let rewriter = Rewriter {

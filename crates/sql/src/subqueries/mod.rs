@@ -8,6 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `syntax` | Spells out what DataFusion's SQL planner would refuse |
+//! | `outer_aggregates` | Gives an outer query the aggregates of its columns that a subquery calls |
 //! | `prepare` | Brings plans into the forms that the rule takes, before type coercion |
 //! | `decorrelate` | The rule: finds the subqueries of each node |
 //! | `outer` | Joins a node's input with its subqueries, and gives their values |
@@ -20,6 +21,7 @@
 mod decorrelate;
 mod flatten;
 mod outer;
+mod outer_aggregates;
 mod plans;
 mod prepare;
 mod properties;

@@ -13,6 +13,7 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Projection, Sort, Va
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 
+use super::outer_aggregates::{as_reference, refuse_unclaimed};
 use super::plans::{
     Names, distinct, exprs_of, filter, named, one_row, project, subquery, union, unknown,
     with_columns,
@@ -36,8 +37,15 @@ impl AnalyzerRule for Prepare {
     fn analyze(&self, plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
         let names = Names::new("__set_");
         let coerced = |plan: &LogicalPlan| coerced_schema(plan, config);
-        let prepared = plan.transform_up_with_subqueries(|node| {
-            refuse_outer_aggregates(&node)?;
+        let plan =
+            plan.transform_down_with_subqueries(|node| match any_expr(&node, has_subquery) {
+                true => keeping_names(node, |expr| {
+                    expr.transform_up(|part| as_reference(part).map(Transformed::yes))
+                }),
+                false => Ok(Transformed::no(node)),
+            })?;
+        let prepared = plan.data.transform_up_with_subqueries(|node| {
+            refuse_unclaimed(&node)?;
             let node = match node {
                 LogicalPlan::Join(join) if is_set_operation(&join) => {
                     return set_operations::correct(join, coerced, &names).map(Transformed::yes);
@@ -90,20 +98,6 @@ fn coerced_schema(plan: &LogicalPlan, config: &ConfigOptions) -> Result<Arc<DFSc
     let wrapped = LogicalPlan::Subquery(subquery(plan.clone()));
     let coerced = TypeCoercion::new().analyze(wrapped, config)?;
     Ok(Arc::clone(coerced.schema()))
-}
-
-/// An aggregate of nothing but outer columns belongs to the outer query, where DataFusion does not put it.
-fn refuse_outer_aggregates(node: &LogicalPlan) -> Result<()> {
-    let is_outer =
-        |call: &&Expr| call.contains_outer() && !call.any_column_refs() && !has_subquery(call);
-    match node {
-        LogicalPlan::Aggregate(node) if let Some(call) = node.aggr_expr.iter().find(is_outer) => {
-            not_impl_err!(
-                "{call} in a subquery aggregates only columns of the outer query; compute it in that query's FROM"
-            )
-        }
-        _ => Ok(()),
-    }
 }
 
 fn is_computed(values: &Values) -> bool {

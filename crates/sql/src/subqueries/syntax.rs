@@ -20,6 +20,7 @@ use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 
+use super::outer_aggregates::claim;
 use crate::syntax::dialect::visit_statement;
 
 /// How the names of a row's fields start.
@@ -27,8 +28,8 @@ const ROW_FIELD: &str = "__field_";
 /// How a tag starts.
 const TAG: &str = "subquery #";
 
-pub(crate) fn rewrite_syntax(statement: &mut Statement, _: &SessionState) -> Result<()> {
-    visit_statement(statement, &mut Speller)
+pub(crate) fn rewrite_syntax(statement: &mut Statement, state: &SessionState) -> Result<()> {
+    visit_statement(statement, &mut Speller(state))
         .break_value()
         .map_or(Ok(()), Err)
 }
@@ -60,7 +61,7 @@ fn starts_with(expr: &PlanExpr, prefix: &str) -> bool {
 }
 
 /// The expression `template`, with `parts` in place of `_0`, `_1` and so on.
-fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
+pub(super) fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
     let mut expr = Parser::new(&GenericDialect)
         .try_with_sql(template)?
         .parse_expr()?;
@@ -75,9 +76,9 @@ fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
     Ok(expr)
 }
 
-struct Speller;
+struct Speller<'a>(&'a SessionState);
 
-impl VisitorMut for Speller {
+impl VisitorMut for Speller<'_> {
     type Break = DataFusionError;
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<DataFusionError> {
@@ -85,7 +86,7 @@ impl VisitorMut for Speller {
     }
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<DataFusionError> {
-        spell_body(&mut query.body, query.order_by.as_mut(), false)
+        spell_body(&mut query.body, query.order_by.as_mut(), false, self.0)
             .map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 }
@@ -168,23 +169,29 @@ fn width_of(body: &SetExpr) -> Option<usize> {
 }
 
 /// `is_joined` says that `body` is within a side of `EXCEPT` or `INTERSECT`.
-fn spell_body(body: &mut SetExpr, order: Option<&mut OrderBy>, is_joined: bool) -> Result<()> {
+fn spell_body(
+    body: &mut SetExpr,
+    mut order: Option<&mut OrderBy>,
+    is_joined: bool,
+    state: &SessionState,
+) -> Result<()> {
     match body {
         SetExpr::Select(select) => {
             if is_joined {
                 rename_repeated_columns(select);
             }
+            claim(select, order.as_deref_mut(), state)?;
             tag_subqueries(select, order)
         }
         SetExpr::SetOperation {
             op, left, right, ..
         } => {
             let is_joined = is_joined || *op != SetOperator::Union;
-            spell_body(left, None, is_joined)?;
-            spell_body(right, None, is_joined)
+            spell_body(left, None, is_joined, state)?;
+            spell_body(right, None, is_joined, state)
         }
         SetExpr::Query(query) if is_joined => {
-            spell_body(&mut query.body, query.order_by.as_mut(), true)
+            spell_body(&mut query.body, query.order_by.as_mut(), true, state)
         }
         _ => Ok(()),
     }
