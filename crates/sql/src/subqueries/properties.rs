@@ -51,6 +51,7 @@ fn fails(expr: &Expr, schema: &DFSchema, counts_overflow: bool) -> bool {
             },
             Expr::ScalarFunction(call) => match call.name() {
                 "checked_add" | "checked_sub" | "checked_mul" => counts_overflow,
+                "checked_div" => counts_overflow || !call.args.iter().skip(1).all(is_constant),
                 "coalesce" | "nullif" | "lower" | "upper" | "character_length" | "concat" => false,
                 _ => true,
             },
@@ -114,11 +115,7 @@ pub(super) fn is_null_with(expr: &Expr, column: &Column) -> bool {
         Expr::BinaryExpr(binary) if binary.op.returns_null_on_null() => {
             follows(&binary.left) || follows(&binary.right)
         }
-        Expr::ScalarFunction(call)
-            if call.func.is_strict() || call.name().starts_with("checked_") =>
-        {
-            call.args.iter().any(follows)
-        }
+        Expr::ScalarFunction(call) if call.func.is_strict() => call.args.iter().any(follows),
         _ => false,
     }
 }

@@ -8,7 +8,9 @@
 //! | `scalar` | Scalar subqueries, and others that have one row |
 //! | `quantified` | `EXISTS`, `IN`, `ANY` and `ALL` |
 //! | `lateral` | `LATERAL`, and subqueries in `ON` |
+//! | `domain` | The part of the input that a domain must read |
 
+mod domain;
 mod lateral;
 mod quantified;
 mod scalar;
@@ -321,9 +323,13 @@ impl<'a> Outer<'a> {
                 && !(can_fail && self.has_dropped_rows);
             let rows = if uses_base { &self.base } else { &self.plan };
             let outer = plans::filter(rows.clone(), Vec::from_iter(guard.cloned()))?;
+            let outer = domain::source_of(&outer, &free_in(subquery))?;
             let flattener = self.flattener(subquery, outer, guard.is_some());
             let flat = flatten(&flattener)?;
-            if !flattener.has_read_outer.get() || is_repeatable(rows) {
+            if !flattener.has_read_outer.get()
+                || is_repeatable(rows)
+                || is_repeatable(&flattener.outer)
+            {
                 break (flattener, flat);
             }
             self.make_repeatable()?;
