@@ -14,6 +14,7 @@
 use std::sync::Arc;
 
 use datafusion::common::{JoinSide, JoinType, NullEquality};
+use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_plan::joins::HashJoinExec;
 use manylane_common::types::is_text;
 use manylane_kernel::{Bind, CompareOp, Index, Match, Probe, Type, Value};
@@ -125,9 +126,12 @@ impl Lowerer {
                 });
             (self.slots, self.schema) = (slots.collect(), filter.schema().clone());
             if tests_probe(join) || join.null_aware {
-                let condition = self.condition(filter.expression(), passes)?;
-                let holds = self.is_true(&condition);
-                passes = self.and(passes, holds);
+                // As in a filter, a conjunct that is NULL masks the errors of those after it.
+                for conjunct in split_conjunction(filter.expression()) {
+                    let condition = self.condition(conjunct, passes)?;
+                    let holds = self.is_true(&condition);
+                    passes = self.and(passes, holds);
+                }
             } else {
                 self.filter_by(filter.expression())?;
             }
