@@ -155,11 +155,8 @@ impl WindowAggregate {
             (Self::Count, ..) => states = counts,
             (Self::Spread { is_root, .. }, ..) => {
                 let spread = |(&count, state): (&u64, &[u64])| {
-                    let variance = if count > 1 {
-                        float(state[2]) / (count + 1 - least) as f64
-                    } else {
-                        0.0
-                    };
+                    let variance =
+                        float(state[2]) / (count + 1).saturating_sub(least).max(1) as f64;
                     bits(if is_root { variance.sqrt() } else { variance })
                 };
                 states = counts.iter().zip(states.chunks(3)).map(spread).collect();
