@@ -103,11 +103,6 @@ impl Lowerer {
         } else {
             self.within(a, to.range())
         };
-        // Vector units convert 32-bit integers to floats in one instruction, and longer ones in several.
-        let a = match from == Type::I64 && to.is_float() && self.fits(a, Type::I32) {
-            true => self.b.convert(a, Type::I32),
-            false => a,
-        };
         (self.b.convert(a, to), fits)
     }
 
