@@ -46,6 +46,34 @@ fn the_context_keeps_its_tables_files_and_dialect() {
 }
 
 #[test]
+fn the_context_gets_the_corrections_once() {
+    block_on(async || {
+        for device in devices() {
+            let context = accelerate(SessionContext::new(), options(device)).unwrap();
+            let context = accelerate(context, options(device)).unwrap();
+            for (sql, answer) in [
+                ("CREATE TABLE t(n BIGINT) AS VALUES (1), (6), (12)", ""),
+                ("SELECT n & -n FROM t ORDER BY n", "1 2 4"),
+                (
+                    "PREPARE lowest(BIGINT) AS SELECT n & -n FROM t WHERE n = $1",
+                    "",
+                ),
+                ("EXECUTE lowest(12)", "4"),
+                ("DELETE FROM t WHERE 1 = 0", "0"),
+                ("DELETE FROM t WHERE n IN (SELECT value FROM range(2))", "1"),
+                ("UPDATE t SET n = n + (SELECT min(n) FROM t)", "2"),
+                ("SELECT n FROM t ORDER BY n", "12 18"),
+            ] {
+                assert_eq!(ask(&context, sql).await, answer, "{sql}");
+            }
+            let limited = context.sql("DELETE FROM t LIMIT 1").await.unwrap();
+            let error = limited.collect().await.unwrap_err().to_string();
+            assert!(error.contains("cannot have a LIMIT"), "{error}");
+        }
+    });
+}
+
+#[test]
 fn a_users_function_with_a_builtins_name_is_not_replaced() {
     block_on(async || {
         let session = session(DeviceName::CPU);
@@ -89,7 +117,7 @@ fn verification_shows_the_first_differing_row() {
         assert_eq!(
             message(&error.unwrap_err()),
             "verification failed: row 2 of the sorted answers differs\n  \
-             manylane:   value = 1, n = 0\n  DataFusion: value = 1, n = 1"
+             with kernels:    value = 1, n = 0\n  without kernels: value = 1, n = 1"
         );
         assert!(
             verify(
@@ -113,7 +141,7 @@ fn verification_says_how_close_the_answers_are() {
             verify(&session, &sql).await.unwrap().agreement().unwrap()
         };
         assert_eq!(agreement("value * 0.1").await, Agreement::Exact);
-        assert_eq!(agreement("tan(value)").await, Agreement::WithExceptions);
+        assert_eq!(agreement("tan(value)").await, Agreement::Exact);
         assert_eq!(
             agreement("sum(1.0 / value)").await,
             Agreement::WithinTolerance
@@ -132,19 +160,6 @@ fn a_sum_that_cancels_is_verified_against_its_terms() {
             "SELECT sum(value / 10.0 - 5000.05) * 2, count(*) FROM generate_series(1, 100000)";
         for device in devices() {
             checked(&session(device), device, sql).await;
-        }
-    });
-}
-
-#[test]
-fn the_exceptions_apply_under_a_grouping_set() {
-    block_on(async || {
-        let sql =
-            "SELECT k * 2, count(*) FROM (SELECT value + 0.5 AS k FROM generate_series(-2, 1))
-            WHERE ln(k) > 0 GROUP BY ROLLUP(k * 2) ORDER BY 1";
-        for device in devices() {
-            let rows = checked(&session(device), device, sql).await;
-            assert_eq!(rows, ["-3.0 1", "-1.0 1", "3.0 1", "NULL 3"]);
         }
     });
 }

@@ -54,7 +54,7 @@ fn redefines(expr: &Expr, output: &DFSchema) -> bool {
     };
     let is_unchanged = (alias.expr.try_as_col()).is_some_and(|column| column.name == alias.name);
     let mut columns = expr.column_refs().into_iter();
-    !is_unchanged && columns.all(|read| output.columns().contains(read)) && expr.any_column_refs()
+    !is_unchanged && columns.all(|read| output.has_column(read)) && expr.any_column_refs()
 }
 
 fn without_keys_under_casts(mut node: LogicalPlan) -> Rewritten {
