@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from differential.engines import Answer, Engine, Failure
-from differential.values import Rows, Tolerance, Value, same_value
+from differential.values import Tolerance, Value, same_value
 
 from .forms import Form
 from .trial import EACH_CASE, Runner, Table, Trial, sample_cases
@@ -86,6 +86,10 @@ def _is_same(form: Form, a: Answer, b: Answer) -> bool:
         decimal=1e-15 * is_inexact,
         any_equal_interval=form.name in ("min", "max") or "DISTINCT" in form.template,
     )
+    if form.name == "CAST" and "AS DECIMAL" in form.template:
+        # PostgreSQL keeps 6 digits of a REAL, and 15 of a DOUBLE.
+        digits = {"REAL": 1e-5, "DOUBLE PRECISION": 1e-14}
+        tolerance = Tolerance(decimal=digits.get(form.pools[0].type, 0))
     if form.name.startswith(_MOMENTS):
         tolerance = Tolerance(double=1e-9, decimal=1e-9, absolute=1e-12)
     return len(a.cells) == len(b.cells) and all(

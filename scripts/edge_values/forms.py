@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from differential.engines import Engine, Failure
+from differential.engines import Answer, Engine, Failure
+from differential.values import Rows
 
 from . import pools as p
 from .pools import TYPES, Pool, quote, words
@@ -49,7 +50,10 @@ _SEARCH = {0: p.SUBJECTS, 1: p.REGEXES}
 # The pools that take the place of their types', by a parameter's position.
 _PARAMETERS: dict[str, dict[int, Pool]] = {
     **{name: {1: p.COUNTS} for name in ("lpad", "rpad", "repeat", "round", "trunc")},
-    **{name: {0: p.SUBJECTS, 1: p.LIKE_PATTERNS} for name in "~~ ~~* !~~ !~~*".split()},
+    **{
+        name: {0: p.SUBJECTS, 1: p.LIKE_PATTERNS}
+        for name in ("~~", "~~*", "!~~", "!~~*")
+    },
     **dict.fromkeys(("~", "~*", "!~", "!~*"), _SEARCH),
     "right": {1: p.LENGTHS},
     "chr": {0: p.CODE_POINTS},
@@ -79,11 +83,16 @@ _OFFSETS = ("0", "1", "2", "-1", "2147483647", "NULL")
 _STATISTICS = ("sum", "avg", "corr", "covar", "regr", "stddev", "var")
 
 
+def required(answer: Answer, sql: str) -> Rows:
+    """The rows of a statement that the comparison itself needs."""
+    if not isinstance(answer, Failure):
+        return answer
+    raise RuntimeError(f"{answer}, in {sql[:2000]}")
+
+
 def _rows(engine: Engine, sql: str) -> list[tuple[str, ...]]:
     answer = engine.run(sql)
-    if isinstance(answer, Failure):
-        raise RuntimeError(f"{answer}, in {sql}")
-    return [tuple(cell or "" for cell in row) for row in answer.cells]
+    return [tuple(cell or "" for cell in row) for row in required(answer, sql).cells]
 
 
 def shared_names(postgres: Engine, program: str) -> set[str]:
@@ -145,6 +154,9 @@ def _special(name: str, signature: str) -> list[Form]:
     """The forms of a signature whose types say too little."""
     if name == "convert_from":
         return [Form(name, "convert_from({0}, 'UTF8')", (TYPES["bytea"],))]
+    if name == "timezone" and "timestamp" in signature:
+        zones = p.ZONES if signature.startswith("text") else p.ZONE_OFFSETS
+        return [Form(name, _call(name, 2), (zones, TYPES[signature.split()[1]]))]
     if name == "json_object_keys":
         keys = """json_object_keys('{{"a": 1, "b c": {{"d": 2}}}}')"""
         return [Form(name, keys, ())]

@@ -14,7 +14,7 @@ class Known:
     reason: str
     form: str
     message: str
-    # Whether DuckDB's value can be compared with ours. It has no function of PostgreSQL's name, or other text.
+    # Whether DuckDB's value can be compared with ours. It may lack the form, or print other text.
     asks_duckdb: bool = True
 
     def names(self, form: Form) -> bool:
@@ -34,6 +34,31 @@ REFUSED = [
     Known(
         "a rare operator", r"^(@|~|\|+/) |@@|~[<>]=?~", "not (implemented|supported)"
     ),
+    Known(
+        "a time or an interval beyond its range",
+        "TIME|DATE|INTERVAL|^to_timestamp",
+        "out of range|(?i:overflow)",
+    ),
+    Known(
+        "a DECIMAL that is NaN or has too many digits",
+        r"^CAST.* AS DECIMAL",
+        "NaN|Cannot cast string",
+    ),
+    Known(
+        "the time 24:00, and a leap second",
+        r"^make_time|TEXT AS TIME\)",
+        "no time|no valid time",
+    ),
+    Known(
+        "a field or a zone that is invalid, for NULL",
+        r"^(date_|extract|timezone)",
+        "has no|no time zone|no months",
+    ),
+    Known(
+        "percentiles of intervals, or of several or no fractions",
+        "^percentile_cont",
+        "No function|fraction",
+    ),
     Known("to_char of a number", r"^to_char", "to_char takes"),
     Known("a hypothetical rank", r"^\w+\(1\) WITHIN GROUP", "Invalid function"),
     Known("a window's argument from a column", r"^(lag|lead|nth_value)", "(?i)literal"),
@@ -43,7 +68,7 @@ REFUSED = [
         "^string_agg",
         "BYTEA|literal",
     ),
-    Known("LIKE on bytes that are no text", r"BYTEA !?~~", "no text"),
+    Known("LIKE on bytes", r"BYTEA !?~~", "LIKE|no text"),
     Known(
         "a pattern that ends in its escape",
         r"LIKE .* ESCAPE|^like_escape",
@@ -63,7 +88,17 @@ ACCEPTED = [
         "DOUBLE|REAL|DECIMAL",
         "out of range|overflow|logarithm|square root|negative|division by zero",
     ),
-    Known("a result beyond INTEGER", r"^(gcd|lcm|overlay)", "integer out of range"),
+    Known("a result beyond INTEGER", r"^(gcd|lcm)", "integer out of range"),
+    Known("a position beyond INTEGER", r"^overlay", "integer out of range", False),
+    Known("a clock's field of a date", r"^extract.*DATE", "not supported"),
+    Known("the clock of a timestamp's text", r"TEXT AS TIME\)", "invalid input"),
+    Known("bins of months", r"^date_bin", "containing months", False),
+    Known(
+        "a cast between a time and a number",
+        r"^CAST.*(DATE|TIME|INTERVAL)",
+        r"cannot cast.*(int\b|integer|real|double|numeric)",
+        False,
+    ),
     Known("a cast between BOOLEAN and a number", r"^CAST.*BOOLEAN", "cannot cast"),
     Known("a LIKE pattern that ends in a backslash", "LIKE|~~", "must not end with"),
     Known("the character 0", r"^(chr|convert_from)", "null character|0x00", False),

@@ -231,11 +231,14 @@ ENCODED = texts(
     )
 )
 
+ZONES = texts("UTC", "America/New_York", "Asia/Kolkata", "+02", "Nowhere")
+ZONE_OFFSETS = Pool("INTERVAL", ("0 seconds", "-5 hours", "330 minutes", "1 day"))
+
 # Constants, each of which makes a form of its own.
 FIELDS = (
-    "microseconds milliseconds second minute hour day week month quarter year decade"
-    " century millennium"
-).split()
+    *("microseconds", "milliseconds", "second", "minute", "hour", "day", "week"),
+    *("month", "quarter", "year", "decade", "century", "millennium"),
+)
 PARTS = (*FIELDS, "dow", "isodow", "doy", "isoyear", "epoch")
 TIME_PATTERNS = (
     "YYYY-MM-DD HH24:MI:SS.US",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from differential.engines import Answer, Engine, Failure
 from differential.values import Rows
 
-from .forms import Form
+from .forms import Form, required
 from .pools import quote
 
 # For each row, the place of each argument in its pool.
@@ -99,8 +99,7 @@ class Table:
 
     def ask(self, engine: Engine, sql: str) -> Answer:
         if engine not in self._engines:
-            if isinstance(failure := engine.run(self._definition), Failure):
-                raise RuntimeError(f"{failure}, in {self._definition[:2000]}")
+            required(engine.run(self._definition), self._definition)
             self._engines.add(engine)
         answer = engine.run(sql)
         if isinstance(answer, Failure) and answer.sqlstate == _NO_TABLE:
@@ -131,9 +130,7 @@ class Trial:
         self.expected = {number: Rows(shape.kinds[1:], []) for number in numbers}
         query = quote(_query(form, table.columns, f"{source}$1", False))
         each = postgres.run(f"SELECT * FROM each_case({query}, {len(numbers)})")
-        if isinstance(each, Failure):
-            raise RuntimeError(f"{each}, in {query}")
-        for number, value, error in each.cells:
+        for number, value, error in required(each, query).cells:
             known = self.expected[int(number or "")]
             if error is not None:
                 self.expected[int(number or "")] = Failure(error)

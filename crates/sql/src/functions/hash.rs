@@ -45,6 +45,13 @@ fn word(value: Expr, ty: &DataType) -> Expr {
     let of_text =
         |value| of_bytes(STABLE_CAST.call(vec![value, lit(ScalarValue::new_utf8view(""))]));
     match ty {
+        // Such a literal was a `DOUBLE` when these words were defined.
+        _ if let Some(ScalarValue::Decimal128(Some(digits), _, 0)) = value.as_literal()
+            && i64::try_from(*digits).is_err()
+            && u64::try_from(*digits).is_err() =>
+        {
+            lit(*digits as f64)
+        }
         T::Dictionary(_, values) => word(cast(value, *values.clone()), values),
         T::UInt64 => value,
         T::Date32 | T::Date64 => cast(cast(cast(value, T::Date32), T::Int32), T::Int64),

@@ -264,7 +264,7 @@ impl UserFunction {
                 "with the functions that it calls, it has more than the limit of {MAX_OPERATIONS} operations"
             );
         }
-        let own = body.get_type(&schema)?;
+        let own = corrected(body.clone(), &schema, state.config_options())?.get_type(&schema)?;
         let returns = match &definition.return_type {
             Some(FunctionReturnType::DataType(name)) => named_type(name.clone(), state)?,
             Some(other) => return plan_err!("it returns one value, and not {other}"),

@@ -110,7 +110,7 @@ fn compiled(pattern: &str, flags: &str) -> Result<Rc<Pattern>> {
             return Ok(known.clone());
         }
         let new = Pattern::new(pattern, flags).map_err(|why| {
-            exec_datafusion_err!("'{pattern}' is no valid regular expression: {why}")
+            exec_datafusion_err!("'{pattern:.100}' is no valid regular expression: {why}")
         })?;
         if cache.len() >= CACHED_PATTERNS {
             cache.clear();
