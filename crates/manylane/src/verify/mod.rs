@@ -124,7 +124,7 @@ impl Reference {
         if let Some(settings) = extensions.get_mut::<Settings>() {
             settings.devices = Devices::Off;
         }
-        Self(state)
+        Self(with_current_settings(state))
     }
 
     async fn answer(&self, optimized: &LogicalPlan) -> Result<Vec<RecordBatch>> {
@@ -135,6 +135,7 @@ impl Reference {
     async fn stable_answer(&self, optimized: &LogicalPlan) -> Result<Vec<RecordBatch>> {
         let mut alone = self.0.clone();
         alone.config_mut().options_mut().execution.target_partitions = 1;
+        let alone = with_current_settings(alone);
         let plan = with_stable_sorts(physical_plan(&alone, optimized).await?)?;
         collect(plan, alone.task_ctx()).await
     }
@@ -258,6 +259,12 @@ impl Reference {
         }
         Ok(None)
     }
+}
+
+/// `state`, whose functions see its settings as they now are, and not as they were when the statement began.
+fn with_current_settings(mut state: SessionState) -> SessionState {
+    state.execution_props_mut().config_options = Some(state.config_options().clone());
+    state
 }
 
 fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
