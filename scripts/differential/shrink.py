@@ -71,9 +71,7 @@ class Shrinker:
                 return
 
     def _shrink_database(self) -> None:
-        while any(
-            self._try(d, self._best.statement) for d in _simpler(self._best.database)
-        ):
+        while any(self._try(d, self._best.statement) for d in _simpler(self._best)):
             pass
 
     def _try(self, database: Database, statement: Statement) -> bool:
@@ -129,11 +127,20 @@ def _only_what_is_read(
     return replace(database, tables=kept), rewrite(statement, narrow)
 
 
-def _simpler(database: Database) -> Iterator[Database]:
+def _simpler(finding: Finding) -> Iterator[Database]:
+    database = finding.database
+    read = {node.name for node in walk(finding.statement) if isinstance(node, Named)}
     for index, table in enumerate(database.tables):
-        for simpler in _simpler_tables(table):
-            tables = (*database.tables[:index], simpler, *database.tables[index + 1 :])
-            yield replace(database, tables=tables)
+        before, after = database.tables[:index], database.tables[index + 1 :]
+        simpler = list(_simpler_tables(table))
+        if not read:
+            # The fault is in making a table.
+            yield replace(database, tables=before + after)
+            simpler += [
+                replace(table, columns=(table.columns[0], c)) for c in table.columns[1:]
+            ]
+        for other in simpler:
+            yield replace(database, tables=(*before, other, *after))
     for name, plain in vars(Settings(device="off")).items():
         yield replace(database, settings=replace(database.settings, **{name: plain}))
 
