@@ -118,3 +118,12 @@ def test_a_cast_gives_a_parameter_its_type(db):
         "float8",
         "int4",
     ]
+
+
+def test_far_timestamps_and_their_differences(db):
+    sql = "SELECT TIMESTAMP '9999-12-31', (TIMESTAMP '9999-12-31 02:00' - TIMESTAMP '2000-01-01')"
+    far = datetime(9999, 12, 31)
+    assert db.execute(sql).fetchone() == (
+        far,
+        far.replace(hour=2) - datetime(2000, 1, 1),
+    )

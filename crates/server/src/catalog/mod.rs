@@ -8,8 +8,11 @@ mod queries;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::FieldRef;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::sql::sqlparser::ast;
 use datafusion_postgres::datafusion_pg_catalog::pg_catalog::context::EmptyContextProvider;
 use datafusion_postgres::datafusion_pg_catalog::pg_catalog::setup_pg_catalog;
 use datafusion_postgres::datafusion_pg_catalog::sql::PostgresCompatibilityParser;
@@ -29,6 +32,7 @@ const SCHEMA: &str = "pg_catalog";
 pub fn prepare(session: &Session) -> Result<()> {
     let context = session.context();
     let own = context.state().table_functions().clone();
+    let own_types = type_planner(context.state());
     setup_pg_catalog(context, DATABASE, EmptyContextProvider).map_err(|error| *error)?;
     let catalog = context
         .catalog(DATABASE)
@@ -45,7 +49,9 @@ pub fn prepare(session: &Session) -> Result<()> {
     functions::all()
         .into_iter()
         .for_each(|function| context.register_udf(function));
+    let planners = own_types.into_iter().chain(type_planner(context.state()));
     let mut state = SessionStateBuilder::new_from_existing(context.state())
+        .with_type_planner(Arc::new(TypePlanners(planners.collect())))
         .with_session_id(context.session_id())
         .with_physical_optimizer_rule(Arc::new(CancellableJoins))
         .build();
@@ -53,6 +59,25 @@ pub fn prepare(session: &Session) -> Result<()> {
     set_zone(&mut state, "UTC");
     *context.state_ref().write() = state;
     Ok(())
+}
+
+fn type_planner(state: SessionState) -> Option<Arc<dyn TypePlanner>> {
+    SessionStateBuilder::new_from_existing(state)
+        .type_planner()
+        .take()
+}
+
+/// Asks each in turn. A session has only one, and the catalog's would displace that of timestamps.
+#[derive(Debug)]
+struct TypePlanners(Vec<Arc<dyn TypePlanner>>);
+
+impl TypePlanner for TypePlanners {
+    fn plan_type_field(&self, name: &ast::DataType) -> Result<Option<FieldRef>> {
+        let mut planners = self.0.iter();
+        planners
+            .find_map(|planner| planner.plan_type_field(name).transpose())
+            .transpose()
+    }
 }
 
 pub(crate) fn set_zone(state: &mut SessionState, zone: &str) {
