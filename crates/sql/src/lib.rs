@@ -42,6 +42,7 @@ pub use numbers::settle_numbers;
 pub use rewrite::{keeping_names, replace_scans};
 pub use rewrites::dependencies::drop_false_dependencies;
 pub use settings::{PARTITIONS_SETTING, translate_setting};
+pub use subqueries::view_with_subqueries;
 pub use syntax::copy::copy_within;
 pub use syntax::dialect::{ManylaneDialect, visit_statement};
 pub use syntax::option_value::OptionValue;

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `file_references`, `read_call` | The files that a statement names, and the options of `read_csv` and its like |
 //! | `tables` | `CREATE TABLE ... AS`, a caller's own tables, and the default schema |
+//! | `views` | `CREATE VIEW` with subqueries |
 //! | `verified` | Stores the rows that verification has checked |
 //! | `connection` | For a server: sessions that share a catalog, and their access control |
 //! | `signature` | The types of a prepared statement's parameters and columns |
@@ -21,6 +22,7 @@ mod read_call;
 pub(crate) mod signature;
 mod tables;
 mod verified;
+mod views;
 
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, Weak};
@@ -417,6 +419,11 @@ impl Session {
         if let LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table)) = plan {
             let (plan, rows) = tables::create(&self.context, table, watch).await?.unzip();
             return Ok(Execution::finished(plan, None).having_written(rows));
+        }
+        if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &plan
+            && views::create(&self.context, view)?
+        {
+            return Ok(Execution::finished(None, None).having_written(Some(0)));
         }
         let is_definition = matches!(plan, LogicalPlan::Ddl(_));
         let is_prepared = matches!(plan, LogicalPlan::Statement(PlanStatement::Execute(_)));

@@ -105,6 +105,18 @@ pub(super) fn choose(condition: Expr, value: Expr, otherwise: Option<Expr>) -> E
     Expr::Case(Case::new(None, arms, otherwise.map(Box::new)))
 }
 
+/// `condition IS TRUE`, which DataFusion's logical and physical plans disagree on the nullability of.
+pub(super) fn is_true(condition: Expr) -> Expr {
+    choose(condition, lit(true), Some(lit(false)))
+}
+
+pub(super) fn without_casts(mut expr: Expr) -> Expr {
+    while let Expr::Cast(cast) = expr {
+        expr = *cast.expr;
+    }
+    expr
+}
+
 pub(super) fn binary(left: Expr, op: Operator, right: Expr) -> Expr {
     Expr::BinaryExpr(BinaryExpr::new(Box::new(left), op, Box::new(right)))
 }
@@ -287,12 +299,7 @@ fn as_equalities(condition: Expr, schema: &DFSchema) -> Result<Expr> {
     let filled = |side: &Expr| choose(side.clone().is_null(), filler.clone(), Some(side.clone()));
     let values = filled(&left).eq(filled(&right));
     // DataFusion names a join's keys without their casts, and two keys must not differ only by those.
-    let is_null = |mut side: Expr| {
-        while let Expr::Cast(cast) = side {
-            side = *cast.expr;
-        }
-        side.is_null()
-    };
+    let is_null = |side: Expr| without_casts(side).is_null();
     Ok(values.and(is_null(left).eq(is_null(right))))
 }
 

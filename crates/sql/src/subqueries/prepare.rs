@@ -6,6 +6,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, Result, not_impl_err, plan_err};
 use datafusion::config::ConfigOptions;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::JoinType::{LeftAnti, LeftSemi};
 use datafusion::logical_expr::expr::Exists;
 use datafusion::logical_expr::utils::{conjunction, disjunction, merge_schema};
@@ -83,6 +84,31 @@ impl AnalyzerRule for Prepare {
         });
         Ok(prepared?.data)
     }
+}
+
+/// The plan to store for a view of `query`, unless that has no subqueries. Its types are coerced. It is decorrelated
+/// only in each statement that reads it, since its tables may have been replaced by then.
+///
+/// # Errors
+/// If `state` cannot analyse the query.
+pub fn view_with_subqueries(
+    query: &LogicalPlan,
+    state: &SessionState,
+) -> Result<Option<LogicalPlan>> {
+    let has_one = |node: &LogicalPlan| {
+        Ok(matches!(node, LogicalPlan::Subquery(_)) || any_expr(node, has_subquery))
+    };
+    if !query.exists(has_one)? {
+        return Ok(None);
+    }
+    let config = state.config_options();
+    state
+        .analyzer()
+        .execute_and_check(query.clone(), config, |_, _| {})?;
+    let prepared = Prepare.analyze(query.clone(), config)?;
+    TypeCoercion::new()
+        .analyze(prepared, &ConfigOptions::default())
+        .map(Some)
 }
 
 /// The schema that `plan` will have. Until type coercion, a set operation has the types of its first input.

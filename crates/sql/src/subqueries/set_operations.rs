@@ -17,11 +17,18 @@ use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::plans::{
     Names, aggregate, distinct, exprs_of, named, number_rows, outputs, project, with_columns,
+    without_casts,
 };
 
 /// Whether `join` has the form that DataFusion gives to `EXCEPT` and `INTERSECT`.
 pub(crate) fn is_set_operation(join: &Join) -> bool {
-    let (left, right): (Vec<_>, Vec<_>) = join.on.iter().cloned().unzip();
+    // A view's keys have been coerced.
+    let keys = join
+        .on
+        .iter()
+        .cloned()
+        .map(|(left, right)| (without_casts(left), without_casts(right)));
+    let (left, right): (Vec<_>, Vec<_>) = keys.unzip();
     matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti)
         && join.null_equality == NullEquality::NullEqualsNull
         && join.filter.is_none()

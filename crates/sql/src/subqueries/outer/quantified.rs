@@ -16,7 +16,7 @@ use datafusion::logical_expr::{
 
 use super::scalar::{Row, is_row};
 use super::{Need, Outer, Side, guarded};
-use crate::subqueries::plans::{self, binary, choose, named, outputs, unknown};
+use crate::subqueries::plans::{self, binary, choose, is_true, named, outputs, unknown};
 use crate::subqueries::properties::{is_repeatable, keeps_first_row, may_fail};
 use crate::subqueries::references::is_correlated;
 use crate::subqueries::shared::{reads_shared, share};
@@ -172,7 +172,7 @@ impl Outer<'_> {
     fn exists(&mut self, rows: &LogicalPlan, guard: Option<&Expr>) -> Result<Expr> {
         if is_row(rows) {
             let exists = self.row(rows, guard)?.exists;
-            return Ok(exists.map_or(lit(true), |exists| self.shielded(exists, guard).is_true()));
+            return Ok(exists.map_or(lit(true), |exists| is_true(self.shielded(exists, guard))));
         }
         let side = self.rows(rows, guard)?;
         self.mark(side)
@@ -188,7 +188,7 @@ impl Outer<'_> {
         let rows = self.summarize(plans::limit(side.plan, 1), vec![count(lit(1_i64))], None)?;
         let has_row = rows[0].clone().gt(lit(0_i64));
         Ok(match conjunction(side.conditions) {
-            Some(passes) => has_row.and(passes.is_true()),
+            Some(passes) => has_row.and(is_true(passes)),
             None => has_row,
         })
     }
@@ -352,11 +352,11 @@ impl Outer<'_> {
             .into_iter()
             .map(|extreme| binary(value.clone(), *op, extreme));
         let found = tests.reduce(Expr::or).expect("there is an extreme");
-        Ok((found.is_true(), is_unknown_by_rank(value, &rank)))
+        Ok((is_true(found), is_unknown_by_rank(value, &rank)))
     }
 }
 
 fn is_unknown_by_rank(value: &Expr, rank: &Expr) -> Expr {
     let enough = choose(value.clone().is_null(), lit(1_i32), Some(lit(2_i32)));
-    rank.clone().gt_eq(enough).is_true()
+    is_true(rank.clone().gt_eq(enough))
 }

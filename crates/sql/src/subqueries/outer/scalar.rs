@@ -60,7 +60,7 @@ impl Outer<'_> {
                         (node.expr.iter().map(place).collect::<Result<_>>()?, exists)
                     }
                     LogicalPlan::Filter(node) => {
-                        let passes = place(&node.predicate)?.is_true();
+                        let passes = plans::is_true(place(&node.predicate)?);
                         (values, narrow(exists.as_ref(), passes))
                     }
                     _ => (values, exists),
