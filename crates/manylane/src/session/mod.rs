@@ -305,19 +305,10 @@ impl Session {
                 {
                     prepare.fields.clear();
                 }
-                // DataFusion checks the plan without analysing it, which is what makes some subqueries joins.
-                if prepare
-                    .input
-                    .check_invariants(InvariantLevel::Executable)
-                    .is_err()
-                {
-                    let (input, options) = (prepare.input.as_ref().clone(), state.config_options());
-                    prepare.input = Arc::new(state.analyzer().execute_and_check(
-                        input,
-                        options,
-                        |_, _| {},
-                    )?);
-                }
+                make_executable(&mut prepare.input, &state)?;
+            }
+            (LogicalPlan::Ddl(DdlStatement::CreateView(view)), _) => {
+                make_executable(&mut view.input, &state)?
             }
             (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
             (plan, Some(job)) => job.stage(plan, &state).await?,
@@ -494,6 +485,20 @@ impl std::fmt::Debug for Session {
             .field("id", &self.context.session_id())
             .finish()
     }
+}
+
+/// DataFusion checks the plan of a view or a prepared statement without analysing it, which is what makes some
+/// subqueries joins.
+fn make_executable(plan: &mut Arc<LogicalPlan>, state: &SessionState) -> Result<()> {
+    if plan.check_invariants(InvariantLevel::Executable).is_err() {
+        let (input, options) = ((**plan).clone(), state.config_options());
+        *plan = Arc::new(
+            state
+                .analyzer()
+                .execute_and_check(input, options, |_, _| {})?,
+        );
+    }
+    Ok(())
 }
 
 /// The query whose rows `plan` puts in a table or a file.

@@ -41,6 +41,9 @@ pub(crate) fn install(state: &mut SessionState) {
         .with_physical_optimizer_rules(physical);
     *builder.analyzer() = Some(analyzer);
     *state = builder.build();
+    // Its logical and physical plans reason differently about which `CASE` can be NULL, and it would refuse the query.
+    let execution = &mut state.config_mut().options_mut().execution;
+    execution.skip_physical_aggregate_schema_check = true;
 }
 
 /// Runs SQL on DataFusion without any of the corrections.

@@ -1,11 +1,13 @@
 //! Spells out the forms of grouping, frames and limits that PostgreSQL takes and DataFusion refuses.
 
+use std::collections::HashSet;
+
 use datafusion::sql::sqlparser::ast::{
     Expr, Function, GroupByExpr, LimitClause, Query, Select, Value, WindowFrameBound, WindowType,
 };
 
 use super::ast::case_when;
-use super::namesakes::item_expr;
+use super::namesakes::{item_expr, meaning};
 
 /// The most members of a `CUBE`, as in PostgreSQL.
 const MAX_CUBE: usize = 12;
@@ -49,6 +51,12 @@ pub(super) fn expand_grouping(select: &mut Select) {
     };
     // After a `*`, positions are not known here.
     let items: Vec<&Expr> = select.projection.iter().map_while(item_expr).collect();
+    let is_one_table = matches!(&select.from[..], [table] if table.joins.is_empty());
+    let distinct = |members: &[Expr]| -> Vec<Expr> {
+        let mut seen = HashSet::new();
+        let is_new = |member: &&Expr| seen.insert(meaning(member, is_one_table));
+        members.iter().filter(is_new).cloned().collect()
+    };
     for key in keys {
         if matches!(key, Expr::Tuple(members) if members.is_empty()) {
             *key = Expr::GroupingSets(vec![Vec::new()]);
@@ -84,16 +92,6 @@ pub(super) fn expand_grouping(select: &mut Select) {
         };
         *key = Expr::GroupingSets(sets.iter().map(|set| distinct(set)).collect());
     }
-}
-
-fn distinct(members: &[Expr]) -> Vec<Expr> {
-    let is_first = |&(place, member): &(usize, &Expr)| !members[..place].contains(member);
-    members
-        .iter()
-        .enumerate()
-        .filter(is_first)
-        .map(|(_, member)| member.clone())
-        .collect()
 }
 
 /// A frame that ends before it starts, such as `BETWEEN 5 FOLLOWING AND 2 FOLLOWING`, has no rows.

@@ -271,7 +271,7 @@ fn printed(expr: &Expr) -> String {
 }
 
 /// Text that is the same only for two spellings of one expression.
-fn meaning(expr: &Expr, is_one_table: bool) -> String {
+pub(super) fn meaning(expr: &Expr, is_one_table: bool) -> String {
     let plain = changed(expr, |node| match node {
         Expr::Nested(inner) => Some((**inner).clone()),
         Expr::BinaryOp { .. } => Some(Expr::Nested(Box::new(node.clone()))),
