@@ -307,9 +307,6 @@ impl Session {
                 }
                 make_executable(&mut prepare.input, &state)?;
             }
-            (LogicalPlan::Ddl(DdlStatement::CreateView(view)), _) => {
-                make_executable(&mut view.input, &state)?
-            }
             (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
             (plan, Some(job)) => job.stage(plan, &state).await?,
             _ => {}
@@ -487,8 +484,8 @@ impl std::fmt::Debug for Session {
     }
 }
 
-/// DataFusion checks the plan of a view or a prepared statement without analysing it, which is what makes some
-/// subqueries joins.
+/// DataFusion checks the plan of a prepared statement without analysing it, which is what makes some subqueries
+/// joins.
 fn make_executable(plan: &mut Arc<LogicalPlan>, state: &SessionState) -> Result<()> {
     if plan.check_invariants(InvariantLevel::Executable).is_err() {
         let (input, options) = ((**plan).clone(), state.config_options());

@@ -35,6 +35,7 @@ use super::effects::{can_fail, is_regex};
 use super::logic::{as_condition, connect, is_short, negate, truth};
 use super::{Rewritten, casts};
 use crate::rewrite::{input_schema, keeping_names};
+use crate::times::coalesce::Coalesce;
 
 /// Simplifies the expressions of one node of a plan.
 pub(super) fn simplify_node(node: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {
@@ -271,7 +272,7 @@ impl Simplifier<'_> {
     fn function(&self, call: ScalarFunction) -> Result<Expr> {
         let own = call.func.inner();
         // As a `CASE`, each argument would be evaluated twice.
-        if (own.is::<CoalesceFunc>() || own.is::<NVLFunc>())
+        if (own.is::<Coalesce>() || own.is::<CoalesceFunc>() || own.is::<NVLFunc>())
             && call.args.iter().rev().skip(1).any(Expr::is_volatile)
         {
             return Ok(volatile_coalesce().call(call.args));

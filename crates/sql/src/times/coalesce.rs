@@ -13,7 +13,7 @@ use manylane_functions::time::{INTERVAL, is_interval};
 use super::types::common_timestamp;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Coalesce(pub Arc<ScalarUDF>);
+pub(crate) struct Coalesce(pub Arc<ScalarUDF>);
 
 impl ScalarUDFImpl for Coalesce {
     fn name(&self) -> &str {

@@ -14,7 +14,7 @@
 
 mod analysis;
 mod casts;
-mod coalesce;
+pub(crate) mod coalesce;
 mod comparisons;
 mod keys;
 mod operators;
