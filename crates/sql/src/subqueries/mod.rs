@@ -14,14 +14,14 @@
 //! | `outer` | Joins a node's input with its subqueries, and gives their values |
 //! | `flatten` | Removes the outer references from a subquery's plan |
 //! | `shared` | Evaluates a plan once for several readers |
-//! | `constant_keys` | Drops join keys that the optimizer has folded |
+//! | `join_keys` | Keeps the names of computed join keys apart |
 //! | `single_row` | The check that a scalar subquery has at most one row |
 //! | `set_operations` | `EXCEPT` and `INTERSECT` |
 //! | `references`, `properties`, `plans` | Resolve outer references, inspect plans, and build them |
 
-mod constant_keys;
 mod decorrelate;
 mod flatten;
+mod join_keys;
 mod outer;
 mod outer_aggregates;
 mod plans;
@@ -71,7 +71,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
     corrections.unlisted.push(single_row::function());
     let optimizer = &mut corrections.optimizer;
     optimizer.retain(|rule| !REPLACED_RULES.contains(&rule.name()));
-    optimizer.push(Arc::new(constant_keys::DropConstantKeys));
+    optimizer.push(Arc::new(join_keys::NameJoinKeys));
     optimizer.push(Arc::new(set_operations::MarkPlainJoins));
     optimizer.push(Arc::new(shared::UnifyCopies));
 }
