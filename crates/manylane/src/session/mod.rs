@@ -49,8 +49,8 @@ use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_vector_tables,
-    into_time_zone, plan_statement, register_functions, rewrite_syntax, settle_numbers, statements,
-    translate_setting, user_functions,
+    into_time_zone, plan_statement, register_functions, rewrite_syntax, settle_numbers,
+    settle_view_times, statements, translate_setting, user_functions,
 };
 
 use crate::accelerate::accelerate;
@@ -344,6 +344,7 @@ impl Session {
             }
             rewrite_syntax(&mut tree, &state)?;
             let plan = settle_numbers(plan_statement(tree, &state).await?)?;
+            let plan = settle_view_times(plan, state.config_options())?;
             into_time_zone(plan, state.config_options())
         };
         FileCatalog::scope(planning).await

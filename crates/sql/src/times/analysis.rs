@@ -10,8 +10,8 @@ use datafusion::config::ConfigOptions;
 use datafusion::functions::datetime;
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{
-    Cast, Distinct, Expr, JoinConstraint, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TryCast,
-    Union, Values, cast, lit,
+    Cast, DdlStatement, Distinct, Expr, JoinConstraint, LogicalPlan, LogicalPlanBuilder, ScalarUDF,
+    TryCast, Union, Values, cast, lit,
 };
 use datafusion::optimizer::AnalyzerRule;
 use manylane_functions::time::{INTERVAL, TimeFunction, UTC, Zone, is_date, is_instant};
@@ -25,7 +25,19 @@ use crate::rewrite::{input_schema, keeping_names};
 use crate::subqueries::is_set_operation;
 
 #[derive(Debug)]
-pub(super) struct TimeOperands;
+pub(super) struct TimeOperands {
+    /// Whether the plan is kept, and may be run in a session of another zone.
+    pub is_stored: bool,
+}
+
+/// Applies the rule to the query of a `CREATE VIEW`, whose types DataFusion coerces without any other rule.
+pub fn settle_view_times(mut plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
+    if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &mut plan {
+        let rule = TimeOperands { is_stored: true };
+        view.input = Arc::new(rule.analyze(view.input.as_ref().clone(), config)?);
+    }
+    Ok(plan)
+}
 
 impl AnalyzerRule for TimeOperands {
     fn name(&self) -> &str {
@@ -49,6 +61,7 @@ impl AnalyzerRule for TimeOperands {
             let comparer = Comparer {
                 schema: &schema,
                 zone,
+                is_stored: self.is_stored,
             };
             let rewritten = keeping_names(node, |expr| {
                 expr.transform_up(|expr| rewrite(expr, &comparer, config))

@@ -84,6 +84,8 @@ pub(super) fn unify_sides(sides: [&mut Expr; 2], schemas: [&DFSchema; 2]) -> boo
 pub(super) struct Comparer<'a> {
     pub schema: &'a DFSchema,
     pub zone: Zone,
+    /// Whether the plan may be run in another zone. Only text is then read in this one.
+    pub is_stored: bool,
 }
 
 impl Comparer<'_> {
@@ -107,6 +109,7 @@ impl Comparer<'_> {
             return exact_scalar(scalar_nanos(&value)?, ty).map(lit);
         }
         let time = match (is_instant(&from), is_instant(ty), scalar_nanos(&value)?) {
+            (false, true, _) | (true, false, _) if self.is_stored => return None,
             (false, true, local) => self.zone.instant(local),
             (true, false, _) if self.zone != Zone::UTC => return None,
             (_, _, time) => time,

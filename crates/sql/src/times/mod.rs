@@ -30,6 +30,7 @@ use datafusion::execution::SessionStateBuilder;
 use manylane_functions::time::{IntervalAggregate, TimeFunction};
 
 use crate::corrections::Corrections;
+pub use analysis::settle_view_times;
 pub(crate) use syntax::rewrite_syntax;
 
 pub(crate) fn install(corrections: &mut Corrections) {
@@ -41,7 +42,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
         .push(Arc::new(operators::TimePlanner));
     corrections
         .before_coercion
-        .push(Arc::new(analysis::TimeOperands));
+        .push(Arc::new(analysis::TimeOperands { is_stored: false }));
     corrections.expr_rules.push(casts::replace_cast);
     corrections
         .after_coercion
