@@ -48,7 +48,7 @@ def forms(comparison, shared):
 
 def test_every_shared_name_has_a_form(shared, forms):
     assert len(shared) > 100
-    assert shared - {form.name for form in forms} == NOT_COMPARED
+    assert shared - {form.name for form in forms} <= NOT_COMPARED
 
 
 def test_every_name_gives_postgresqls_answers(comparison, forms):

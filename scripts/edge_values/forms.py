@@ -28,8 +28,8 @@ class Form:
         return self.template.format(*(pool.type for pool in self.pools), partition="")
 
 
-# Shared names whose results cannot be compared.
-NOT_COMPARED = {"now", "random", "version"}
+# Shared names whose results cannot be compared. PostgreSQL's `interval_avg` is a step of its `avg`.
+NOT_COMPARED = {"now", "random", "version", "interval_avg"}
 
 _SIGNATURES = """
     SELECT proname, prokind, array_to_string(array(

@@ -59,6 +59,7 @@ REFUSED = [
         "^percentile_cont",
         "No function|fraction",
     ),
+    Known("a zone such as '+02', whose sign is ambiguous", "^timezone", "ambiguous"),
     Known("to_char of a number", r"^to_char", "to_char takes"),
     Known("a hypothetical rank", r"^\w+\(1\) WITHIN GROUP", "Invalid function"),
     Known("a window's argument from a column", r"^(lag|lead|nth_value)", "(?i)literal"),

@@ -183,7 +183,8 @@ fn correct_cast(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Tran
     Ok(Transformed::yes(convert(converted, to.clone())))
 }
 
-/// Writes bytes in hex where the statement itself casts them to text.
+/// Writes bytes in hex where the statement itself casts them to text, and where they order a window. DataFusion has no
+/// `RANGE` frame on bytes, and their hex has their order.
 #[derive(Debug)]
 struct BytesAsText;
 
@@ -199,7 +200,14 @@ impl AnalyzerRule for BytesAsText {
                 matches!(expr, Expr::Cast(Cast { field, .. }) | Expr::TryCast(TryCast { field, .. })
                     if field.data_type().is_string())
             };
-            let rewrite = |expr: Expr| {
+            let rewrite = |mut expr: Expr| {
+                if let Expr::WindowFunction(call) = &mut expr
+                    && let Some(key) = call.params.order_by.first_mut()
+                    && (key.expr.get_type(&schema)).is_ok_and(|ty| decoded(&ty).is_binary())
+                {
+                    key.expr = AS_TEXT.call(vec![key.expr.clone()]);
+                    return Ok(Transformed::yes(expr));
+                }
                 Ok(
                     match to_text(&expr).then(|| cast_parts(&expr, &schema)).flatten() {
                         Some((value, from, to, _)) if from.is_binary() => {

@@ -16,7 +16,7 @@ use datafusion::common::{DFSchema, Result, ScalarValue, exec_err};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::binary::comparison_coercion;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, binary_expr, lit,
+    ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, binary_expr, lit, when,
 };
 use manylane_functions::text::{HostFunction, Nulls};
 
@@ -204,7 +204,7 @@ static EXTREME: Shared = Shared::new(|| {
     HostFunction::new("array_extreme", "a flag, arrays", typing, invoke).build()
 });
 
-/// DataFusion puts a NULL element first.
+/// DataFusion puts a NULL element first, and tells 0 from -0.
 fn order_arrays(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Transformed<Expr>> {
     use Operator as O;
     let is_array =
@@ -226,6 +226,12 @@ fn order_arrays(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Tran
         {
             call.args.insert(0, lit(call.name() == "greatest"));
             EXTREME.call(call.args)
+        }
+        Expr::ScalarFunction(mut call)
+            if call.name() == "nullif" && call.args.iter().all(is_array) =>
+        {
+            let is_same = COMPARE.call(call.args.clone()).eq(lit(0_i8));
+            when(is_same.is_not_true(), call.args.swap_remove(0)).end()?
         }
         _ => return Ok(Transformed::no(expr)),
     }))
