@@ -61,19 +61,28 @@ fn scalar(function: &ScalarUDF, operands: Vec<Operand>, schema: &DFSchema) -> (V
         core::greatest,
     ];
     let is = |builtin: &fn() -> Arc<ScalarUDF>| builtin().name() == function.name();
+    let is_decimal = |own: &Operand| own.number_type(schema).is_some_and(|ty| ty.is_decimal());
     match function.name() {
         _ if choices.iter().any(is) => unify(operands, Purpose::Choice, schema),
         "make_array" => {
             let items = operands
                 .into_iter()
                 .map(|own| Operand::new(own.plain(), false));
-            let has_decimal = |items: &[Operand]| {
-                (items.iter()).any(|own| own.number_type(schema).is_some_and(|ty| ty.is_decimal()))
-            };
             match items.collect::<Vec<_>>() {
-                items if has_decimal(&items) => unify(items, Purpose::Choice, schema),
+                items if items.iter().any(is_decimal) => unify(items, Purpose::Choice, schema),
                 items => first_kept(false, items),
             }
+        }
+        // The result has the type of the arguments, and may need more digits than they have.
+        "lcm" if (operands.iter()).any(|own| !own.is_weak && is_decimal(own)) => {
+            let (factors, _) = unify(operands, Purpose::Choice, schema);
+            let widen = |factor: Expr| match factor.get_type(schema) {
+                Ok(DataType::Decimal128(..MAX_DIGITS, scale)) => {
+                    cast(factor, DataType::Decimal128(MAX_DIGITS, scale))
+                }
+                _ => factor,
+            };
+            (factors.into_iter().map(widen).collect(), false)
         }
         "concat" | "concat_ws" => (operands.into_iter().map(|own| own.expr).collect(), false),
         name => first_kept(name == "abs" && *function == *math::abs(), operands),

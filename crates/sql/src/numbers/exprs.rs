@@ -6,6 +6,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, Result};
 use datafusion::logical_expr::expr::{InSubquery, SetComparison};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, Subquery, binary_expr};
 use manylane_functions::number::Checked;
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, MAX_LONG_DIGITS, is_long};
@@ -44,6 +45,9 @@ impl Settler {
                 return Ok(Operand::new(Expr::Column(column), is_weak));
             }
             Expr::OuterReferenceColumn(..) => return Ok(self.outer_column(expr)),
+            Expr::AggregateFunction(call) if call.func.name() == "grouping" => {
+                return self.grouping(Expr::AggregateFunction(call), scope);
+            }
             expr => take_children(expr)?,
         };
         let mut operands = Vec::with_capacity(children.len());
@@ -57,6 +61,17 @@ impl Settler {
             | Expr::SetComparison(_) => self.with_subquery(shell, operands.pop(), scope),
             shell => settle(shell, operands, &scope.schema),
         }
+    }
+
+    /// The arguments of `grouping` must stay equal to the keys that they name, which keep their names.
+    fn grouping(&mut self, call: Expr, scope: &Scope) -> Result<Operand> {
+        let call = call.map_children(|key| {
+            let name = NamePreserver::new_for_projection().save(&key);
+            Ok(Transformed::yes(
+                name.restore(self.expr(key, scope)?.into_column().expr),
+            ))
+        })?;
+        Ok(Operand::new(call.data, false))
     }
 
     /// A subquery keeps its own copy of the type of an outer column.
@@ -145,7 +160,10 @@ fn settle(shell: Expr, mut operands: Vec<Operand>, schema: &DFSchema) -> Result<
             }
             O::Eq | O::NotEq | O::Lt | O::LtEq | O::Gt | O::GtEq => compared(operands, schema),
             O::IsDistinctFrom | O::IsNotDistinctFrom => compared(operands, schema),
-            O::BitwiseShiftLeft | O::BitwiseShiftRight => (shifted(operands, schema), false),
+            O::BitwiseShiftLeft | O::BitwiseShiftRight => {
+                let (count, bits) = (operands.remove(1), operands.remove(0));
+                return Ok(Operand::new(shift(bits, *op, count, schema), false));
+            }
             O::StringConcat => (as_they_are(operands), false),
             _ => (operands.into_iter().map(Operand::plain).collect(), false),
         },
@@ -180,13 +198,19 @@ fn compared(operands: Vec<Operand>, schema: &DFSchema) -> (Vec<Expr>, bool) {
 }
 
 /// A shift keeps the type of what is shifted, where DataFusion would widen that to the count's.
-fn shifted(mut operands: Vec<Operand>, schema: &DFSchema) -> Vec<Expr> {
-    let (count, bits) = (operands.remove(1), operands.remove(0));
-    let count = match (bits.number_type(schema), count.number_type(schema)) {
-        (Some(ty), Some(own)) if ty.is_integer() && own.is_integer() => count.convert(&ty, schema),
-        _ => count.plain(),
+/// As in PostgreSQL, it is done in at least 32 bits.
+fn shift(bits: Operand, op: Operator, count: Operand, schema: &DFSchema) -> Expr {
+    let integer = |own: &Operand| own.number_type(schema).filter(DataType::is_integer);
+    let (Some(ty), Some(_)) = (integer(&bits), integer(&count)) else {
+        return binary_expr(bits.plain(), op, count.plain());
     };
-    vec![bits.plain(), count]
+    let wide = if ty.primitive_width() < Some(4) {
+        &DataType::Int32
+    } else {
+        &ty
+    };
+    let shifted = binary_expr(bits.convert(wide, schema), op, count.convert(wide, schema));
+    Operand::new(shifted, false).convert(&ty, schema)
 }
 
 /// The children of a `CASE`: any base, each `WHEN` and its `THEN`, and any `ELSE`.

@@ -50,10 +50,17 @@ impl Operand {
         matches!(self.expr, Expr::Literal(ScalarValue::Int64(Some(0..)), _))
     }
 
-    /// Whether it is a weak literal that might not come back from a column of decimals as the same `DOUBLE`.
-    pub fn is_long_literal(&self) -> bool {
+    /// As a column of a plan. A long literal might not come back from a column of decimals as the same `DOUBLE`.
+    pub fn into_column(self) -> Self {
+        let bare = match &self.expr {
+            Expr::Alias(alias) => &alias.expr,
+            expr => expr,
+        };
         let precision = |value: &ScalarValue| Some(Digits::of(&value.data_type())?.precision());
-        self.is_weak && self.expr.as_literal().and_then(precision) > Some(DOUBLE_DIGITS)
+        match bare.as_literal().and_then(precision) > Some(DOUBLE_DIGITS) {
+            true => Self::new(self.plain(), false),
+            false => self,
+        }
     }
 
     /// For a reader that knows nothing of weak decimals.

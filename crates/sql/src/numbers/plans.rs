@@ -199,9 +199,8 @@ impl Settler {
                 let is_sort = matches!(node, P::Sort(_));
                 let settle = |expr: Expr| {
                     let name = gives_columns.then(|| expr.qualified_name());
-                    let operand = self.expr(expr, &scope)?;
-                    let bare = Operand::new(operand.expr.clone().unalias(), operand.is_weak);
-                    if !operand.is_weak || bare.is_long_literal() || !(gives_columns || is_sort) {
+                    let operand = self.expr(expr, &scope)?.into_column();
+                    if !operand.is_weak || !(gives_columns || is_sort) {
                         return Ok(Transformed::yes(operand.plain()));
                     }
                     weak.extend(name.map(|(table, name)| Column::new(table, name)));
