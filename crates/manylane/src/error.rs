@@ -121,10 +121,6 @@ fn describe(error: &DataFusionError) -> String {
         E::Plan(text) if let Some(start) = text.find("No function matches") => {
             text[start..].to_owned()
         }
-        E::Internal(text) if text.starts_with("ScalarSubqueryExpr evaluated before") => {
-            "VALUES cannot have a subquery, or a matmul that names a table; use INSERT ... SELECT"
-                .to_owned()
-        }
         E::Internal(text) if text.starts_with("Failed to parse Arrow file") => {
             damaged("it is not a whole Arrow file")
         }

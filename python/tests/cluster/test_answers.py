@@ -211,7 +211,7 @@ SUMS = "(SELECT k, sum(id) AS id FROM a GROUP BY k) AS a"
             f"SELECT b.id, n FROM {FEW} JOIN (SELECT k, count(*) AS n FROM a GROUP BY ROLLUP (k)) AS a USING (k)",
             False,
         ),
-        (f"SELECT id FROM {FEW} WHERE k NOT IN (SELECT k FROM a)", False),
+        (f"SELECT id FROM {FEW} WHERE k NOT IN (SELECT k FROM a)", True),
     ],
 )
 def test_keys_are_probed_below_a_grouping_or_a_shuffle(

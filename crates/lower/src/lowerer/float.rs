@@ -57,7 +57,10 @@ impl Lowerer {
                 self.power_is_undefined(x, y, literal(exponent)),
             ),
             (Math::Kernel(function), _) => {
-                (self.b.math(function, x, y), self.leaves_domain(function, x))
+                // Checking first frees the argument's register for the function's own code.
+                let is_outside = self.leaves_domain(function, x);
+                self.fail(mask, valid, is_outside);
+                (self.b.math(function, x, y), self.never)
             }
             (Math::Log, None) => (self.b.math(F::Log10, x, x), self.leaves_domain(F::Log10, x)),
             (Math::Log, Some(_)) => self.logarithm(x, y),

@@ -3,10 +3,12 @@
 //! | Written | Means | `sqlparser` 0.62 reads |
 //! |---|---|---|
 //! | `a IS DISTINCT FROM b AND c` | `(a IS DISTINCT FROM b) AND c` | `a IS DISTINCT FROM (b AND c)` |
-//! | `-x ^ 2` | `(-x) ^ 2` | `-(x ^ 2)` |
+//! | `-3 ^ 2` | `(-3) ^ 2` | `-(3 ^ 2)` |
 //! | `~a + b`, and so `@`, `\|/` and `\|\|/` | `~(a + b)` | `(~a) + b` |
 //! | `a = s ~ p`, and the other matches | `a = (s ~ p)` | `(a = s) ~ p` |
 //! | `a ISNULL` | `a IS NULL` | `a AS isnull` |
+//!
+//! `-x ^ 2` is refused. To PostgreSQL it is `(-x) ^ 2`, which nobody who writes `exp(-x^2)` means.
 
 use datafusion::sql::sqlparser::ast::{Expr, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
@@ -51,7 +53,15 @@ pub(super) fn parse_prefix(parser: &mut Parser) -> Parsed {
         _ => return None,
     };
     parser.advance_token();
-    let operand = parser.parse_subexpr(level(precedence)).map(Box::new);
+    let operand = parser.parse_subexpr(level(precedence)).and_then(|operand| {
+        let is_raised = parser.peek_token_ref().token == Token::Caret;
+        match op == UnaryOperator::Minus && is_raised && !matches!(operand, Expr::Value(_)) {
+            true => Err(ParserError::ParserError(format!(
+                "-{operand}^n is ambiguous; write -({operand}^n) or (-{operand})^n"
+            ))),
+            false => Ok(Box::new(operand)),
+        }
+    });
     Some(operand.map(|expr| Expr::UnaryOp { op, expr }))
 }
 
