@@ -2,6 +2,9 @@
 
 use std::sync::LazyLock;
 
+use manylane_kernel::MathFunction;
+use manylane_kernel::math::{self, Function};
+
 use crate::Isa;
 
 static BEST: LazyLock<Isa> = LazyLock::new(Isa::best);
@@ -27,6 +30,39 @@ pub fn zip<A: Copy, B: Copy, T>(a: &[A], b: &[B], f: impl Fn(A, B) -> T) -> Vec<
     // SAFETY: there was room for `len` results, and the loop has written so many.
     unsafe { results.set_len(len) };
     results
+}
+
+/// A math `function` of each pair from `x` and `y`, with the bits that a kernel gives. One of one argument ignores `y`.
+pub fn math(function: MathFunction, x: &[f64], y: &[f64]) -> Vec<f64> {
+    fn values<F: Function>(x: &[f64], y: &[f64]) -> Vec<f64> {
+        let mut values = zip(
+            x,
+            y,
+            #[inline(always)]
+            |x, y| F::common(x, y),
+        );
+        for ((value, &x), &y) in values.iter_mut().zip(x).zip(y) {
+            if F::HAS_RARE && F::is_rare(x, y) {
+                *value = F::rare(x, y);
+            }
+        }
+        values
+    }
+    match function {
+        MathFunction::Exp => values::<math::Exp>(x, y),
+        MathFunction::Ln => values::<math::Ln>(x, y),
+        MathFunction::Log2 => values::<math::Log2>(x, y),
+        MathFunction::Log10 => values::<math::Log10>(x, y),
+        MathFunction::Power => values::<math::Power>(x, y),
+        MathFunction::Sin => values::<math::Sin>(x, y),
+        MathFunction::Cos => values::<math::Cos>(x, y),
+        MathFunction::Tan => values::<math::Tan>(x, y),
+        MathFunction::Asin => values::<math::Asin>(x, y),
+        MathFunction::Acos => values::<math::Acos>(x, y),
+        MathFunction::Atan => values::<math::Atan>(x, y),
+        MathFunction::Atan2 => values::<math::Atan2>(x, y),
+        MathFunction::Tanh => values::<math::Tanh>(x, y),
+    }
 }
 
 /// Replaces each of `values` with `f` of it.

@@ -223,7 +223,10 @@ impl ScalarUDFImpl for Math {
                 };
             }
         }
-        let values = pairs().map(|(&x, &y)| function.value(x, y)).collect();
+        let values = match function {
+            Self::Kernel(function) => manylane_cpu::wide::math(function, x, y).into(),
+            _ => pairs().map(|(&x, &y)| function.value(x, y)).collect(),
+        };
         Ok(ColumnarValue::Array(Arc::new(Float64Array::new(
             values, nulls,
         ))))

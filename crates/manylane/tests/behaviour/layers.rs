@@ -29,7 +29,7 @@ const LAYERS: [Layer; 18] = [
     layer("placement", "kernel cpu gpu", NO_DATAFUSION, ""),
     layer("common", "kernel cpu", NO_GPU, "datafusion::sql sqlparser object_store"),
     layer("io", "common", NO_GPU, ""),
-    layer("functions", "common kernel", NO_GPU, "datafusion::sql sqlparser ExecutionPlan object_store"),
+    layer("functions", "common kernel cpu", NO_GPU, "datafusion::sql sqlparser ExecutionPlan object_store"),
     layer("sql", "common functions", NO_GPU, "physical_plan ExecutionPlan object_store"),
     layer("lower", "common functions kernel", NO_GPU, "datafusion::sql sqlparser datasource object_store futures"),
     layer("engine", "common functions kernel cpu gpu placement lower", NO_PROTOCOLS, "datafusion::sql sqlparser csv"),

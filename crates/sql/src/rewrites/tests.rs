@@ -54,7 +54,10 @@ async fn simplification() {
             "SELECT count(CASE WHEN w <> 0 THEN v / w > 1 END) FROM b",
             "2",
         ),
-        ("SELECT sum(v / w) FILTER (WHERE w <> 0) FROM b", "6"),
+        (
+            "SELECT sum(v / w) FILTER (WHERE w <> 0) FROM b GROUP BY id HAVING id = 1",
+            "6",
+        ),
         (
             "PREPARE p(BIGINT) AS SELECT (value + $1) & -(value + $1) FROM range(1); EXECUTE p(12)",
             "4",
