@@ -29,6 +29,14 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("program", help="the manylane program")
     add("--statements", type=positive, default=2000, metavar="N", help="default: 2000")
+    add(
+        "--at",
+        type=int,
+        nargs="+",
+        default=[],
+        metavar="N",
+        help="run only the statements at these places, as a report gives them",
+    )
     add("--seed", type=int, default=0, help="default: 0")
     add("--devices", default="cpu,off", metavar="LIST", help="default: cpu,off")
     add(
@@ -66,7 +74,12 @@ def parse_options() -> argparse.Namespace:
 
 
 def run(options: argparse.Namespace) -> bool:
-    plan = Plan(options.statements, options.seed, tuple(options.devices.split(",")))
+    plan = Plan(
+        options.statements,
+        options.seed,
+        tuple(options.devices.split(",")),
+        chosen=tuple(options.at),
+    )
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(postgres.server(options.postgres))
         workers = Workers(

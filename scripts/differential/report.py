@@ -1,6 +1,6 @@
 """Words the counts of a run, and its findings as SQL scripts that stand alone."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from .judge import Verdict
@@ -41,12 +41,13 @@ def counts(tally: Tally) -> str:
         lines.append(line(tally.oracles_differ, "of which the oracles disagree on"))
     for verdict in Verdict:
         lines.append(line(tally.verdicts[verdict], verdict.value))
-        symptoms = Counter(
-            f.symptom() for f in tally.findings if f.outcome.verdict is verdict
-        )
-        lines += [
-            f"{count:24,}  {text}" for text, count in symptoms.most_common() if text
-        ]
+        places: dict[str, list[int]] = defaultdict(list)
+        for finding in tally.findings:
+            if finding.outcome.verdict is verdict:
+                places[finding.symptom()].append(finding.index)
+        for symptom, found in sorted(places.items(), key=lambda entry: -len(entry[1])):
+            first = " ".join(map(str, found[: 3 if symptom else 20]))
+            lines.append(f"{len(found):24,}  " + f"{symptom} (--at {first})".lstrip())
     return "\n".join(lines)
 
 

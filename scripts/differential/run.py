@@ -29,19 +29,23 @@ class Plan:
     seed: int = 0
     devices: tuple[str, ...] = ("cpu", "off")
     statements_per_database: int = 100
+    # The places in the run of the only statements to draw, if there are such.
+    chosen: tuple[int, ...] = ()
 
-    def database_numbers(self) -> range:
-        return range(-(-self.statements // self.statements_per_database))
+    def _indices(self) -> Sequence[int]:
+        return self.chosen or range(self.statements)
+
+    def database_numbers(self) -> list[int]:
+        return sorted({i // self.statements_per_database for i in self._indices()})
 
     def database(self, number: int) -> Database:
         return draw_database(Random(f"{self.seed}/{number}"), number, self.devices)
 
     def draw(self, number: int, database: Database) -> Iterator[tuple[int, Statement]]:
         first = number * self.statements_per_database
-        for index in range(
-            first, min(first + self.statements_per_database, self.statements)
-        ):
-            yield index, draw_statement(Random(f"{self.seed}:{index}"), database)
+        for index in range(first, first + self.statements_per_database):
+            if index in self._indices():
+                yield index, draw_statement(Random(f"{self.seed}:{index}"), database)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Reduces a finding to a small statement on few rows that has the same fault."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -43,10 +44,12 @@ def size(statement: Statement) -> tuple[int, int]:
 
 
 class Shrinker:
-    def __init__(self, judge: Judge, finding: Finding, attempts: int = 600) -> None:
+    """Gives the best that it has after `seconds`, since each attempt at a hang takes a whole timeout."""
+
+    def __init__(self, judge: Judge, finding: Finding, seconds: float = 120) -> None:
         self._judge = judge
         self._best = finding
-        self._attempts_left = attempts
+        self._deadline = time.monotonic() + seconds
         self._tried: set[tuple[Database, tuple[str, ...]]] = set()
 
     def shrink(self) -> Finding:
@@ -59,7 +62,7 @@ class Shrinker:
                 return before
 
     def _shrink_statement(self) -> None:
-        while self._attempts_left > 0:
+        while time.monotonic() < self._deadline:
             best, limit = self._best, size(self._best.statement)
             for statement in simpler_statements(best.statement):
                 try:
@@ -78,11 +81,10 @@ class Shrinker:
         best = self._best
         key = (database, Renderer().statement(statement).steps)
         is_same = database == best.database and statement == best.statement
-        if is_same or key in self._tried or self._attempts_left <= 0:
+        if is_same or key in self._tried or time.monotonic() > self._deadline:
             return False
         self._tried.add(key)
         outcome = self._judge.judge(database, statement)
-        self._attempts_left -= outcome.manylane is not None
         candidate = Finding(best.index, database, statement, outcome)
         if not _keeps_fault(best, candidate):
             return False
