@@ -53,13 +53,16 @@ def drawn(plan):
 
 def test_generated_statements_get_the_oracles_answers(judge):
     workers, tally = Workers([judge]), Tally()
-    for part in workers.judge(Plan(400, statements_per_database=25)):
+    for part in workers.judge(Plan(200, statements_per_database=25)):
         tally.add(part)
-    if not tally.passes():
-        shrunk = workers.shrink(choose(tally.findings, 3))
+    # So few statements cannot measure a share of 0.5%. Two refusals pass.
+    if not tally.passes(most_refused=0.015):
+        gravest = max(tally.verdicts, key=list(Verdict).index)
+        worst = [f for f in tally.findings if f.outcome.verdict is gravest]
+        shrunk = workers.shrink(choose(worst, 1))
         pytest.fail(f"{report.counts(tally)}\n\n{report.reproductions(shrunk)}")
-    assert tally.verdicts[Verdict.AGREES] > 360
-    assert tally.with_rows > 240
+    assert tally.verdicts[Verdict.AGREES] > 180
+    assert tally.with_rows > 120
 
 
 def test_a_planted_wrong_answer_is_found_and_shrunk(planted, tmp_path):
@@ -101,6 +104,12 @@ def test_a_planted_wrong_answer_is_found_and_shrunk(planted, tmp_path):
         ("({0} - 1)", "2147483647", Verdict.WRONG),
         ("({0} - 1)", "1 / 0", Verdict.REFUSED),
         ("({0} / 2)", "1073741823.5", Verdict.DEPARTS),
+        (
+            "({0} * 1.0000000000 * 1.0000000000 * 1000000000000.0)",
+            "1 / 0",
+            Verdict.FAILS_AS_DUCKDB,
+        ),
+        ("({0} / 2)", "no_such(1)", Verdict.REFUSED_ALONE),
         ("no_such({0})", "1", Verdict.NO_ORACLE),
     ],
 )

@@ -1,7 +1,7 @@
 """Compares a manylane program with PostgreSQL and DuckDB on generated statements.
 
 Prints counts, and scripts that reproduce what differs. Exits with 1 if an answer is wrong, if manylane
-crashes or hangs, or if it refuses 0.5% of the statements or more.
+crashes or hangs, or if the two kinds of refusal together are 0.5% of the statements or more.
 """
 
 import argparse

@@ -20,6 +20,7 @@ class Verdict(enum.Enum):
     FAILS_TOO = "An error, as in PostgreSQL"
     AVOIDS_ERROR = "The right rows, where PostgreSQL fails"
     NO_ORACLE = "PostgreSQL cannot run the statement"
+    FAILS_AS_DUCKDB = "An error in the data, as in DuckDB but not in PostgreSQL"
     DEPARTS = "Not PostgreSQL's answer, which is not DuckDB's either"
     REFUSED_ALONE = "Refused, where only PostgreSQL gives its answer"
     REFUSED = "Refused, where the oracles agree"
@@ -144,8 +145,7 @@ class Judge:
     def judge(self, database: Database, statement: Statement) -> Outcome:
         script = Renderer().statement(statement)
         expected = self._postgres.run(database, script)
-        # The classes of errors in data: cardinality violations and data exceptions.
-        if isinstance(expected, Failure) and expected.sqlstate[:2] not in ("21", "22"):
+        if isinstance(expected, Failure) and not _is_in_data(expected):
             return Outcome(Verdict.NO_ORACLE, expected)
         ours = self.ask_manylane(database, script)
         verdict = self._good_verdict(database, statement, expected, ours)
@@ -154,15 +154,7 @@ class Judge:
         second = self._duckdb.run(database, DuckDBRenderer().statement(statement))
         both_fail = isinstance(expected, Failure) and isinstance(second, Failure)
         agree = both_fail or same_answer(statement, expected, second)
-        if verdict:
-            pass
-        elif isinstance(ours, Failure):
-            refusal = Verdict.REFUSED if agree else Verdict.REFUSED_ALONE
-            verdict = Verdict.FAULT if ours.fault else refusal
-        elif agree:
-            verdict = Verdict.UNFOUNDED if both_fail else Verdict.WRONG
-        else:
-            verdict = Verdict.DEPARTS
+        verdict = verdict or _bad_verdict(ours, second, agree)
         return Outcome(verdict, expected, ours, second, agree)
 
     def _good_verdict(
@@ -177,3 +169,23 @@ class Judge:
             if not same_answer(statement, self._postgres.run(database, script), ours):
                 return None
         return Verdict.AVOIDS_ERROR
+
+
+def _is_in_data(failure: Failure) -> bool:
+    """Whether it is about a value or a number of rows, and not about the statement's form."""
+    duckdb_classes = ("Conversion Error", "Out of Range Error", "Invalid Input Error")
+    return failure.sqlstate[:2] in ("21", "22") or failure.message.startswith(
+        duckdb_classes
+    )
+
+
+def _bad_verdict(ours: Answer, duckdb: Answer, oracles_agree: bool) -> Verdict:
+    if isinstance(ours, Rows):
+        if not oracles_agree:
+            return Verdict.DEPARTS
+        return Verdict.WRONG if isinstance(duckdb, Rows) else Verdict.UNFOUNDED
+    if ours.fault:
+        return Verdict.FAULT
+    if isinstance(duckdb, Failure) and _is_in_data(duckdb) and _is_in_data(ours):
+        return Verdict.FAILS_AS_DUCKDB
+    return Verdict.REFUSED if oracles_agree else Verdict.REFUSED_ALONE

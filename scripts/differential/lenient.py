@@ -38,6 +38,9 @@ class LenientRenderer(Renderer):
         return literal.sql
 
     def call(self, call: Call, args: list[str]) -> str:
+        if call.form.name in ("comparison", "AND"):
+            # They cannot fail, and a FULL JOIN must see its equality.
+            return super().call(call, args)
         types = [arg.type for arg in call.args]
         body = f"RETURN {self._stand_in(call.type)};"
         for integer in ("numeric", "bigint", None):

@@ -66,9 +66,9 @@ class Tally:
     def count(self, verdicts: Iterable[Verdict]) -> int:
         return sum(self.verdicts[verdict] for verdict in verdicts)
 
-    def passes(self) -> bool:
+    def passes(self, most_refused: float = MOST_REFUSED) -> bool:
         refused = self.count(REFUSALS) / self.verdicts.total()
-        return self.count(INTOLERABLE) == 0 and refused < MOST_REFUSED
+        return self.count(INTOLERABLE) == 0 and refused < most_refused
 
 
 def judge_database(judge: Judge, plan: Plan, number: int) -> Tally:
