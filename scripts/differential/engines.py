@@ -216,8 +216,9 @@ class Manylane(Engine):
         except EngineLost as lost:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(1)
-            last_words = " ".join(self._log.read().split())[-300:]
-            raise EngineLost(f"{lost} {last_words}") from lost
+            lines = self._log.read().splitlines()
+            cause = " ".join(line for line in lines if '"level":"INFO"' not in line)
+            raise EngineLost(f"{lost} {cause[-300:]}".strip()) from lost
         if isinstance(answer, Failure):
             for line in self._log.read().splitlines():
                 if '"message":"fault"' in line:
