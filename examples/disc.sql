@@ -1,4 +1,4 @@
--- Counts the points inside a circle, first in one fused kernel and then on plain DataFusion.
+-- Counts the points inside a circle, first in one fused kernel and then on unfused DataFusion.
 -- Run it with: manylane --timing -f examples/disc.sql
 
 CREATE TABLE points AS
@@ -9,5 +9,5 @@ WHERE sqrt((x-25.6)^2 + (y-12.8)^2) < 15;
 
 SET manylane.device = 'off';
 
-SELECT 'plain DataFusion' AS engine, count(*) AS inside FROM points
+SELECT 'unfused DataFusion' AS engine, count(*) AS inside FROM points
 WHERE sqrt((x-25.6)^2 + (y-12.8)^2) < 15;

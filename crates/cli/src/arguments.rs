@@ -23,7 +23,7 @@ pub enum Command {
     Devices,
     /// Check every operation on each chosen device against the reference
     Selftest,
-    /// Time plain DataFusion, the CPU and each GPU, on built-in workloads or your own SQL
+    /// Time unfused DataFusion, the CPU and each GPU, on built-in workloads or your own SQL
     Bench(crate::bench::BenchArguments),
     /// Serve PostgreSQL clients: psql, drivers and dashboards
     Serve(Box<crate::serve::ServeArguments>),

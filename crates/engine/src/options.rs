@@ -92,7 +92,7 @@ pub enum Devices {
     /// The CPU starts at once, and GPUs join it for as long as they are measured to help.
     #[default]
     Auto,
-    /// Nothing is fused: plain DataFusion.
+    /// Nothing is fused. The answers are the same.
     Off,
     /// Each of these takes a morsel whenever it is free. If the CPU is one, it takes over from a GPU that fails.
     Named(Vec<DeviceName>),

@@ -38,7 +38,7 @@ pub struct ScriptArguments {
     #[arg(long)]
     pub timing: bool,
 
-    /// Run each query on plain DataFusion too, and fail if the answers differ
+    /// Run each query without kernels too, and fail if the answers differ
     #[arg(long)]
     pub verify: bool,
 }
@@ -50,7 +50,7 @@ pub struct ScriptArguments {
     reason = "clap would take them for the help of the program"
 )]
 pub struct EngineArguments {
-    /// Where kernels run: auto, off (plain DataFusion), or a list of cpu, cuda[:N] and opencl[:N]
+    /// Where kernels run: auto, off (no kernels), or a list of cpu, cuda[:N] and opencl[:N]
     #[arg(long, global = true, env = "MANYLANE_DEVICE", default_value = "auto", value_parser = parse_devices)]
     pub device: Devices,
 

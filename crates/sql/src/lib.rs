@@ -5,6 +5,10 @@
 //! | `syntax` | The dialect, the parser and parameters |
 //! | `binder` | Resolves the names of columns, in any letter case |
 //! | `functions` | The functions that manylane adds, and `CREATE FUNCTION` |
+//! | `corrections` | Puts the next six into a context, so that its answers are PostgreSQL's |
+//! | `numbers`, `floats`, `times`, `text` | The types, operators, casts and functions of each kind of value |
+//! | `subqueries`, `rewrites` | Decorrelation and set operations, and sound forms of DataFusion's optimizer rules |
+//! | `range_frames` | Exact bounds for `RANGE` |
 //! | [`describe`] | `DESCRIBE` and `SUMMARIZE` |
 //! | `settings` | `SET` and `RESET` |
 //! | `time_zone` | Shows a result's instants in the session's zone |

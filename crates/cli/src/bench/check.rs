@@ -108,13 +108,13 @@ impl Digest {
             return expected.difference_in_count(self.rows);
         }
         if !(self.buckets.iter().map(exact)).eq(expected.buckets.iter().map(exact)) {
-            return Some("its values differ from plain DataFusion's".to_owned());
+            return Some("its values differ from unfused DataFusion's".to_owned());
         }
         let is_close = (self.sums().zip(expected.sums()))
             .all(|(ours, theirs)| ours.is_close(theirs, tolerance));
         (!is_close).then(|| {
             format!(
-                "its floats differ from plain DataFusion's by more than {tolerance:e} of their size"
+                "its floats differ from unfused DataFusion's by more than {tolerance:e} of their size"
             )
         })
     }
@@ -123,7 +123,7 @@ impl Digest {
     pub fn difference_in_count(&self, rows: u64) -> Option<String> {
         (rows != self.rows).then(|| {
             format!(
-                "it has {rows} rows, and plain DataFusion's has {}",
+                "it has {rows} rows, and unfused DataFusion's has {}",
                 self.rows
             )
         })

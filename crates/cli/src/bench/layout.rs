@@ -186,7 +186,7 @@ pub fn method(report: &BenchReport) -> String {
     tolerances.dedup();
     let tolerances: Vec<String> = tolerances.iter().map(|part| format!("{part:e}")).collect();
     format!(
-        "Each time shown is of an answer that matched plain DataFusion's, with floats within {} of \
+        "Each time shown is of an answer that matched unfused DataFusion's, with floats within {} of \
          their size{}.",
         tolerances.join(" or "),
         if tolerances.len() > 1 {

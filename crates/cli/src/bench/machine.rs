@@ -55,7 +55,7 @@ pub fn open_gpus(devices: &Devices, report: &mut BenchReport) -> Result<Vec<Devi
             false => "No usable GPU was found (`manylane devices` says why)",
         };
         report.notes.push(format!(
-            "{why}, so this compares the CPU with plain DataFusion."
+            "{why}, so this compares the CPU with unfused DataFusion."
         ));
     }
     Ok(opened)

@@ -1,4 +1,4 @@
-//! The `bench` command, which times plain DataFusion, the CPU and each GPU on the same jobs.
+//! The `bench` command, which times unfused DataFusion, the CPU and each GPU on the same jobs.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -55,7 +55,7 @@ pub async fn run(
     };
     if arguments.device == Devices::Off {
         return usage_error(
-            "bench always runs plain DataFusion; give --device the GPUs to compare, or cpu",
+            "bench always runs unfused DataFusion; give --device the GPUs to compare, or cpu",
         );
     }
     preflight::check_outputs(bench)?;

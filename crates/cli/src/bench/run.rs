@@ -30,7 +30,7 @@ struct PreparedCase<'a> {
     case: &'a BenchCase,
     session: Session,
     runs: u32,
-    /// Plain DataFusion's answer, and the tolerance that its plan calls for.
+    /// Unfused DataFusion's answer, and the tolerance that its plan calls for.
     expected: Option<(Digest, f64)>,
 }
 
@@ -47,7 +47,7 @@ struct TimedRun {
 struct NoTiming(Box<RunOutcome>);
 
 impl BenchRunner {
-    /// Fails only if the setup or plain DataFusion does. `is_first` says that no engine has met the
+    /// Fails only if the setup or unfused DataFusion does. `is_first` says that no engine has met the
     /// job yet, and so that their first runs are cold.
     pub async fn measure(
         &self,
@@ -81,7 +81,7 @@ impl BenchRunner {
             match &best {
                 RunOutcome::Wrong { .. } if engine == DATAFUSION => {
                     return Err(Failure::Failed(
-                        "plain DataFusion's answer changes from run to run, so none can be checked; \
+                        "unfused DataFusion's answer changes from run to run, so none can be checked; \
                          look for random(), now() or a LIMIT without ORDER BY"
                             .to_owned(),
                     ));
@@ -113,7 +113,7 @@ impl BenchRunner {
         Ok(size)
     }
 
-    /// Plain DataFusion is first, as it gives the expected answer. `auto` is last, so that it takes
+    /// Unfused DataFusion is first, as it gives the expected answer. `auto` is last, so that it takes
     /// no other engine's cold run.
     fn engines(&self) -> Vec<(String, Devices, RunMode)> {
         let alone =
@@ -247,7 +247,7 @@ async fn digest(mut execution: Execution, is_ordered: bool) -> Result<Digest> {
     Ok(digest)
 }
 
-/// A new session on plain DataFusion remembers nothing of the file that was there before.
+/// A new session on unfused DataFusion remembers nothing of the file that was there before.
 async fn read_back(file: &str) -> Result<Digest> {
     let session = Session::new(Options::default().with_devices(Devices::Off))?;
     let query = format!("SELECT * FROM '{}'", file.replace('\'', "''"));

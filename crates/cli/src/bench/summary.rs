@@ -161,7 +161,7 @@ fn verdict(report: &BenchReport) -> String {
             .map(|(_, cpu, plain)| (plain.ms / cpu.ms).ln());
         let mean = words::number((logs.sum::<f64>() / finals.len() as f64).exp());
         sentences.push(format!(
-            "At the largest size, the CPU runs at {mean} times plain DataFusion's speed{}.",
+            "At the largest size, the CPU runs at {mean} times unfused DataFusion's speed{}.",
             if finals.len() > 1 {
                 ", as a geometric mean"
             } else {

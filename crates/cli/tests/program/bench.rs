@@ -390,7 +390,7 @@ fn wrong_calls_are_refused_before_anything_runs() {
     ] {
         bench(&place, "cpu", options).assert_fails(2, &[cause]);
     }
-    bench(&place, "off", "").assert_fails(2, &["always runs plain DataFusion"]);
+    bench(&place, "off", "").assert_fails(2, &["always runs unfused DataFusion"]);
     place
         .run(&["--memory", "1MB", "bench"])
         .assert_fails(2, &["--memory allows"]);

@@ -106,7 +106,7 @@ fn the_check_allows_any_order_and_last_bits_and_no_more() {
     let short = digest(&right[..4]).difference(&digest(&right), TOLERANCE_F64);
     assert_eq!(
         short.unwrap(),
-        "it has 4 rows, and plain DataFusion's has 5"
+        "it has 4 rows, and unfused DataFusion's has 5"
     );
 }
 
@@ -200,7 +200,7 @@ fn the_verdict_and_the_shares_follow_from_the_times() {
         "At the largest size, cuda:0 beats the CPU on 1 of 2 workloads with its input copied (at best \
          3.00 times its speed, on heavy; cheaper on 0; less energy on 0), and on 2 of 2 workloads \
          with it resident (at best 9.00 times its speed, on heavy; cheaper on 1; less energy on 1). \
-         At the largest size, the CPU runs at 4.00 times plain DataFusion's speed, as a geometric mean."
+         At the largest size, the CPU runs at 4.00 times unfused DataFusion's speed, as a geometric mean."
     );
     let light = &report.workloads[0];
     let leads: Vec<Lead> = light
