@@ -25,6 +25,13 @@ class Query:
     may_fail: bool
 
 
+def _long_sum(g: Generator) -> str:
+    """Of terms that are long, but leave room for the sum of a million."""
+    integer = f"{g.column('i64', 'u64')} / 1048576"
+    decimal = f"TRY_CAST({g.column('big')} AS DECIMAL(32, 6))"
+    return f"sum({g.pick(integer, integer, decimal)})"
+
+
 def query(seed: int, number: int) -> Query:
     """It depends on no other query, so that one can be run alone."""
     make = KINDS[number % len(KINDS)]
@@ -64,7 +71,7 @@ def _aggregate_call(g: Expressions) -> str:
         f"count({g.pick('', 'DISTINCT ')}{g.column(*EXACT_KEYS)})",
         f"bool_{g.pick('and', 'or')}({g.condition(1)})",
         f"{g.pick('sum(', 'avg(', 'sum(DISTINCT ')}{g.column('i16', 'u8', 'dec')})",
-        f"sum({g.column('i64', 'u64', 'big')})",
+        _long_sum(g),
         f"min({g.expression(g.any_type(), 2)})",
         f"max({g.expression(g.any_type(), 2)})",
     )
@@ -121,7 +128,7 @@ def join(g: Expressions) -> str:
     negation = g.pick("", "NOT ")
     exists = f"{negation}EXISTS (SELECT 1 FROM {right} WHERE {on})"
     joined = f"{left} {g.pick('INNER', 'INNER', 'LEFT', 'RIGHT', 'FULL')} JOIN {right} ON {on}"
-    pairs = f"SELECT {_items(['l.id', 'r.id', kept, added, 'l.i32_b + r.i32_c'])} FROM {joined}"
+    pairs = f"SELECT {_items(['l.id', 'r.id', kept, added, 'l.i32_b::BIGINT + r.i32_c'])} FROM {joined}"
     return g.pick(
         pairs,
         pairs,
@@ -169,7 +176,7 @@ def _window_call(g: Expressions, has_ties: bool) -> str:
         g.pick("rank()", "dense_rank()", "percent_rank()", "cume_dist()"),
         f"{g.pick('min', 'max')}({column})",
         f"count({g.pick('*', column)})",
-        f"sum({g.column('i8', 'i64', 'u64', 'dec', 'big')})",
+        g.pick(f"sum({g.column('i8', 'dec')})", _long_sum(g)),
         f"{g.pick('sum', 'avg')}({g.pick('i16_b::DOUBLE', odd, 'dec_c')})",
     ]
     if not has_ties:

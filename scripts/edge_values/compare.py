@@ -78,9 +78,26 @@ def _is_rounded(a: Value, b: Value) -> bool:
     return gap.is_finite() and any(gap <= unit for unit in units)
 
 
+_FLOATS = ("REAL", "DOUBLE PRECISION")
+
+
+def _are_halves_apart(a: Value, b: Value) -> bool:
+    """Whether one is an even number, and the other the next one away from zero."""
+    if not (isinstance(a, float) and isinstance(b, float)):
+        return False
+    even, away = sorted([abs(a), abs(b)])
+    return a * b >= 0 and even % 2 == 0 and away == even + 1
+
+
 def _is_same(form: Form, a: Answer, b: Answer) -> bool:
     if isinstance(a, Failure) or isinstance(b, Failure):
         return isinstance(a, Failure) and isinstance(b, Failure)
+    if form.name == "round" and len(form.pools) == 1 and form.pools[0].type in _FLOATS:
+        # PostgreSQL leaves a float's halves to the platform.
+        return len(a.cells) == len(b.cells) and all(
+            same_value(x, y, Tolerance()) or _are_halves_apart(x, y)
+            for (x,), (y,) in zip(a.values(), b.values(), strict=True)
+        )
     is_inexact = form.name.startswith(_ROUNDED + _MOMENTS)
     tolerance = Tolerance(
         decimal=1e-15 * is_inexact,

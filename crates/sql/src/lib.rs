@@ -5,7 +5,7 @@
 //! | `syntax` | The dialect, the parser and parameters |
 //! | `binder` | Resolves the names of columns, in any letter case |
 //! | `functions` | The functions that manylane adds, and `CREATE FUNCTION` |
-//! | `corrections` | Puts the next six into a context, so that its answers are PostgreSQL's |
+//! | `corrections`, `install` | Put the next six into a context, so that its answers are PostgreSQL's |
 //! | `numbers`, `floats`, `times`, `text` | The types, operators, casts and functions of each kind of value |
 //! | `subqueries`, `rewrites` | Decorrelation and set operations, and sound forms of DataFusion's optimizer rules |
 //! | `range_frames` | Exact bounds for `RANGE` |
@@ -22,6 +22,7 @@ mod corrections;
 pub mod describe;
 mod floats;
 mod functions;
+mod install;
 mod numbers;
 mod range_frames;
 mod rewrite;
@@ -39,14 +40,14 @@ mod types;
 mod upstream;
 
 pub use binder::bind_names;
-pub use corrections::{install_corrections, rewrite_syntax, unlisted_functions};
 pub use functions::{register_functions, user_functions};
+pub use install::{install_corrections, rewrite_syntax, unlisted_functions};
 pub use manylane_functions::time;
 pub use numbers::settle_numbers;
 pub use rewrite::{keeping_names, replace_scans};
 pub use rewrites::dependencies::drop_false_dependencies;
 pub use settings::{PARTITIONS_SETTING, translate_setting};
-pub use subqueries::view_with_subqueries;
+pub use subqueries::{expand_row_tests, view_with_subqueries};
 pub use syntax::copy::copy_within;
 pub use syntax::dialect::{ManylaneDialect, visit_statement};
 pub use syntax::option_value::OptionValue;
@@ -61,3 +62,4 @@ pub use time_format::chrono_format;
 pub use time_zone::into_time_zone;
 pub use times::settle_view_times;
 pub use types::named_type;
+pub use upstream::parameter_casts::cast_parameters;

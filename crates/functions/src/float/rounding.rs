@@ -1,4 +1,7 @@
-//! `round` and `trunc` of a float. Without digits they are PostgreSQL's. With digits, which it lacks, they are DuckDB's.
+//! `round` and `trunc` of a float. Halves go away from zero, as in DuckDB.
+//!
+//! PostgreSQL leaves a float's halves to the platform, and takes a `numeric`'s away from zero. Many of its `numeric`s, such as
+//! the mean of integers, are floats here.
 
 use std::sync::{Arc, LazyLock};
 
@@ -16,7 +19,7 @@ use manylane_kernel::math::evaluate;
 /// A function of a float, and perhaps of the decimals to keep, which gives a float of the same type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FloatRounding {
-    /// Halves go to the even number, or with digits away from zero.
+    /// As `round`.
     Nearest,
     /// As `trunc`.
     TowardZero,
@@ -86,7 +89,7 @@ impl ScalarUDFImpl for FloatRounding {
         let floats = cast(&arguments[0], &DataType::Float64)?;
         let floats = floats.as_primitive::<Float64Type>();
         let rounded: Float64Array = match (self, arguments.get(1)) {
-            (Self::Nearest, None) => floats.unary(f64::round_ties_even),
+            (Self::Nearest, None) => floats.unary(f64::round),
             (Self::TowardZero, None) => floats.unary(f64::trunc),
             (_, Some(digits)) => {
                 let digits = cast(digits, &DataType::Int64)?;

@@ -213,25 +213,11 @@ impl Lowerer {
             FloatRounding::TowardZero => UnaryOp::Trunc,
         };
         let value = match arguments.get(1).map(literal) {
-            None if op == UnaryOp::Round => self.round_to_even(a.value),
             None => self.b.unary(op, a.value),
             Some(Some(digits)) => self.round_to_digits(op, a.value, digits.as_int() as i64),
             Some(None) => return Err(NotFused::no_form("rounding to a varying number of digits")),
         };
         Ok(a.with_value(value))
-    }
-
-    /// The nearest even number to a half is twice the nearest integer to half of it.
-    fn round_to_even(&mut self, x: Value) -> Value {
-        let away = self.b.unary(UnaryOp::Round, x);
-        let step = self.b.binary(BinaryOp::Sub, away, x);
-        let step = self.b.unary(UnaryOp::Abs, step);
-        let half = self.b.constant(Scalar::float(self.b.ty(x), 0.5));
-        let is_tie = self.b.compare(CompareOp::IeeeEq, step, half);
-        let halved = self.scaled(x, 0.5);
-        let halved = self.b.unary(UnaryOp::Round, halved);
-        let even = self.scaled(halved, 2.0);
-        self.select(is_tie, even, away)
     }
 
     fn round_to_digits(&mut self, op: UnaryOp, narrow: Value, digits: i64) -> Value {

@@ -48,9 +48,10 @@ use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
-    Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_vector_tables,
-    into_time_zone, plan_statement, register_functions, rewrite_syntax, settle_numbers,
-    settle_view_times, statements, translate_setting, user_functions,
+    Parameters, ReportKind, Statement, bind_names, cast_parameters, copy_within, describe,
+    expand_row_tests, expand_vector_tables, into_time_zone, plan_statement, register_functions,
+    rewrite_syntax, settle_numbers, settle_view_times, statements, translate_setting,
+    user_functions,
 };
 
 use crate::accelerate::accelerate;
@@ -299,12 +300,7 @@ impl Session {
         }
         match (&mut plan, &mut job) {
             (LogicalPlan::Statement(PlanStatement::Prepare(prepare)), _) => {
-                // DataFusion would take the types that it has inferred for a list of all the parameters.
-                if !declares_types
-                    && prepare.fields.len() != prepare.input.get_parameter_names()?.len()
-                {
-                    prepare.fields.clear();
-                }
+                cast_parameters(prepare, declares_types)?;
                 make_executable(&mut prepare.input, &state)?;
             }
             (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
@@ -343,7 +339,8 @@ impl Session {
                 bind_names(&mut tree, &tables)?;
             }
             rewrite_syntax(&mut tree, &state)?;
-            let plan = settle_numbers(plan_statement(tree, &state).await?)?;
+            let plan = expand_row_tests(plan_statement(tree, &state).await?)?;
+            let plan = settle_numbers(plan)?;
             let plan = settle_view_times(plan, state.config_options())?;
             into_time_zone(plan, state.config_options())
         };

@@ -24,7 +24,7 @@ const DATE: SqlType = (DataType::Date32, "day", "DATE");
 const TIME: SqlType = (
     DataType::Timestamp(TimeUnit::Nanosecond, None),
     "time",
-    "TIMESTAMP",
+    "TIMESTAMP(9)",
 );
 const MICROS: SqlType = (
     DataType::Timestamp(TimeUnit::Microsecond, None),
@@ -239,7 +239,7 @@ impl Generator {
             ),
             DataType::Date32 => (
                 &["CAST(TRY_CAST({t} AS TIMESTAMP) AS DATE)"],
-                &["CAST({t} AS DATE)", "{x} {+|-} {span}"],
+                &["CAST({t} AS DATE)", "CAST({x} {+|-} {span} AS DATE)"],
             ),
             DataType::Timestamp(..) => (
                 &[
@@ -268,10 +268,11 @@ impl Generator {
             ),
             _ if ty.is_floating() => (
                 &[
-                    "{x} {+|-|*|/|%} {y}",
-                    "{y} {+|-|*|/} {x}",
+                    "{x} {+|-|*|%} {y}",
+                    "{y} {+|-|*} {x}",
+                    "{y} / nullif({x}, CAST(0 AS {type}))",
                     "-{x}",
-                    "CAST({n} AS {type})",
+                    "TRY_CAST({n} AS {type})",
                     "{abs|signum|floor|ceil|round|trunc}({x})",
                     "{round|trunc}({x}, {digits})",
                     // The math functions give DOUBLE, and these arguments are in their domains.
@@ -287,12 +288,16 @@ impl Generator {
                 &[
                     "CAST({sqrt|ln|log|sin|cos|tan|cot|asin|acos}({x}) AS {type})",
                     "CAST({power|log}({x}, {y}) AS {type})",
+                    "{x} / {y}",
+                    "CAST({n} AS {type})",
                 ],
             ),
             _ => (
                 &[
-                    "{x} {+|-|*} {y}",
-                    "{x} {&|#|<<|>>} {y}",
+                    "{x} / CAST(2 AS {type}) + {y} / CAST(2 AS {type})",
+                    "({x} % CAST(11 AS {type})) * ({y} % CAST(11 AS {type}))",
+                    "TRY_CAST({x} / CAST(2 AS {type}) - {y} / CAST(2 AS {type}) AS {type})",
+                    "{x} {&|#|>>} {y}",
                     "{x} | {y}",
                     "{x} {/|%} {divisor}",
                     "{x} % nullif({y}, {0})",
@@ -300,7 +305,11 @@ impl Generator {
                     "TRY_CAST(date_part({part}, {t}) AS {type})",
                     "TRY_CAST(date_part({part}, {d}) AS {type})",
                 ],
-                &["{x} {/|%} {y}", "abs({x})", "CAST({n} AS {type})"],
+                &[
+                    "CAST({x} {+|-|*|/|%|<<} {y} AS {type})",
+                    "abs({x})",
+                    "CAST({n} AS {type})",
+                ],
             ),
         };
         let fails = self.may_fail && self.rng.below(3) == 0;

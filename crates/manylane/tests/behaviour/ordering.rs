@@ -145,7 +145,8 @@ fn a_sliding_sum_does_not_drift() {
 #[test]
 fn sorts_and_windows_spill_and_keep_the_order_of_ties() {
     let rows = "(SELECT value AS id, 'host ' || (value % 50) AS host, value * 7919 % 1009 AS v FROM range(300000))";
-    let digest = |inner: String| format!("SELECT sum(id * n), count(*) FROM ({inner})");
+    let digest =
+        |inner: String| format!("SELECT sum(id * n % 1000000007), count(*) FROM ({inner})");
     let queries = [
         format!("SELECT id, host FROM {rows} ORDER BY host DESC, v"),
         digest(format!(

@@ -1,4 +1,4 @@
-//! Random queries over edge values give DataFusion's answer, and the same bits on every device.
+//! Random queries over edge values give the same bits without kernels, and on every device.
 //!
 //! `MANYLANE_TEST_SEEDS=1000..5000` draws other queries, for a longer search on the CPU.
 
@@ -24,7 +24,7 @@ pub fn cpu_seeds(usual: Range<u64>) -> Range<u64> {
     })
 }
 
-/// The answer, or `None` if the query fails here and on DataFusion, or is optimised away.
+/// The answer, or `None` if the query fails with kernels and without, or is optimised away.
 async fn answer(
     session: &Session,
     device: DeviceName,
@@ -131,8 +131,14 @@ fn aggregates() {
     fn aggregate(rng: &mut Rng, ty: &DataType, expr: String) -> String {
         let functions = ["count", "min", "max", "sum"];
         let function = rng.pick(&functions[..3 + usize::from(ty.is_integer())]);
+        // So many rows of the largest integers fit a sum.
+        let term = if function == "sum" {
+            format!("{expr} / 2048")
+        } else {
+            expr
+        };
         format!(
-            "{function}({expr}) FILTER (WHERE {})",
+            "{function}({term}) FILTER (WHERE {})",
             rng.pick(&["true", "bool_b", "id < 3"])
         )
     }

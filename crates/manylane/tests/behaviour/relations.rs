@@ -14,6 +14,13 @@ fn key(g: &mut Generator, table: &str) -> String {
     format!("{table}{column}_{}", g.rng.pick(&["a", "b", "c"]))
 }
 
+/// Terms that are as long as they can be without their sum overflowing. `#` stands for a column's letter.
+pub const LONG_TERMS: [&str; 3] = [
+    "i64_# / 2048",
+    "u64_# / 2048",
+    "TRY_CAST(big_# AS DECIMAL(34, 6))",
+];
+
 fn aggregate(g: &mut Generator) -> String {
     let side = g.rng.pick(&["a", "b", "c"]);
     let call = match g.rng.below(8) {
@@ -28,7 +35,7 @@ fn aggregate(g: &mut Generator) -> String {
             let function = g.rng.pick(&["sum(", "avg(", "sum(DISTINCT "]);
             format!("{function}{}_{side})", g.rng.pick(&["i16", "u8", "dec"]))
         }
-        4 => format!("sum({}_{side})", g.rng.pick(&["i64", "u64", "big"])),
+        4 => format!("sum({})", g.rng.pick(&LONG_TERMS).replace('#', side)),
         _ => {
             let ty = g.any_type();
             format!("{}({})", g.rng.pick(&["min", "max"]), g.expr(&ty, 1))
@@ -104,8 +111,7 @@ pub fn joins(g: &mut Generator) -> String {
         0 | 1 => format!("SELECT l.id, {kept} FROM {l} l WHERE {exists}"),
         2 => format!("SELECT l.id, {kept} FROM {l} l WHERE l.bool_c OR {exists}"),
         3 => {
-            // Whether `-0.0` is in a list is a documented difference.
-            let key = key(g, "").replace('f', "i");
+            let key = key(g, "");
             format!("SELECT l.id FROM {l} l WHERE {key} {not}IN (SELECT {key} FROM {r} r)")
         }
         4 => {
@@ -118,7 +124,7 @@ pub fn joins(g: &mut Generator) -> String {
             key(g, "r.")
         ),
         _ => format!(
-            "SELECT l.id AS a, r.id AS b, {kept} AS c, {} AS d, l.i32_b + r.i32_c AS e, \
+            "SELECT l.id AS a, r.id AS b, {kept} AS c, {} AS d, l.i32_b::BIGINT + r.i32_c AS e, \
              coalesce(r.str_b, 'none') < 'b' AS f FROM {from}",
             key(g, "r.")
         ),

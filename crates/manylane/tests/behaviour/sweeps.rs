@@ -77,7 +77,11 @@ fn long_decimals_agree_with_datafusion() {
         digits("value / 3 % 32", "-value")
     );
     let items = [
-        "x / y",
+        "TRY_CAST(x AS DECIMAL(18, 1)) / y",
+        "round(x)",
+        "floor(x)",
+        "ceil(y)",
+        "round(x, -7)",
         "x % y",
         "x::DOUBLE",
         "TRY_CAST(x AS DECIMAL(25, 0))",

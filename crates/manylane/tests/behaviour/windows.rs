@@ -93,7 +93,12 @@ fn call(rng: &mut Rng) -> String {
             any.replace("dict", "str")
         ),
         6 => format!("count({})", rng.pick(&["*", &any])),
-        7 => format!("sum({})", column(rng, &["i8", "i64", "u64", "dec", "big"])),
+        7 if rng.below(2) == 0 => format!("sum({})", column(rng, &["i8", "dec"])),
+        7 => format!(
+            "sum({})",
+            rng.pick(&crate::relations::LONG_TERMS)
+                .replace('#', rng.pick(&["a", "b", "c"]))
+        ),
         _ => {
             let odd =
                 "CASE id % 211 WHEN 7 THEN 'inf'::DOUBLE WHEN 90 THEN 'nan'::DOUBLE ELSE i16_b END";

@@ -14,7 +14,11 @@ use datafusion::physical_expr::create_physical_expr;
 use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::{self, ExprWithAlias, SelectItem, SetExpr};
 
-use crate::corrections::{install_corrections, rewrite_syntax};
+use crate::corrections::{INSTALLER, Installer};
+
+fn installer() -> Result<&'static Installer> {
+    (INSTALLER.get()).ok_or_else(|| internal_datafusion_err!("no context has the corrections"))
+}
 
 /// `expr` as a statement in manylane's dialect would have it before analysis.
 pub(super) fn plan_expr(expr: ast::Expr, schema: &DFSchema, state: &SessionState) -> Result<Expr> {
@@ -30,7 +34,7 @@ pub(super) fn plan_expr(expr: ast::Expr, schema: &DFSchema, state: &SessionState
     }
     let statement = &mut DFParser::parse_sql("SELECT NULL AS result")?[0];
     *item(statement)? = expr;
-    rewrite_syntax(statement, state)?;
+    (installer()?.rewrite_syntax)(statement, state)?;
     let expr = item(statement)?.clone();
     state.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, schema)
 }
@@ -43,7 +47,7 @@ pub(super) fn corrected(
 ) -> Result<Expr> {
     static STATE: LazyLock<Result<SessionState>> = LazyLock::new(|| {
         let mut state = SessionStateBuilder::new().build();
-        install_corrections(&mut state).map(|()| state)
+        (installer()?.install)(&mut state).map(|()| state)
     });
     let state = (STATE.as_ref()).map_err(|error| internal_datafusion_err!("{error}"))?;
     let input = Arc::new(LogicalPlan::EmptyRelation(EmptyRelation {

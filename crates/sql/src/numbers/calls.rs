@@ -13,7 +13,7 @@ use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 use manylane_functions::number::{Rounding, percentile};
 
 use super::any_total::for_terms;
-use super::exprs::with_children;
+use super::exprs::{MAX_PRODUCT_SCALE, with_children};
 use super::operand::{Operand, Purpose, unify};
 
 /// The call `shell`, with `operands` for its children.
@@ -32,7 +32,15 @@ pub(super) fn settle(
             WindowFunctionDefinition::AggregateUDF(function) => {
                 aggregate(function, operands, schema)
             }
-            WindowFunctionDefinition::WindowUDF(_) => first_kept(false, operands),
+            WindowFunctionDefinition::WindowUDF(function) => {
+                match (function.name(), call.params.args.len()) {
+                    ("lag" | "lead", 3) => with_default(operands, schema),
+                    (name, _) => first_kept(
+                        ["lag", "lead"].contains(&name) || name.ends_with("_value"),
+                        operands,
+                    ),
+                }
+            }
         },
         _ => first_kept(false, operands),
     };
@@ -50,6 +58,15 @@ fn first_kept(keeps: bool, operands: Vec<Operand>) -> (Vec<Expr>, bool) {
         operands.into_iter().enumerate().map(child).collect(),
         is_weak,
     )
+}
+
+/// The children of a `lag` or a `lead` whose third argument stands in for its first.
+fn with_default(operands: Vec<Operand>, schema: &DFSchema) -> (Vec<Expr>, bool) {
+    let choices = vec![operands[0].clone(), operands[2].clone()];
+    let (mut choices, is_weak) = unify(choices, Purpose::Choice, schema);
+    let mut children = first_kept(false, operands).0;
+    (children[2], children[0]) = (choices.remove(1), choices.remove(0));
+    (children, is_weak)
 }
 
 fn scalar(function: &ScalarUDF, operands: Vec<Operand>, schema: &DFSchema) -> (Vec<Expr>, bool) {
@@ -124,6 +141,14 @@ fn rounded(function: &ScalarUDF, operands: &[Operand], schema: &DFSchema) -> Opt
     };
     Some(match ty.is_integer() {
         true if ty != DataType::UInt64 => Operand::new(cast(expr, DataType::Int64), false),
+        // A product has 256 bits only for the sake of the decimals that have now gone.
+        _ if is_long(&ty) && own.scale > MAX_PRODUCT_SCALE && kept < 19 => {
+            let digits = Digits {
+                scale: kept.max(0) as u8,
+                ..own
+            };
+            Operand::new(cast(expr, digits.data_type(false)), false)
+        }
         _ => Operand::new(expr, number.is_weak),
     })
 }
@@ -133,7 +158,7 @@ fn aggregate(
     operands: Vec<Operand>,
     schema: &DFSchema,
 ) -> (Vec<Expr>, bool) {
-    let keeps = ["sum", "min", "max"].contains(&function.name());
+    let keeps = ["sum", "min", "max", "first_value", "last_value"].contains(&function.name());
     let (children, is_weak) = first_kept(keeps, operands);
     let ty = children.first().and_then(|term| term.get_type(schema).ok());
     if let Some(total) = ty.and_then(|ty| for_terms(function, &ty)) {

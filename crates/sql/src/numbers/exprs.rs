@@ -12,11 +12,12 @@ use manylane_functions::number::Checked;
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, MAX_LONG_DIGITS, is_long};
 
 use super::literal::exact;
+use super::numerics::is_numeric;
 use super::operand::{Operand, Purpose, common_type, unify};
 use super::plans::{Scope, Settled, Settler};
 
 /// A product with more decimals than this, which might not fit 128 bits, gets 256.
-const MAX_PRODUCT_SCALE: u8 = 28;
+pub(super) const MAX_PRODUCT_SCALE: u8 = 22;
 
 /// The children of an expression, taken out of it in DataFusion's order.
 fn take_children(expr: Expr) -> Result<(Expr, Vec<Expr>)> {
@@ -59,8 +60,28 @@ impl Settler {
             | Expr::Exists(_)
             | Expr::InSubquery(_)
             | Expr::SetComparison(_) => self.with_subquery(shell, operands.pop(), scope),
+            Expr::BinaryExpr(BinaryExpr {
+                op: Operator::Divide,
+                ..
+            }) if self.keeps_fraction(&operands, scope) => {
+                let double = |own: Operand| own.convert(&DataType::Float64, &scope.schema);
+                Ok(Operand::new(
+                    with_children(shell, operands.into_iter().map(double))?,
+                    false,
+                ))
+            }
             shell => settle(shell, operands, &scope.schema),
         }
+    }
+
+    /// Whether `operands` are integers whose quotient is none.
+    fn keeps_fraction(&self, operands: &[Operand], scope: &Scope) -> bool {
+        operands.iter().all(|own| {
+            own.number_type(&scope.schema)
+                .is_some_and(|ty| ty.is_integer())
+        }) && operands
+            .iter()
+            .any(|own| is_numeric(&own.expr, scope, &self.numeric_subqueries))
     }
 
     /// The arguments of `grouping` must stay equal to the keys that they name, which keep their names.
@@ -116,7 +137,10 @@ impl Settler {
         let settled = self.subquery(subquery, scope)?;
         let columns = settled.columns();
         let Some(operand) = operand else {
+            let is_marked = settled.flags().contains(&true);
             subquery.subquery = Arc::new(settled.plan);
+            self.numeric_subqueries
+                .extend(is_marked.then(|| subquery.subquery.clone()));
             let is_weak = is_scalar && columns.iter().any(|column| column.is_weak);
             return Ok(Operand::new(shell, is_weak));
         };
@@ -143,8 +167,13 @@ impl Settler {
 
 impl Scope {
     fn is_weak(&self, column: &Column) -> bool {
+        let field = || self.schema.qualified_field_from_column(column);
+        self.is_marked(column) && field().is_ok_and(|(_, field)| field.data_type().is_decimal())
+    }
+
+    pub(super) fn is_marked(&self, column: &Column) -> bool {
         let found = || self.schema.qualified_field_from_column(column);
-        !self.weak.is_empty() && found().is_ok_and(|found| self.weak.contains(&found.into()))
+        !self.marked.is_empty() && found().is_ok_and(|found| self.marked.contains(&found.into()))
     }
 }
 
@@ -163,6 +192,13 @@ fn settle(shell: Expr, mut operands: Vec<Operand>, schema: &DFSchema) -> Result<
             O::BitwiseShiftLeft | O::BitwiseShiftRight => {
                 let (count, bits) = (operands.remove(1), operands.remove(0));
                 return Ok(Operand::new(shift(bits, *op, count, schema), false));
+            }
+            O::BitwiseAnd | O::BitwiseOr | O::BitwiseXor
+                if operands
+                    .iter()
+                    .any(|own| own.number_type(schema) == Some(DataType::UInt64)) =>
+            {
+                unify(operands, Purpose::Choice, schema)
             }
             O::StringConcat => (as_they_are(operands), false),
             _ => (operands.into_iter().map(Operand::plain).collect(), false),

@@ -80,7 +80,11 @@ pub(super) fn exact(expr: &Expr) -> Option<Operand> {
         _ => return None,
     };
     let is_weak = expr.as_literal().is_some() || fits_double(&value);
-    Some(Operand::new(lit(value), is_weak))
+    Some(Operand {
+        expr: lit(value),
+        is_weak,
+        is_long: !is_weak,
+    })
 }
 
 pub(super) fn exact_number() -> Arc<ScalarUDF> {
@@ -224,6 +228,22 @@ impl VisitorMut for WrittenDigits {
 
     fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<()> {
         use ast::Expr as E;
+        // DataFusion's ranks are unsigned, and it refuses to negate those.
+        if let E::UnaryOp {
+            op: UnaryOperator::Minus,
+            expr: rank,
+        } = expr
+            && let E::Function(call) = &**rank
+            && ["row_number", "rank", "dense_rank", "ntile"]
+                .contains(&&*call.name.to_string().to_lowercase())
+        {
+            let zero = Box::new(E::value(Value::Number("0".to_owned(), false)));
+            *expr = E::BinaryOp {
+                left: zero,
+                op: ast::BinaryOperator::Minus,
+                right: rank.clone(),
+            };
+        }
         if let E::Cast {
             expr, data_type, ..
         } = expr

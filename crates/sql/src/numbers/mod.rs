@@ -11,6 +11,7 @@
 //! | `operand` | An expression with its type, and the type that several have in common |
 //! | `exprs`, `calls`, `plans` | Settle the types of operators, of functions, and of a plan's columns |
 //! | `checks` | After type coercion, makes operators and casts give the right value or an error |
+//! | `numerics` | The integers whose quotients have a fraction |
 //! | `any_total` | Stands in for `sum` and `avg` until their terms have a type |
 //! | `exponent` | Lets text such as `1e3` be cast to a decimal |
 
@@ -20,6 +21,7 @@ mod checks;
 mod exponent;
 mod exprs;
 mod literal;
+mod numerics;
 mod operand;
 mod plans;
 

@@ -3,10 +3,12 @@
 //! DataFusion would cast a float that meets a decimal to `DECIMAL(30, 15)`, and an unsigned `BIGINT` that meets a signed
 //! integer to a decimal.
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::binary::binary_numeric_coercion;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, binary_expr, cast, lit};
+use datafusion::logical_expr::{
+    BinaryExpr, Cast, Expr, ExprSchemable, Operator, binary_expr, cast, lit,
+};
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 
 use super::literal::{decimal_of, nearest_double};
@@ -14,16 +16,25 @@ use super::literal::{decimal_of, nearest_double};
 /// A decimal of so many digits comes back from a `DOUBLE` as it was.
 const DOUBLE_DIGITS: u8 = 15;
 
+/// The name of the field of a cast that widens an integer, and that the query did not ask for.
+pub(super) const IMPLICIT: &str = "implicit";
+
 #[derive(Clone, Debug)]
 pub(super) struct Operand {
     pub expr: Expr,
     /// Whether it is a decimal that owes its fraction only to literals.
     pub is_weak: bool,
+    /// Whether it is a literal with more digits than a `DOUBLE` has. It is a real decimal, but a function gets a `DOUBLE`.
+    pub is_long: bool,
 }
 
 impl Operand {
     pub fn new(expr: Expr, is_weak: bool) -> Self {
-        Self { expr, is_weak }
+        Self {
+            expr,
+            is_weak,
+            is_long: false,
+        }
     }
 
     /// Its type, if it is a number or a NULL without a type.
@@ -58,14 +69,14 @@ impl Operand {
         };
         let precision = |value: &ScalarValue| Some(Digits::of(&value.data_type())?.precision());
         match bare.as_literal().and_then(precision) > Some(DOUBLE_DIGITS) {
-            true => Self::new(self.plain(), false),
-            false => self,
+            true if self.is_weak => Self::new(self.plain(), false),
+            _ => Self::new(self.expr, self.is_weak),
         }
     }
 
     /// For a reader that knows nothing of weak decimals.
     pub fn plain(self) -> Expr {
-        match self.is_weak {
+        match self.is_weak || self.is_long {
             true => weak_to_double(self.expr),
             false => self.expr,
         }
@@ -89,6 +100,13 @@ impl Operand {
                     && let Ok(value) = value.cast_to(to) =>
             {
                 lit(value)
+            }
+            expr if *to == DataType::Int64 => {
+                let field = Field::new(IMPLICIT, to.clone(), true).into();
+                Expr::Cast(Cast {
+                    expr: Box::new(expr),
+                    field,
+                })
             }
             expr => cast(expr, to.clone()),
         }

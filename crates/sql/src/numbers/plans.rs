@@ -7,11 +7,13 @@ use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, DFSchemaRef, Result};
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, LogicalPlan, Projection, Subquery, Union, Values,
+    Distinct, Expr, ExprSchemable, LogicalPlan, Projection, Subquery, Union, Values,
 };
 
+use super::numerics::is_numeric;
 use super::operand::{Operand, Purpose, common_type, unify};
 use crate::rewrite::{input_schema, keeping_names};
+use crate::subqueries::is_set_operation;
 
 /// The type to which DataFusion casts the decimals and floats in one column of `VALUES`.
 const MIXED_VALUES: DataType = DataType::Decimal128(30, 15);
@@ -25,43 +27,60 @@ pub fn settle_numbers(plan: LogicalPlan) -> Result<LogicalPlan> {
 #[derive(Clone)]
 pub(super) struct Scope {
     pub schema: DFSchemaRef,
-    pub weak: HashSet<Column>,
+    pub marked: HashSet<Column>,
 }
 
 #[derive(Default)]
 pub(super) struct Settler {
     /// One for each enclosing query, the innermost last.
     pub outer: Vec<Scope>,
+    /// The scalar subqueries whose column is marked.
+    pub numeric_subqueries: Vec<Arc<LogicalPlan>>,
 }
 
-/// A plan, and its weak columns.
+/// A plan, and its marked columns: the weak decimals, and the integers that are [numeric](super::numerics).
 pub(super) struct Settled {
     pub plan: LogicalPlan,
-    weak: HashSet<Column>,
+    marked: HashSet<Column>,
 }
 
 impl Settled {
     pub fn columns(&self) -> Vec<Operand> {
-        let operand = |column| {
-            let is_weak = self.weak.contains(&column);
+        let operand = |(column, field): (Column, &FieldRef)| {
+            let is_weak = self.marked.contains(&column) && field.data_type().is_decimal();
             Operand::new(Expr::Column(column), is_weak)
         };
-        (self.plan.schema().columns().into_iter().map(operand)).collect()
+        let schema = self.plan.schema();
+        (schema
+            .columns()
+            .into_iter()
+            .zip(schema.fields())
+            .map(operand))
+        .collect()
+    }
+
+    /// Whether each column is marked.
+    pub fn flags(&self) -> Vec<bool> {
+        let columns = self.plan.schema().columns();
+        columns
+            .iter()
+            .map(|column| self.marked.contains(column))
+            .collect()
     }
 
     /// Those of the columns of `plan` are weak whose flags are set.
     fn by_position(plan: LogicalPlan, flags: impl IntoIterator<Item = bool>) -> Self {
         let columns = plan.schema().columns().into_iter().zip(flags);
-        let weak = columns.filter_map(|(column, is_weak)| is_weak.then_some(column));
+        let marked = columns.filter_map(|(column, is_weak)| is_weak.then_some(column));
         Self {
-            weak: weak.collect(),
+            marked: marked.collect(),
             plan,
         }
     }
 
     /// With a `DOUBLE` for each weak column.
     pub fn plain(self) -> Result<LogicalPlan> {
-        if self.weak.is_empty() {
+        if self.marked.is_empty() {
             return Ok(self.plan);
         }
         let double = |column: Operand| column.is_weak.then_some(DataType::Float64);
@@ -80,6 +99,11 @@ impl Settled {
             return Ok(self.plan);
         }
         let (exprs, input) = match self.plan {
+            LogicalPlan::Distinct(Distinct::All(input)) => {
+                let (plan, marked) = (Arc::unwrap_or_clone(input), self.marked);
+                let input = Self { plan, marked }.convert(types)?;
+                return Ok(LogicalPlan::Distinct(Distinct::All(Arc::new(input))));
+            }
             LogicalPlan::Projection(Projection { expr, input, .. }) => (expr, input),
             plan => (schema.iter().map(Expr::from).collect(), Arc::new(plan)),
         };
@@ -108,21 +132,32 @@ impl Settler {
         use LogicalPlan as P;
         let before: Vec<_> = (plan.inputs().iter().map(|own| own.schema().clone())).collect();
         let is_join = matches!(plan, P::Join(_));
+        let is_set = matches!(&plan, P::Join(join) if is_set_operation(join));
         let mut inputs: Vec<Settled> = Vec::new();
         let shell = plan.map_children(|input| {
             let depth = self.outer.len();
             if let Some(left) = inputs.first().filter(|_| is_join && is_lateral(&input)) {
-                let (schema, weak) = (left.plan.schema().clone(), left.weak.clone());
-                self.outer.push(Scope { schema, weak });
+                let (schema, marked) = (left.plan.schema().clone(), left.marked.clone());
+                self.outer.push(Scope { schema, marked });
             }
             inputs.push(self.plan(input)?);
             self.outer.truncate(depth);
             Ok(Transformed::yes(P::default()))
         })?;
-        let (mut weak, mut flags, mut plans) = (HashSet::new(), Vec::new(), Vec::new());
+        let (mut marked, mut flags, mut plans) = (HashSet::new(), Vec::new(), Vec::new());
         match shell.data {
             P::Union(union) => return unite(inputs, union.schema),
             P::Values(values) => return self.values(values),
+            P::Join(_) if is_set => {
+                let united = in_common_types(inputs)?;
+                let left = united.plans[0]
+                    .schema()
+                    .columns()
+                    .into_iter()
+                    .zip(united.flags);
+                marked.extend(left.filter_map(|(column, is_marked)| is_marked.then_some(column)));
+                plans = united.plans;
+            }
             // Their tables have been given their types.
             P::Dml(_) | P::RecursiveQuery(_) => {
                 for (input, schema) in inputs.into_iter().zip(&before) {
@@ -146,8 +181,8 @@ impl Settler {
             }
             _ => {
                 for input in inputs {
-                    flags.extend(input.columns().iter().map(|column| column.is_weak));
-                    weak.extend(input.weak);
+                    flags.extend(input.flags());
+                    marked.extend(input.marked);
                     plans.push(input.plan);
                 }
             }
@@ -156,7 +191,7 @@ impl Settler {
         let mut plans = plans.into_iter();
         let next = |_| Ok(Transformed::yes(plans.next().unwrap_or_default()));
         let node = shell.data.map_children(next)?.data;
-        let settled = self.node(node, weak, has_new_types)?;
+        let settled = self.node(node, marked, has_new_types)?;
         Ok(match settled.plan {
             plan @ P::SubqueryAlias(_) => Settled::by_position(plan, flags),
             _ => settled,
@@ -167,19 +202,19 @@ impl Settler {
     fn node(
         &mut self,
         node: LogicalPlan,
-        weak: HashSet<Column>,
+        marked: HashSet<Column>,
         is_stale: bool,
     ) -> Result<Settled> {
         use LogicalPlan as P;
         let (schema, before) = (Arc::new(input_schema(&node)?), node.expressions());
-        let scope = Scope { schema, weak };
+        let scope = Scope { schema, marked };
         let gives_columns = matches!(
             node,
             P::Projection(_) | P::Aggregate(_) | P::Window(_) | P::Distinct(_)
         );
-        let mut weak = match node {
+        let mut marked = match node {
             P::Projection(_) | P::Aggregate(_) => HashSet::new(),
-            _ => scope.weak.clone(),
+            _ => scope.marked.clone(),
         };
         let mut node = match node {
             P::Unnest(_) | P::Statement(_) => node,
@@ -200,10 +235,18 @@ impl Settler {
                 let settle = |expr: Expr| {
                     let name = gives_columns.then(|| expr.qualified_name());
                     let operand = self.expr(expr, &scope)?.into_column();
-                    if !operand.is_weak || !(gives_columns || is_sort) {
+                    let is_whole = || {
+                        operand
+                            .number_type(&scope.schema)
+                            .is_some_and(|ty| ty.is_integer())
+                    };
+                    let is_numeric = || {
+                        is_numeric(&operand.expr, &scope, &self.numeric_subqueries) && is_whole()
+                    };
+                    if !(gives_columns || is_sort) || !(operand.is_weak || is_numeric()) {
                         return Ok(Transformed::yes(operand.plain()));
                     }
-                    weak.extend(name.map(|(table, name)| Column::new(table, name)));
+                    marked.extend(name.map(|(table, name)| Column::new(table, name)));
                     Ok(Transformed::yes(operand.expr))
                 };
                 keeping_names(node, settle)?.data
@@ -216,8 +259,8 @@ impl Settler {
             true => node.recompute_schema()?,
             false => node,
         };
-        weak.retain(|column| plan.schema().has_column(column));
-        Ok(Settled { plan, weak })
+        marked.retain(|column| plan.schema().has_column(column));
+        Ok(Settled { plan, marked })
     }
 
     pub(super) fn retype_outer_columns(&self, subquery: &mut Subquery) {
@@ -229,7 +272,7 @@ impl Settler {
     fn values(&mut self, Values { schema, mut values }: Values) -> Result<Settled> {
         let scope = Scope {
             schema: Arc::new(DFSchema::empty()),
-            weak: HashSet::new(),
+            marked: HashSet::new(),
         };
         let (mut fields, mut flags) = (Vec::new(), Vec::new());
         for (at, (table, field)) in schema.iter().enumerate() {
@@ -278,28 +321,50 @@ fn without_mixed_casts(cells: Vec<Expr>, schema: &DFSchema) -> Vec<Expr> {
     }
 }
 
-/// The union of `inputs`, which had the columns of `schema`.
-fn unite(inputs: Vec<Settled>, schema: DFSchemaRef) -> Result<Settled> {
+/// The sides of a set operation, and for each column the type that they now share, if any, and whether it is marked.
+struct United {
+    plans: Vec<LogicalPlan>,
+    types: Vec<Option<DataType>>,
+    flags: Vec<bool>,
+}
+
+fn in_common_types(inputs: Vec<Settled>) -> Result<United> {
     let columns: Vec<_> = inputs.iter().map(Settled::columns).collect();
+    let marks: Vec<_> = inputs.iter().map(Settled::flags).collect();
     let common = |at: usize| {
         let typed = inputs.iter().zip(&columns).map(|(input, columns)| {
             let column = columns.get(at)?;
             Some((column, column.number_type(input.plan.schema())?))
         });
-        let common = common_type(&typed.collect::<Option<Vec<_>>>()?, Purpose::Choice);
-        common.map(|(ty, is_weak)| (Some(ty), is_weak))
+        let (ty, is_weak) = common_type(&typed.collect::<Option<Vec<_>>>()?, Purpose::Choice)?;
+        let is_numeric = ty.is_integer() && marks.iter().any(|flags| flags[at]);
+        Some((Some(ty), is_weak || is_numeric))
     };
-    let common = (0..schema.fields().len()).map(|at| common(at).unwrap_or_default());
+    let common = (0..columns[0].len()).map(|at| common(at).unwrap_or_default());
     let (types, flags): (Vec<_>, Vec<_>) = common.unzip();
     let convert = |(input, columns): (Settled, Vec<Operand>)| {
         let own = |(ty, column): (&Option<DataType>, Operand)| {
             ty.clone().or(column.is_weak.then_some(DataType::Float64))
         };
-        let types: Vec<_> = types.iter().zip(columns).map(own).collect();
-        input.convert(&types).map(Arc::new)
+        input.convert(&types.iter().zip(columns).map(own).collect::<Vec<_>>())
     };
-    let inputs = inputs.into_iter().zip(columns).map(convert);
-    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let plans = inputs.into_iter().zip(columns).map(convert);
+    let plans = plans.collect::<Result<_>>()?;
+    Ok(United {
+        plans,
+        types,
+        flags,
+    })
+}
+
+/// The union of `inputs`, which had the columns of `schema`.
+fn unite(inputs: Vec<Settled>, schema: DFSchemaRef) -> Result<Settled> {
+    let United {
+        plans,
+        types,
+        flags,
+    } = in_common_types(inputs)?;
+    let inputs = plans.into_iter().map(Arc::new).collect();
     let field = |((table, field), ty): ((Option<&_>, &FieldRef), Option<DataType>)| {
         let ty = ty.unwrap_or(field.data_type().clone());
         (

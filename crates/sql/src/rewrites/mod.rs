@@ -11,6 +11,7 @@
 //! | `dependencies` | All that use functional dependencies | Columns are taken for a key that are none |
 //! | `projections` | Merging of projections, and rules on aggregates | A projection is lost, or a valid plan is refused |
 //! | `distinct_on` | `DISTINCT ON` | A repeated expression is refused |
+//! | `window_keys` | All that change a window's keys | The calls of one node come to need different orders |
 //! | `changes` | All | `UPDATE` and `DELETE` lose their condition |
 //!
 //! `PREPARE` runs the optimizer on a plan that has not been analysed, whose types and arithmetic are not yet right. So
@@ -28,6 +29,7 @@ mod projections;
 pub(crate) mod simplify;
 #[cfg(test)]
 mod tests;
+mod window_keys;
 
 use std::sync::Arc;
 
@@ -55,6 +57,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
         place.unwrap_or(rules.len()),
         Arc::new(casts::HideInexactCasts),
     );
+    rules.push(Arc::new(window_keys::SplitWindows));
     rules.push(Arc::new(changes::RevealChange));
     let fenced = |rule: Rule| -> Rule {
         let fence = fence_of(rule.name());

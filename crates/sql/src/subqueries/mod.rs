@@ -43,7 +43,7 @@ use datafusion::logical_expr::AggregateUDF;
 use crate::corrections::Corrections;
 pub(crate) use set_operations::is_set_operation;
 
-pub use prepare::view_with_subqueries;
+pub use prepare::{expand_row_tests, view_with_subqueries};
 pub(crate) use syntax::rewrite_syntax;
 
 /// The rules of DataFusion's optimizer that ours replaces.

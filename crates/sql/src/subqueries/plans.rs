@@ -243,11 +243,11 @@ pub(super) fn first_rows(node: DistinctOn, names: &Names) -> Result<LogicalPlan>
     let (partition, number) = (exprs_of(&keys[..width]), names.next("row"));
     let input = extend(Arc::unwrap_or_clone(node.input), computed)?;
     let plan = number_rows(input, partition, order.clone(), &number)?;
-    let plan = sort(
-        filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?,
-        order,
-    );
-    let exprs = node.select_expr.into_iter().zip(node.schema.columns());
+    let plan = filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
+    // The sort comes last, since the join of a subquery would not keep its order.
+    let (selected, columns) = names.assign("selected", node.select_expr);
+    let plan = sort(extend(plan, selected)?, order);
+    let exprs = exprs_of(&columns).into_iter().zip(node.schema.columns());
     project(plan, exprs.map(|(expr, name)| named(expr, &name)).collect())
 }
 

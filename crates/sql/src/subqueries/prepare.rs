@@ -68,7 +68,6 @@ impl AnalyzerRule for Prepare {
                 LogicalPlan::Sort(sort) => LogicalPlan::Sort(with_missing_columns(sort)?),
                 node => node,
             };
-            let input = merge_schema(&node.inputs());
             let mut retyped = Redirection::default();
             for input in node.inputs() {
                 retyped
@@ -76,14 +75,30 @@ impl AnalyzerRule for Prepare {
                     .extend(Redirection::retyping(&*coerced(input)?)?.0);
             }
             let node = keeping_names(node, |expr| {
-                let expr =
-                    expr.transform_up(|part| expand_row_test(without_tag(part), &input, &names))?;
+                let expr = expr.transform_up(|part| Ok(Transformed::yes(without_tag(part))))?;
                 retyped.in_subqueries(expr.data).map(Transformed::yes)
             })?;
             with_columns(node.data, &columns).map(Transformed::yes)
         });
         Ok(prepared?.data)
     }
+}
+
+/// Spells out each `(a, b) IN (SELECT ...)` of a plan from manylane's dialect. It comes before the rules on numbers and
+/// times, which then serve its comparisons.
+pub fn expand_row_tests(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let names = Names::new("__row_");
+    let is_row_test = |part: &Expr| matches!(part, Expr::InSubquery(test) if any_part(&test.expr, |own| row_fields(own).is_some()));
+    let expanded = plan.transform_up_with_subqueries(|node| {
+        if !any_expr(&node, |expr| any_part(expr, is_row_test)) {
+            return Ok(Transformed::no(node));
+        }
+        let input = merge_schema(&node.inputs());
+        keeping_names(node, |expr| {
+            expr.transform_up(|part| expand_row_test(without_tag(part), &input, &names))
+        })
+    });
+    Ok(expanded?.data)
 }
 
 /// The plan to store for a view of `query`, unless that has no subqueries. Its types are coerced. It is decorrelated

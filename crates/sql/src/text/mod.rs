@@ -51,7 +51,10 @@ fn replace_stock_call(
     _: &ConfigOptions,
 ) -> Result<Transformed<Expr>> {
     static OURS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
-        let all = Corrections::of(Vec::new()).functions.into_iter();
+        let mut corrections = Corrections::default();
+        install(&mut corrections);
+        crate::functions::install(&mut corrections);
+        let all = corrections.functions.into_iter();
         all.map(|own| (own.name().to_owned(), own)).collect()
     });
     if let Expr::ScalarFunction(call) = &expr

@@ -1,9 +1,12 @@
-//! Corrections of DataFusion's faults in syntax trees and logical plans.
+//! Corrections of DataFusion's faults that belong to no area of `corrections`.
 //!
 //! Each module has a test that shows its fault on plain DataFusion, and so fails once the module can go.
 //!
 //! | Module | Fault |
 //! |---|---|
+//! | `parameter_casts` | `EXECUTE` converts its arguments by other rules than `CAST` |
+
+pub(crate) mod parameter_casts;
 
 #[cfg(test)]
 pub(crate) mod testing {

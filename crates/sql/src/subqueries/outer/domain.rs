@@ -2,12 +2,33 @@
 
 use std::sync::Arc;
 
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result};
+use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, SubqueryAlias};
 
 use crate::subqueries::plans::{self, named};
 
-/// A plan whose `columns` take the same sets of values as in `plan`, without what only computes other columns.
+/// Above so many scans, a domain does without the conditions on earlier subqueries. It then has values that no outer row
+/// has, which cost time and might raise an error, but change no answer.
+const MAX_COPIED_SCANS: usize = 8;
+
+fn scans(plan: &LogicalPlan) -> Result<usize> {
+    let mut count = 0;
+    plan.apply(|node| {
+        count += usize::from(node.inputs().is_empty());
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(count)
+}
+
+/// Whether decorrelation has made `column`.
+fn is_generated(column: &Column) -> bool {
+    let table = column.relation.as_ref().map_or("", |table| table.table());
+    table.starts_with("__") || column.name.starts_with("__")
+}
+
+/// A plan whose `columns` take all the sets of values that they do in `plan`, without what only computes other columns.
 ///
 /// Above all that drops the joins of earlier subqueries, with the domains within them. A chain of queries would
 /// otherwise double in size with each link.
@@ -48,7 +69,10 @@ pub(super) fn source_of(plan: &LogicalPlan, columns: &[Column]) -> Result<Logica
                 .map(LogicalPlan::SubqueryAlias)
         }
         LogicalPlan::Filter(node) => {
-            let predicate = vec![node.predicate.clone()];
+            let mut predicate = split_conjunction_owned(node.predicate.clone());
+            if scans(&node.input)? > MAX_COPIED_SCANS {
+                predicate.retain(|test| !test.column_refs().into_iter().any(is_generated));
+            }
             let input = source_of(&node.input, &[columns, &read_by(&predicate)].concat())?;
             plans::filter(input, predicate)
         }
