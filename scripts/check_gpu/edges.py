@@ -27,7 +27,7 @@ F64 = SqlType("f64", "DOUBLE", pa.float64())
 DECIMAL = SqlType("dec", "DECIMAL(12, 2)", pa.decimal128(12, 2))
 DATE = SqlType("day", "DATE", pa.date32())
 TIMES = (
-    SqlType("time", "TIMESTAMP", pa.timestamp("ns")),
+    SqlType("time", "TIMESTAMP(9)", pa.timestamp("ns")),
     SqlType("micros", "TIMESTAMP(6)", pa.timestamp("us")),
 )
 NUMBERS = (

@@ -67,9 +67,9 @@ TEMPLATES = (
         pa.types.is_timestamp,
         [
             "TRY_CAST({d} AS {type})",
-            "date_bin(" + SPAN + ", {x})",
-            "date_bin(" + SPAN + ", {x}, TIMESTAMP '1961-03-31T07:00:00')",
-            "date_trunc('{microsecond|second|hour|day}', greatest({x}, CAST('1700-01-01' AS {type})))",
+            "date_bin(" + SPAN + ", {c})",
+            "date_bin(" + SPAN + ", {c}, TIMESTAMP '1961-03-31T07:00:00')",
+            "date_trunc('{microsecond|second|hour|day}', {c})",
         ],
         [
             "CAST({d} AS {type})",
@@ -119,7 +119,7 @@ TEMPLATES = (
         [
             "{x} / CAST(2 AS {type}) + {y} / CAST(2 AS {type})",
             "({x} % CAST(11 AS {type})) * ({y} % CAST(11 AS {type}))",
-            "TRY_CAST({x} / CAST(2 AS {type}) - {y} / CAST(2 AS {type}) AS {type})",
+            "TRY_CAST({x} / 4 - {y} / 4 AS {type})",
             "{x} {&|#|>>} {y}",
             "{x} | {y}",
             "{x} {/|%} CAST({1|2|3|7|10|64|100} AS {type})",
@@ -168,6 +168,11 @@ class Expressions:
             text = f"'{value}'"
         return f"CAST({text} AS {kind.sql})"
 
+    def _in_calendar(self, time: str, kind: SqlType) -> str:
+        if self.may_fail and self.rng.random() < 0.3:
+            return time
+        return f"least(greatest({time}, '1720-01-01'::{kind.sql}), '2200-01-01'::{kind.sql})"
+
     def expression(self, kind: SqlType, depth: int) -> str:
         if depth == 0:
             return self.column(kind.prefix)
@@ -182,6 +187,7 @@ class Expressions:
         types = {
             "x": kind,
             "y": kind,
+            "c": kind,
             "p": BOOL,
             "o": other,
             "k": other,
@@ -203,7 +209,12 @@ class Expressions:
                     return self.literal(types[name])
                 case _ if name in types:
                     below = max(self.rng.randrange(depth), self.rng.randrange(depth))
-                    return self.expression(types[name], below)
+                    inner = self.expression(types[name], below)
+                    return (
+                        self._in_calendar(inner, types[name])
+                        if name in "cdt"
+                        else inner
+                    )
                 case _:
                     return self.pick(*name.split("|"))
 

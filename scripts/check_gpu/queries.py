@@ -25,7 +25,7 @@ class Query:
     may_fail: bool
 
 
-def _long_sum(g: Generator) -> str:
+def _long_sum(g: Expressions) -> str:
     """Of terms that are long, but leave room for the sum of a million."""
     integer = f"{g.column('i64', 'u64')} / 1048576"
     decimal = f"TRY_CAST({g.column('big')} AS DECIMAL(32, 6))"

@@ -169,7 +169,10 @@ impl Generator {
             ]),
             _ => self.template(&ty.0),
         };
-        let (other, number) = (self.any_type(), self.rng.pick(&TYPES[..13]));
+        let (other, number) = (
+            self.any_type(),
+            self.rng.pick(&TYPES[usize::from(ty.0.is_decimal())..13]),
+        );
         let mut sql = String::from("(");
         for (index, piece) in template.split(['{', '}']).enumerate() {
             let depth = self.rng.below(depth).max(self.rng.below(depth));
@@ -182,10 +185,11 @@ impl Generator {
                 "o" => self.expr(&other, depth),
                 "k" => self.literal(&other),
                 "n" => self.expr(&number, depth),
-                "d" => self.expr(&DATE, depth),
+                "c" => self.time(ty, depth),
+                "d" => self.time(&DATE, depth),
                 "t" => {
                     let ty = self.rng.pick(&[TIME, MICROS]);
-                    self.expr(&ty, depth)
+                    self.time(&ty, depth)
                 }
                 "m" => self.expr(&DECIMAL, depth),
                 "s" => self.text(),
@@ -214,7 +218,16 @@ impl Generator {
         sql + ")"
     }
 
-    /// In braces: `x` and `y` have the wanted type, `p` is a condition, `o` and `k` share another
+    /// A date or a timestamp, which is within the calendar unless expressions may fail.
+    fn time(&mut self, ty: &SqlType, depth: usize) -> String {
+        let (time, name) = (self.expr(ty, depth), ty.2);
+        match self.may_fail && self.rng.below(3) == 0 {
+            true => time,
+            false => format!("least(greatest({time}, '1720-01-01'::{name}), '2200-01-01'::{name})"),
+        }
+    }
+
+    /// In braces: `c` is a [time](Self::time) of the wanted type, `x` and `y` have the wanted type, `p` is a condition, `o` and `k` share another
     /// type, `n` is a number, `m` a short decimal, `d` a date, `t` a timestamp and `s` a string. `y`
     /// may be a literal, and `k` and the string `w` are.
     fn template(&mut self, ty: &DataType) -> &'static str {
@@ -244,10 +257,9 @@ impl Generator {
             DataType::Timestamp(..) => (
                 &[
                     "TRY_CAST({d} AS {type})",
-                    "date_bin({span}, {x})",
-                    "date_bin({span}, {x}, TIMESTAMP '1961-03-31T07:00:00')",
-                    // DataFusion's own subtraction overflows near the least time.
-                    "date_trunc('{microsecond|second|hour|day}', greatest({x}, CAST('1700-01-01' AS {type})))",
+                    "date_bin({span}, {c})",
+                    "date_bin({span}, {c}, TIMESTAMP '1961-03-31T07:00:00')",
+                    "date_trunc('{microsecond|second|hour|day}', {c})",
                 ],
                 &[
                     "CAST({d} AS {type})",
@@ -296,7 +308,7 @@ impl Generator {
                 &[
                     "{x} / CAST(2 AS {type}) + {y} / CAST(2 AS {type})",
                     "({x} % CAST(11 AS {type})) * ({y} % CAST(11 AS {type}))",
-                    "TRY_CAST({x} / CAST(2 AS {type}) - {y} / CAST(2 AS {type}) AS {type})",
+                    "TRY_CAST({x} / 4 - {y} / 4 AS {type})",
                     "{x} {&|#|>>} {y}",
                     "{x} | {y}",
                     "{x} {/|%} {divisor}",
