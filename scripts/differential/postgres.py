@@ -43,7 +43,14 @@ def server(given: str | None = None) -> Iterator[str]:
             options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
         flags = ["--no-sync", "--auth=trust", "--username=postgres"]
         made = subprocess.run(
-            [folder / "initdb", *flags, "--locale=C", "--encoding=UTF8", "data"],
+            [
+                folder / "initdb",
+                *flags,
+                "--locale=C.UTF-8",
+                "--lc-collate=C",
+                "--encoding=UTF8",
+                "data",
+            ],
             stdout=subprocess.PIPE,
             text=True,
             check=False,

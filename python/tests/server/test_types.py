@@ -58,7 +58,7 @@ def test_values_round_trip(db, kind, form):
 def test_arrows_other_types_come_as_the_nearest(db, binary):
     sql = """SELECT arrow_cast('18446744073709551615', 'UInt64'), arrow_cast(1.5, 'Float16'),
         arrow_cast('a', 'Dictionary(Int8, Utf8)'), {'a': 1, 'b': [2]}, [[1], [2, 3]], NULL,
-        TIMESTAMP '1969-12-31 23:59:59.9999999'"""
+        '1969-12-31 23:59:59.9999999'::TIMESTAMP(9)"""
     last = datetime.fromisoformat("1969-12-31 23:59:59.999999")
     want = (Decimal(2**64 - 1), 1.5, "a", {"a": 1, "b": [2]}, [[1], [2, 3]], None, last)
     assert db.execute(sql, binary=binary).fetchone() == want

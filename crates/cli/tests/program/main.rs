@@ -150,7 +150,7 @@ fn sql_comes_from_an_argument_a_file_or_standard_input() {
 fn each_format_keeps_every_value() {
     let place = Place::new();
     let sql = "SELECT column1 AS x, column2 AS s, column3 AS l FROM
-        (VALUES (0.1 + 0.2, 'a,\"b\"', [1, NULL]), (NULL, NULL, NULL), (-1e308 * 10, 'é', [2]))";
+        (VALUES (0.1::DOUBLE + 0.2, 'a,\"b\"', [1, NULL]), (NULL, NULL, NULL), (-1e308 * 10, 'é', [2]))";
     let print = |format, sql| place.output(&["--format", format, sql]);
     assert_eq!(
         print("csv", sql),
@@ -196,7 +196,15 @@ fn a_failed_statement_stops_the_script() {
 #[test]
 fn a_wrong_argument_type_is_not_called_a_bug() {
     let ended = Place::new().run(&["SELECT avg('NA')"]);
-    ended.assert_fails(1, &["error: No function matches", "'avg(Utf8)'", "casts"]);
+    ended.assert_fails(
+        1,
+        &["error: avg takes (a number or an interval), not (VARCHAR)"],
+    );
+    let ended = Place::new().run(&["SELECT median(true)"]);
+    ended.assert_fails(
+        1,
+        &["error: No function matches", "'median(Boolean)'", "casts"],
+    );
 }
 
 #[test]

@@ -15,7 +15,7 @@ use crate::{assert_ran, block_on, checked, devices, lines, options, session, ver
 /// NULLs, a long decimal and NaN each first appear well into the rows.
 const ROWS: &str = "SELECT value AS id, nullif(value * 7 % 300, 2)::INT AS k,
     CASE WHEN value % 600 <> 599 THEN 'a name of some length ' || value % 41 END AS s,
-    CASE WHEN value = 9000 THEN 1e25 ELSE value % 97 - 40 END::DECIMAL(30, 2) AS d,
+    CASE WHEN value = 9000 THEN 1e19 ELSE value % 97 - 40 END::DECIMAL(30, 2) AS d,
     CASE WHEN value % 5000 = 4999 THEN 'NaN'::DOUBLE ELSE (value % 5 - 2) * 0.5 END AS x
     FROM range(17000)";
 

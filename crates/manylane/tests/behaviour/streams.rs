@@ -96,7 +96,7 @@ fn an_absent_gpu_is_refused_unless_the_cpu_is_named() {
 #[test]
 fn a_device_without_f64_declines_with_the_reason() {
     let (doubles, integers) = (
-        "SELECT sum(value * 0.5) FROM range(5)",
+        "SELECT sum(value * 0.5::DOUBLE) FROM range(5)",
         "SELECT sum(value) FROM range(5)",
     );
     let gpus = devices().split_off(1);

@@ -239,7 +239,11 @@ fn every_half_computes_as_in_datafusion_and_moves_as_two_bytes() {
             };
             let (all, others) = (
                 (0..=u16::MAX).collect(),
-                (0..=u16::MAX).map(|_| rng.bits() as u16).collect(),
+                // No divisor is zero.
+                (0..=u16::MAX)
+                    .map(|_| rng.bits() as u16)
+                    .map(|bits| bits | u16::from(bits << 1 == 0))
+                    .collect(),
             );
             let batch =
                 RecordBatch::try_from_iter([("x", halves(all)), ("y", halves(others))]).unwrap();

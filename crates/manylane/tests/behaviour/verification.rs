@@ -58,7 +58,7 @@ fn a_fault_that_needs_several_threads_is_reported() {
             "SELECT value FROM range(100) ORDER BY racy(value)",
             "SELECT racy(value) - value FROM range(100) LIMIT 3",
             "SELECT value, row_number() OVER (ORDER BY racy(value)) FROM range(100)",
-            "SELECT value % 3, array_agg(value ORDER BY racy(value)) FROM range(100) GROUP BY 1",
+            "SELECT value / 10, array_agg(value ORDER BY racy(value)) FROM range(100) GROUP BY 1",
             "SELECT value % 2, sum(racy(value)::DOUBLE) FROM range(100) GROUP BY 1",
             "SELECT sum(value) FROM (SELECT value FROM range(100) ORDER BY racy(value) LIMIT 3)",
         ];

@@ -56,6 +56,15 @@ impl VisitorMut for Selector {
             || select.into.is_some();
         let mut hidden = Vec::new();
         for key in keys.iter_mut().map(|key| &mut key.expr) {
+            // Under `DISTINCT ON`, DataFusion takes a position for the name of a column of the input.
+            if is_on
+                && self.keys == SortKeys::All
+                && let Ok(place @ 1..) = key.to_string().parse::<usize>()
+                && let Some(item) = select.projection.iter().map_while(item_expr).nth(place - 1)
+                && !is_name_or_position(item)
+            {
+                *key = item.clone();
+            }
             let is_wanted = self.keys == SortKeys::All || has_alias(key, select);
             if !is_wanted || is_name_or_position(key) {
                 continue;

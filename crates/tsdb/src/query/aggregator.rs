@@ -112,7 +112,7 @@ impl Aggregator {
 
     /// A query of `keys`, `v`, and `i` if `has_integers`, with one row for those of `input` that have the same keys.
     ///
-    /// Integers wrap, so the reader must take `v` where the two disagree.
+    /// Where an integer is too large, `i` is NULL or lacks that term. So the reader must take `v` where the two disagree.
     pub(super) fn merge(self, input: &str, keys: &str, has_integers: bool) -> String {
         let values = &["v", "i"][..1 + usize::from(has_integers)];
         let numbered = |order: Option<&str>| {
@@ -153,6 +153,9 @@ impl Aggregator {
     fn of_floats(self) -> String {
         match self.kind {
             AggregatorKind::Average => "avg(v)".to_owned(),
+            AggregatorKind::Sum => "sum(v)".to_owned(),
+            AggregatorKind::Squares => "sum(v * v)".to_owned(),
+            AggregatorKind::Difference => format!("{} - {}", nth("v", "total"), nth("v", "1")),
             AggregatorKind::Count => "CAST(count(*) AS DOUBLE)".to_owned(),
             AggregatorKind::Deviation => "stddev_pop(v)".to_owned(),
             AggregatorKind::Product => "array_product(array_agg(v))".to_owned(),
@@ -165,14 +168,22 @@ impl Aggregator {
     }
 
     fn of_integers(self) -> String {
+        let sum = |terms| format!("TRY_CAST(sum(CAST({terms} AS DECIMAL(19, 0))) AS BIGINT)");
         match self.kind {
-            AggregatorKind::Average => {
-                "CASE WHEN abs(sum(v) - sum(i)) < 1e18 THEN sum(i) / count(*) END".to_owned()
+            AggregatorKind::Sum => sum("i"),
+            AggregatorKind::Average => format!("{} / count(*)", sum("i")),
+            AggregatorKind::Squares => {
+                sum("CASE WHEN i BETWEEN -3037000499 AND 3037000499 THEN i * i END")
+            }
+            AggregatorKind::Difference => {
+                let (last, first) = (nth("i", "total"), nth("i", "1"));
+                format!("TRY_CAST(CAST({last} AS DECIMAL(19, 0)) - {first} AS BIGINT)")
             }
             AggregatorKind::Count => "count(*)".to_owned(),
             // A whole deviation may have been computed a little short.
             AggregatorKind::Deviation => {
-                "TRY_CAST(stddev_pop(CAST(i AS DOUBLE)) * 1.000000000000004 AS BIGINT)".to_owned()
+                "TRY_CAST(trunc(stddev_pop(CAST(i AS DOUBLE)) * 1.000000000000004) AS BIGINT)"
+                    .to_owned()
             }
             AggregatorKind::Product => {
                 let product = "array_product(array_agg(CAST(i AS DOUBLE)))";
@@ -184,7 +195,7 @@ impl Aggregator {
                 let ([low, high], fraction) =
                     (neighbours("i", share, method), fraction(share, method));
                 let estimate = format!(
-                    "TRY_CAST({low} + {fraction} * (CAST({high} AS DOUBLE) - {low}) AS BIGINT)"
+                    "TRY_CAST(trunc({low} + {fraction} * (CAST({high} AS DOUBLE) - {low})) AS BIGINT)"
                 );
                 format!("CASE WHEN {fraction} = 0 OR {low} = {high} THEN {low} ELSE {estimate} END")
             }
@@ -194,12 +205,9 @@ impl Aggregator {
 
     fn of_either(self, value: &str) -> String {
         match self.kind {
-            AggregatorKind::Sum => format!("sum({value})"),
             AggregatorKind::Least => format!("min({value})"),
-            AggregatorKind::Squares => format!("sum({value} * {value})"),
             AggregatorKind::First => nth(value, "1"),
             AggregatorKind::Last => nth(value, "total"),
-            AggregatorKind::Difference => format!("{} - {}", nth(value, "total"), nth(value, "1")),
             AggregatorKind::Median => nth(value, "total / 2 + 1"),
             _ => format!("max({value})"),
         }

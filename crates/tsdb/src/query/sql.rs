@@ -66,7 +66,7 @@ pub(super) fn rate(input: &str, rate: &Rate, has_integers: bool) -> String {
     let rise = exactly("v - v0".to_owned(), "i - i0".to_owned());
     let wrapped = exactly(
         format!("{:e} - v0 + v", rate.counter_max as f64),
-        format!("{} - i0 + i", rate.counter_max),
+        format!("CAST({} AS DECIMAL(19, 0)) - i0 + i", rate.counter_max),
     );
     let (plain, wrapped) = ("rise / seconds", format!("({wrapped}) / seconds"));
     let value = match (rate.is_counter && !rate.drops_resets, rate.reset_value > 0) {
