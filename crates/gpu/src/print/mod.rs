@@ -168,8 +168,9 @@ impl Printer {
         let name = |value: Value| value.to_string();
         let expression = match op {
             Op::Filter(keep) => return format!("if (!{keep}) continue;"),
-            // What this lane would do next cannot be the first to fail.
-            Op::Fail(fails) => return format!("if ({fails}) {{ FAIL(); break; }}"),
+            // The lane goes on, since every operation is total and the run's output is dropped. With many exits from a
+            // join's loop, PoCL 3's optimiser loses all rows of a grouping kernel.
+            Op::Fail(fails) => return format!("if ({fails}) FAIL();"),
             Op::Column(index) => column(index),
             Op::Argument(index) => from_bits(ty, format!("PARAMETER({index})")),
             Op::Constant(constant) => match literal(constant) {

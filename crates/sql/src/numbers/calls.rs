@@ -81,6 +81,8 @@ fn scalar(function: &ScalarUDF, operands: Vec<Operand>, schema: &DFSchema) -> (V
     let is_decimal = |own: &Operand| own.number_type(schema).is_some_and(|ty| ty.is_decimal());
     match function.name() {
         _ if choices.iter().any(is) => unify(operands, Purpose::Choice, schema),
+        // The value of a `lag` or a `lead`, and its default.
+        "widened" => unify(operands, Purpose::Choice, schema),
         "make_array" => {
             let items = operands
                 .into_iter()

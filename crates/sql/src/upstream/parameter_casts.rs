@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::expr::Placeholder;
@@ -44,10 +45,12 @@ fn converted(expr: Expr, keeps_digits: bool) -> Transformed<Expr> {
     else {
         return Transformed::no(expr);
     };
-    let (ty, untyped) = (
-        field.data_type(),
-        Expr::Placeholder(Placeholder { id, field: None }),
-    );
+    // Without any field, DataFusion would infer the type again.
+    let (ty, null) = (field.data_type(), Field::new("", DataType::Null, true));
+    let untyped = Expr::Placeholder(Placeholder {
+        id,
+        field: Some(null.into()),
+    });
     Transformed::yes(match keeps_digits && ty.is_decimal() {
         true => untyped,
         false => cast(untyped, ty.clone()),
