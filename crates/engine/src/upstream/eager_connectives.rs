@@ -151,7 +151,8 @@ impl ShortCircuit {
     /// `batch` with only what the right side reads, so that selecting its rows copies nothing else.
     fn columns_of_right(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let (rows, width) = (batch.num_rows(), batch.num_columns());
-        let mut fields = vec![Arc::new(Field::new("", DataType::Null, true)); width];
+        let unread = Arc::new(Field::new("", DataType::Null, true));
+        let mut fields = vec![unread; width];
         let mut columns = vec![Arc::new(NullArray::new(rows)) as ArrayRef; width];
         for index in collect_columns(&self.right).iter().map(|read| read.index()) {
             if let Some(column) = batch.columns().get(index) {

@@ -46,16 +46,18 @@ impl AnalyzerRule for TableChanges {
         NAME
     }
 
-    fn analyze(&self, plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
-        match plan {
-            LogicalPlan::Analyze(_) => {
-                let analyze = |input| self.analyze(input, config).map(Transformed::yes);
-                Ok(plan.map_children(analyze)?.data)
-            }
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let analyze = |plan| match plan {
             LogicalPlan::Dml(change) if matches!(change.op, WriteOp::Update | WriteOp::Delete) => {
                 retarget(change).map(LogicalPlan::Dml)
             }
             _ => Ok(plan),
+        };
+        match plan {
+            LogicalPlan::Analyze(_) => Ok(plan
+                .map_children(|input| analyze(input).map(Transformed::yes))?
+                .data),
+            plan => analyze(plan),
         }
     }
 }

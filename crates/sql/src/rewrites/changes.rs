@@ -70,15 +70,18 @@ impl OptimizerRule for RevealChange {
         "manylane_reveal_change"
     }
 
-    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {
-        match &plan {
-            LogicalPlan::Analyze(_) => plan.map_children(|plan| self.rewrite(plan, config)),
+    fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Rewritten {
+        let reveal = |plan: LogicalPlan| match &plan {
             LogicalPlan::Extension(Extension { node })
                 if let Some(HiddenChange(change)) = node.as_any().downcast_ref() =>
             {
                 Ok(Transformed::yes(change.clone()))
             }
             _ => Ok(Transformed::no(plan)),
+        };
+        match plan {
+            LogicalPlan::Analyze(_) => plan.map_children(reveal),
+            plan => reveal(plan),
         }
     }
 }

@@ -107,10 +107,12 @@ fn parse(text: &str) -> Option<Vec<u8>> {
     }
 }
 
+type Codec<T> = fn(&[u8]) -> Option<T>;
+
 /// The call's first argument is text or bytes.
 fn recode<A, T>(
     call: &ScalarFunctionArgs,
-    [hex, base64, escape]: [fn(&[u8]) -> Option<T>; 3],
+    [hex, base64, escape]: [Codec<T>; 3],
 ) -> Result<ColumnarValue>
 where
     A: datafusion::arrow::array::Array + FromIterator<Option<T>> + 'static,

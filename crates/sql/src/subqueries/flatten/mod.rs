@@ -319,7 +319,7 @@ impl Flattener<'_> {
             match (is_free, has_subquery(&conjunct)) {
                 (false, false) => local.push(conjunct),
                 (false, true) if !can_fail => local.push(conjunct),
-                (true, false) if !conjunct.is_volatile() && !(self.is_guarded && can_fail) => {
+                (true, false) if !(conjunct.is_volatile() || self.is_guarded && can_fail) => {
                     correlated.push(conjunct)
                 }
                 _ => late.push(conjunct),

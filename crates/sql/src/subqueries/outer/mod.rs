@@ -94,8 +94,11 @@ pub(super) struct Outer<'a> {
     /// Whether `plan` lacks rows that `base` has.
     has_dropped_rows: bool,
     /// The value of each subquery so far, by its guard. The keys of windows and of grouping sets must stay equal.
-    known: Vec<((Expr, Option<Expr>, Need), Expr)>,
+    known: Vec<(Request, Expr)>,
 }
+
+/// A subquery, its guard, and what is needed of it.
+type Request = (Expr, Option<Expr>, Need);
 
 impl<'a> Outer<'a> {
     pub fn new(rewriter: &'a Rewriter<'a>, plan: LogicalPlan) -> Self {
