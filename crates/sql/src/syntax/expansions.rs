@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 
+use datafusion::arrow::compute::kernels::cast_utils::parse_interval_month_day_nano;
 use datafusion::sql::sqlparser::ast::{
-    Expr, Function, GroupByExpr, LimitClause, Query, Select, Value, WindowFrameBound, WindowType,
+    BinaryOperator, Expr, Function, GroupByExpr, Interval, LimitClause, Query, Select, Value,
+    WindowFrameBound, WindowFrameUnits, WindowType,
 };
 
 use super::ast::case_when;
@@ -11,6 +13,24 @@ use super::namesakes::{item_expr, meaning};
 
 /// The most members of a `CUBE`, as in PostgreSQL.
 const MAX_CUBE: usize = 12;
+
+/// A frame's offset, as a number that orders it among others of its kind.
+fn distance(expr: &Expr) -> Option<f64> {
+    let Expr::Interval(Interval {
+        value,
+        leading_field: None,
+        ..
+    }) = expr
+    else {
+        return number(expr);
+    };
+    let Expr::Value(text) = &**value else {
+        return None;
+    };
+    let span = parse_interval_month_day_nano(&text.value.clone().into_string()?).ok()?;
+    // A month's length varies, so which of two offsets is the longer may depend on the row.
+    (span.months == 0).then(|| f64::from(span.days) * 86_400e9 + span.nanoseconds as f64)
+}
 
 fn number(expr: &Expr) -> Option<f64> {
     match expr {
@@ -94,7 +114,8 @@ pub(super) fn expand_grouping(select: &mut Select) {
     }
 }
 
-/// A frame that ends before it starts, such as `BETWEEN 5 FOLLOWING AND 2 FOLLOWING`, has no rows.
+/// A frame that ends before it starts, such as `BETWEEN 5 FOLLOWING AND 2 FOLLOWING`, has no rows. Only under `RANGE`, that
+/// of a NULL key has the other NULLs.
 pub(super) fn expand_empty_frame(expr: &mut Expr) {
     use WindowFrameBound::{Following, Preceding};
     let Expr::Function(Function {
@@ -114,19 +135,32 @@ pub(super) fn expand_empty_frame(expr: &mut Expr) {
         (Preceding(Some(start)), Some(Preceding(Some(end)))) => (end, start),
         _ => return,
     };
-    if !number(more)
-        .zip(number(less))
+    if !distance(more)
+        .zip(distance(less))
         .is_some_and(|(more, less)| more > less)
     {
         return;
     }
+    let is_kept = match (frame.units, window.order_by.first()) {
+        (WindowFrameUnits::Range, Some(key)) => {
+            Expr::IsNull(Box::new(Expr::Nested(Box::new(key.expr.clone()))))
+        }
+        (WindowFrameUnits::Range, None) => return,
+        _ => Expr::value(Value::Boolean(false)),
+    };
     frame.end_bound = Some(frame.start_bound.clone());
-    let never = Expr::value(Value::Boolean(false));
     match &*name.to_string().to_lowercase() {
-        "first_value" | "last_value" | "nth_value" => *expr = case_when(never, expr.clone()),
+        "first_value" | "last_value" | "nth_value" => *expr = case_when(is_kept, expr.clone()),
         // These take no notice of the frame.
         "row_number" | "rank" | "dense_rank" | "percent_rank" | "cume_dist" | "ntile" | "lag"
         | "lead" => {}
-        _ => *filter = Some(Box::new(never)),
+        _ => {
+            let both = |own| Expr::BinaryOp {
+                left: Box::new(Expr::Nested(own)),
+                op: BinaryOperator::And,
+                right: Box::new(is_kept.clone()),
+            };
+            *filter = Some(Box::new(filter.take().map_or(is_kept.clone(), both)));
+        }
     }
 }

@@ -154,15 +154,13 @@ impl Outer<'_> {
     fn uncorrelated(&mut self, plan: &LogicalPlan, guard: Option<&Expr>) -> Result<Expr> {
         let mut plan = self.rewriter.rewrite(plan.clone())?.data;
         let column = plan.schema().columns().remove(0);
-        let (value, field) = (Expr::Column(column.clone()), plan.schema().field(0));
-        // DataFusion takes the column's nullability for the subquery's, which is NULL without a row.
-        if !field.is_nullable() && !has_one_row(&plan) {
-            plan = plans::project(
-                plan,
-                vec![plans::named(single_row(value, lit(1_i64)), &column)],
-            )?;
+        let cannot_fail = has_at_most_one_row(&plan);
+        // DataFusion takes the nullability of the optimised column for the subquery's, which is NULL without a row.
+        if !has_one_row(&plan) {
+            let padded = plans::join(plans::one_row(), plan, JoinType::Left, Vec::new())?;
+            plan = plans::project(padded, vec![Expr::Column(column)])?;
         }
-        if guard.is_none() || has_at_most_one_row(&plan) {
+        if guard.is_none() || cannot_fail {
             return Ok(Expr::ScalarSubquery(subquery(plan)));
         }
         let rows = self.summarize(plans::limit(plan.clone(), 2), vec![count(lit(1_i64))], None)?;
