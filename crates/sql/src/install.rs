@@ -13,6 +13,7 @@ use datafusion::sql::parser::Statement;
 use crate::corrections::{Corrections, ExprRule, INSTALLER, Installer};
 use crate::range_frames::RangeKeys;
 use crate::rewrite::{input_schema, keeping_names};
+use crate::syntax::negation::PlanNegation;
 use crate::{floats, functions, numbers, rewrites, subqueries, text, times};
 
 fn gather(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Corrections {
@@ -24,6 +25,7 @@ fn gather(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Corrections {
         optimizer,
         ..Corrections::default()
     };
+    corrections.expr_planners.push(Arc::new(PlanNegation));
     times::install(&mut corrections);
     numbers::install(&mut corrections);
     floats::install(&mut corrections);

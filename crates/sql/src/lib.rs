@@ -60,6 +60,6 @@ pub use syntax::vector_tables::{
 };
 pub use time_format::chrono_format;
 pub use time_zone::into_time_zone;
-pub use times::settle_view_times;
+pub use times::{intervals_as_durations, settle_view_times};
 pub use types::named_type;
 pub use upstream::parameter_casts::cast_parameters;

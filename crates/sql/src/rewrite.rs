@@ -1,10 +1,13 @@
 //! Rewrites a logical plan's expressions or scans, and keeps the nodes above them valid.
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, Union};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan, Union};
+use manylane_functions::number::Checked;
 
 /// The columns that the expressions of `node` may read.
 pub(crate) fn input_schema(node: &LogicalPlan) -> Result<DFSchema> {
@@ -13,6 +16,21 @@ pub(crate) fn input_schema(node: &LogicalPlan) -> Result<DFSchema> {
             DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())
         }
         _ => Ok(merge_schema(&node.inputs())),
+    }
+}
+
+/// The type of `expr`. For a call, `get_type` also spells the name of each part, which is slow in a long sum.
+pub(crate) fn data_type(expr: &Expr, schema: &DFSchema) -> Result<DataType> {
+    let ty = |operand| data_type(operand, schema);
+    match expr {
+        Expr::ScalarFunction(call) if Checked::of(&call.func).is_some() => {
+            (call.func).return_type(&[ty(&call.args[0])?, ty(&call.args[1])?])
+        }
+        Expr::BinaryExpr(binary) => {
+            BinaryTypeCoercer::new(&ty(&binary.left)?, &binary.op, &ty(&binary.right)?)
+                .get_result_type()
+        }
+        _ => expr.get_type(schema),
     }
 }
 

@@ -3,6 +3,7 @@
 //! DataFusion lets integers wrap, lets a decimal outgrow its precision, cuts a decimal quotient four digits after the
 //! dividend's, and divides a float by zero. These functions stand for its operators wherever the types allow that.
 
+use std::fmt::{self, Write};
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Datum, Decimal256Array};
@@ -48,6 +49,21 @@ impl Checked {
     /// `a op b`.
     pub fn call(self, a: Expr, b: Expr) -> Expr {
         self.udf().call(vec![a, b])
+    }
+
+    /// Writes a whole chain of calls into one string. DataFusion would copy the name of each into that of the next.
+    fn write_name(self, operands: &[Expr], name: &mut String) -> fmt::Result {
+        name.push_str(self.name());
+        for (operand, before) in operands.iter().zip(['(', ',']) {
+            name.push(before);
+            match operand {
+                Expr::ScalarFunction(call) if let Some(op) = Self::of(&call.func) => {
+                    Self(op).write_name(&call.args, name)?;
+                }
+                _ => write!(name, "{}", operand.schema_name())?,
+            }
+        }
+        name.write_char(')')
     }
 
     fn compute(self, a: &dyn Datum, b: &dyn Datum, ty: &DataType) -> Result<ArrayRef, ArrowError> {
@@ -153,6 +169,12 @@ impl ScalarUDFImpl for Checked {
             Operator::Multiply => "checked_mul",
             _ => "checked_div",
         }
+    }
+
+    fn schema_name(&self, operands: &[Expr]) -> Result<String> {
+        let mut name = String::new();
+        self.write_name(operands, &mut name)?;
+        Ok(name)
     }
 
     fn signature(&self) -> &Signature {

@@ -181,9 +181,14 @@ impl TimeFunction {
             _ => stock::to_char(),
         };
         let returns = call.return_type().clone();
-        function
-            .inner()
-            .invoke_with_args(call)?
+        let result = function.inner().invoke_with_args(call);
+        result
+            .or_else(|error| match error.to_string().ends_with("Format error") {
+                true => exec_err!(
+                    "a pattern with a % is C's, and to_char cannot write this one for this type; %% is a percent sign"
+                ),
+                false => Err(error),
+            })?
             .cast_to(&returns, None)
     }
 }

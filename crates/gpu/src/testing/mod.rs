@@ -23,8 +23,8 @@ pub use child::{Child, Folder};
 pub use faulty::{DriverCounts, Fault, FaultInjector};
 pub use oclgrind::oclgrind_log;
 
-/// The last two are for Python's tests.
-const REQUIREMENTS: [&str; 8] = [
+/// The last three are for Python's tests.
+const REQUIREMENTS: [&str; 9] = [
     "opencl",
     "cuda",
     "nvrtc",
@@ -32,6 +32,7 @@ const REQUIREMENTS: [&str; 8] = [
     "tmux",
     "seaweedfs",
     "psql",
+    "postgres",
     "node",
 ];
 

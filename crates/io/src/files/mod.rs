@@ -5,9 +5,11 @@
 //! | `request` | The options of `read_csv` and its like |
 //! | `listing`, `partition_keys` | The files that a name stands for, and their `key=value` folders |
 //! | `table`, `schema_cache` | Those files as a table, and their inferred schemas |
+//! | `intervals` | Refuses the intervals that Parquet's reader would cut |
 //! | `error_context` | Names a Parquet file in an error |
 
 pub(crate) mod error_context;
+mod intervals;
 mod listing;
 pub(crate) mod partition_keys;
 pub(crate) mod request;

@@ -31,6 +31,7 @@ use manylane_common::types::sql_type;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore};
 
+use super::intervals::refuse_months;
 use super::listing::{ListedFile, Location, list};
 use super::request::ReadRequest;
 use super::schema_cache::SchemaCache;
@@ -361,14 +362,15 @@ impl TableProvider for FileTable {
         limit: Option<usize>,
     ) -> Result<Plan> {
         let (found, parts) = self.files(filters, state).await?;
+        let read = project_schema(&self.schema(), projection)?;
         if found.is_empty() {
-            return Ok(Arc::new(EmptyExec::new(project_schema(
-                &self.schema(),
-                projection,
-            )?)));
+            return Ok(Arc::new(EmptyExec::new(read)));
         }
         let (schemas, mut files) = (self.reader.infer_schemas(&found, state).await?, Vec::new());
         for (part, inferred) in parts.into_iter().zip(&schemas) {
+            if self.reader.parquet.is_some() {
+                refuse_months(&inferred.0, &read).await?;
+            }
             let statistics = self
                 .reader
                 .statistics(inferred, self.schema.file_schema(), state)

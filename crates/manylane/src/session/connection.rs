@@ -120,6 +120,7 @@ impl Host {
                 .for_connection(&context, self.store.clone()),
             initial: context.copied_config().options().clone(),
             running: Arc::default(),
+            prepared: Arc::default(),
             connection: Some(Arc::new(connection)),
             context,
         })

@@ -10,12 +10,14 @@
 //! | `views` | `CREATE VIEW` with subqueries |
 //! | `verified` | Stores the rows that verification has checked |
 //! | `connection` | For a server: sessions that share a catalog, and their access control |
+//! | `prepared` | `PREPARE` and `EXECUTE` |
 //! | `signature` | The types of a prepared statement's parameters and columns |
 //! | `query`, `execution`, `progress` | A planned query, a running statement, and how far it has come |
 
 pub(crate) mod connection;
 pub(crate) mod execution;
 mod file_references;
+mod prepared;
 pub(crate) mod progress;
 pub(crate) mod query;
 mod read_call;
@@ -34,9 +36,7 @@ use datafusion::common::{Result, internal_datafusion_err, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::{
-    DdlStatement, InvariantLevel, LogicalPlan, Statement as PlanStatement,
-};
+use datafusion::logical_expr::{DdlStatement, LogicalPlan, Statement as PlanStatement};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser;
@@ -48,10 +48,10 @@ use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, physical_plan};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
 use manylane_sql::{
-    Parameters, ReportKind, Statement, bind_names, cast_parameters, copy_within, describe,
-    expand_row_tests, expand_vector_tables, into_time_zone, plan_statement, register_functions,
-    rewrite_syntax, settle_numbers, settle_view_times, statements, translate_setting,
-    user_functions,
+    Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_row_tests,
+    expand_vector_tables, intervals_as_durations, into_time_zone, plan_statement,
+    register_functions, rewrite_syntax, settle_numbers, settle_view_times, statements,
+    translate_setting, user_functions,
 };
 
 use crate::accelerate::accelerate;
@@ -61,6 +61,7 @@ use crate::{vector, verify};
 use connection::ConnectionSession;
 use execution::Execution;
 use file_references::open_all;
+use prepared::PreparedStatements;
 use progress::Progress;
 use query::Query;
 use tables::DefaultSchema;
@@ -96,6 +97,7 @@ pub struct Session {
     files: Arc<FileCatalog>,
     /// The plan of the latest statement, once it has one.
     running: Arc<Mutex<Option<Weak<dyn ExecutionPlan>>>>,
+    prepared: Arc<PreparedStatements>,
     connection: Option<Arc<ConnectionSession>>,
 }
 
@@ -132,6 +134,7 @@ impl Session {
             initial,
             files,
             running: Arc::default(),
+            prepared: Arc::default(),
             connection: None,
         })
     }
@@ -300,12 +303,20 @@ impl Session {
         }
         match (&mut plan, &mut job) {
             (LogicalPlan::Statement(PlanStatement::Prepare(prepare)), _) => {
-                cast_parameters(prepare, declares_types)?;
-                make_executable(&mut prepare.input, &state)?;
+                self.prepared.add(prepare, declares_types, &state)?;
+            }
+            (LogicalPlan::Statement(PlanStatement::Execute(execute)), _) => {
+                self.prepared.check(execute)?;
+            }
+            (LogicalPlan::Statement(PlanStatement::Deallocate(gone)), _) => {
+                self.prepared.remove(&gone.name);
             }
             (LogicalPlan::Statement(statement), _) => translate_setting(statement, &self.initial)?,
             (plan, Some(job)) => job.stage(plan, &state).await?,
             _ => {}
+        }
+        if let LogicalPlan::Copy(copy) = &mut plan {
+            intervals_as_durations(copy)?;
         }
         self.connection
             .iter()
@@ -480,20 +491,6 @@ impl std::fmt::Debug for Session {
             .field("id", &self.context.session_id())
             .finish()
     }
-}
-
-/// DataFusion checks the plan of a prepared statement without analysing it, which is what makes some subqueries
-/// joins.
-fn make_executable(plan: &mut Arc<LogicalPlan>, state: &SessionState) -> Result<()> {
-    if plan.check_invariants(InvariantLevel::Executable).is_err() {
-        let (input, options) = ((**plan).clone(), state.config_options());
-        *plan = Arc::new(
-            state
-                .analyzer()
-                .execute_and_check(input, options, |_, _| {})?,
-        );
-    }
-    Ok(())
 }
 
 /// The query whose rows `plan` puts in a table or a file.

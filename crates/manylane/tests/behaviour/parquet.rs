@@ -176,3 +176,23 @@ fn statistics_hide_no_nan() {
         }
     });
 }
+
+#[test]
+fn intervals_are_written_as_durations_unless_they_have_months() {
+    block_on(async || {
+        let (session, folder) = (session(DeviceName::CPU), Folder::new());
+        let path = folder.path().join("waits.parquet").display().to_string();
+        let script = format!(
+            "COPY (SELECT avg(TIMESTAMP '2024-01-02 10:00' - TIMESTAMP '2024-01-01') AS wait, \
+             INTERVAL '-1.5 seconds' AS early, NULL::INTERVAL AS none) TO '{path}';
+             SELECT wait::TEXT, early::TEXT, none IS NULL FROM '{path}'"
+        );
+        assert_eq!(
+            text(&session, &script).await,
+            "1 day 10:00:00 -00:00:01.5 true"
+        );
+        let months = format!("COPY (SELECT INTERVAL '1 month') TO '{path}'");
+        let error = session.sql(&months).await.unwrap_err().to_string();
+        assert!(error.contains("with months or years"), "{error}");
+    });
+}

@@ -5,8 +5,7 @@
 
 use datafusion::common::{Result, not_impl_err, plan_err};
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, ExcludeSelectItem, Expr, Function, FunctionArg, FunctionArgExpr,
-    FunctionArgumentList, FunctionArguments, Ident, JoinConstraint, JoinOperator, ObjectName,
+    BinaryOperator, ExcludeSelectItem, Expr, Ident, JoinConstraint, JoinOperator, ObjectName,
     ReplaceSelectElement, ReplaceSelectItem, SelectItem, SelectItemQualifiedWildcardKind,
     TableAlias, TableFactor, TableWithJoins, WildcardAdditionalOptions,
 };
@@ -15,6 +14,7 @@ use super::columns::{BoundColumn, BoundColumns};
 use super::nodes::{constraint, last_part, spelling};
 use super::wildcard::dropped;
 use crate::syntax::ast;
+use crate::syntax::ast::call;
 
 /// The tables that a `FROM` shows, with the keys that they share. It is empty if no join goes by names.
 #[derive(Default)]
@@ -53,24 +53,6 @@ fn qualified(table: &ObjectName, column: &str) -> Expr {
 fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
     let [left, right] = [left, right].map(Box::new);
     Expr::BinaryOp { left, op, right }
-}
-
-fn coalesce(values: [Expr; 2]) -> Expr {
-    let args = values.map(|value| FunctionArg::Unnamed(FunctionArgExpr::Expr(value)));
-    Expr::Function(Function {
-        name: Ident::new("coalesce").into(),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList {
-            duplicate_treatment: None,
-            args: args.into(),
-            clauses: Vec::new(),
-        }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
 }
 
 /// Whether `tables` have a join that goes by names and passes `test`.
@@ -210,7 +192,7 @@ impl UsingJoins {
             equalities.push(binary(a, BinaryOperator::Eq, b));
             keys.push(UsingKey {
                 value: match operator {
-                    J::FullOuter(_) => coalesce([ours.value, theirs.value]),
+                    J::FullOuter(_) => call("coalesce", [ours.value, theirs.value]),
                     J::Right(_) | J::RightOuter(_) => theirs.value,
                     _ => ours.value,
                 },

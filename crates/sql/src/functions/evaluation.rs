@@ -15,6 +15,7 @@ use datafusion::sql::parser::{DFParser, Statement};
 use datafusion::sql::sqlparser::ast::{self, ExprWithAlias, SelectItem, SetExpr};
 
 use crate::corrections::{INSTALLER, Installer};
+use crate::syntax::negation::spell_negations;
 
 fn installer() -> Result<&'static Installer> {
     (INSTALLER.get()).ok_or_else(|| internal_datafusion_err!("no context has the corrections"))
@@ -35,6 +36,7 @@ pub(super) fn plan_expr(expr: ast::Expr, schema: &DFSchema, state: &SessionState
     let statement = &mut DFParser::parse_sql("SELECT NULL AS result")?[0];
     *item(statement)? = expr;
     (installer()?.rewrite_syntax)(statement, state)?;
+    spell_negations(statement);
     let expr = item(statement)?.clone();
     state.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, schema)
 }

@@ -1,6 +1,6 @@
 //! The arguments of `lag`, `lead` and `nth_value`.
 //!
-//! DataFusion takes a NULL offset for 0, cuts a default down to the type of the value, and counts a negative place from
+//! DataFusion takes a NULL offset for 0, cuts a default down to the type of the value or reads it as Arrow would, and counts a negative place from
 //! the end of the frame.
 
 use std::sync::Arc;
@@ -15,9 +15,11 @@ use datafusion::logical_expr::binary::type_union_coercion;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawWindowExpr};
 use datafusion::logical_expr::{Expr, ExprSchemable, WindowFunctionDefinition, lit};
 use manylane_functions::text::{HostFunction, Nulls};
+use manylane_functions::time::{Zone, is_time_cast};
 
 use super::calls::Shared;
 use crate::corrections::Corrections;
+use crate::times::cast_scalar;
 
 pub(super) fn install(corrections: &mut Corrections) {
     corrections.expr_planners.push(Arc::new(WidenForDefault));
@@ -75,7 +77,7 @@ impl ExprPlanner for WidenForDefault {
 fn correct_arguments(
     mut expr: Expr,
     schema: &DFSchema,
-    _: &ConfigOptions,
+    config: &ConfigOptions,
 ) -> Result<Transformed<Expr>> {
     let window = match &mut expr {
         Expr::ScalarFunction(call) if call.func == *WIDENED => {
@@ -92,10 +94,17 @@ fn correct_arguments(
     {
         return plan_err!("the place in nth_value must be 1 or more, not {place}");
     }
-    if !(is_shift(&window.fun) && offset.is_null()) {
+    if !is_shift(&window.fun) {
         return Ok(Transformed::no(expr));
     }
-    let ty = window.params.args[0].get_type(schema)?;
-    window.params.args = vec![lit(ScalarValue::try_new_null(&ty)?)];
+    let (has_no_offset, arguments) = (offset.is_null(), &mut window.params.args);
+    let ty = arguments[0].get_type(schema)?;
+    match arguments.get(2).and_then(Expr::as_literal) {
+        _ if has_no_offset => *arguments = vec![lit(ScalarValue::try_new_null(&ty)?)],
+        Some(default) if is_time_cast(&default.data_type(), &ty) => {
+            arguments[2] = lit(cast_scalar(default, &ty, Zone::of_session(config)?, false)?);
+        }
+        _ => return Ok(Transformed::no(expr)),
+    }
     Ok(Transformed::yes(expr))
 }

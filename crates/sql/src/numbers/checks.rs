@@ -6,15 +6,16 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::config::ConfigOptions;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, ScalarUDF, cast, lit};
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator, ScalarUDF, cast, lit};
 use manylane_common::types::is_text;
 use manylane_functions::number::decimal::{Digits, is_long};
 use manylane_functions::number::{Checked, Narrowing};
 
 use super::exponent::without_exponent;
+use crate::rewrite::data_type;
 
 pub(super) fn check(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Transformed<Expr>> {
-    let ty = |expr: &Expr| expr.get_type(schema).unwrap_or(DataType::Null);
+    let ty = |expr: &Expr| data_type(expr, schema).unwrap_or(DataType::Null);
     Ok(match expr {
         Expr::BinaryExpr(binary) if may_fail(&binary, schema) => {
             Transformed::yes(Checked(binary.op).call(*binary.left, *binary.right))
@@ -84,7 +85,7 @@ fn may_fail(BinaryExpr { left, op, right }: &BinaryExpr, schema: &DFSchema) -> b
     if !matches!(op, O::Plus | O::Minus | O::Multiply | O::Divide) {
         return false;
     }
-    let (Ok(a), Ok(b)) = (left.get_type(schema), right.get_type(schema)) else {
+    let (Ok(a), Ok(b)) = (data_type(left, schema), data_type(right, schema)) else {
         return false;
     };
     match (Digits::of(&a), Digits::of(&b)) {
@@ -115,7 +116,7 @@ fn bits(expr: &Expr, schema: &DFSchema) -> u32 {
             u64::BITS - n.unsigned_abs().leading_zeros()
         }
         Expr::Cast(cast) => bits(&cast.expr, schema),
-        _ => expr.get_type(schema).map_or(u64::BITS, |ty| type_bits(&ty)),
+        _ => data_type(expr, schema).map_or(u64::BITS, |ty| type_bits(&ty)),
     }
 }
 

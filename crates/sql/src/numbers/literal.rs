@@ -15,12 +15,13 @@ use datafusion::logical_expr::{
 };
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
-    self, ExactNumberInfo, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments,
-    Ident, ObjectName, SelectItem, SetExpr, UnaryOperator, Value, VisitorMut,
+    self, ExactNumberInfo, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr,
+    UnaryOperator, Value, VisitorMut,
 };
 use manylane_functions::number::decimal::MAX_DIGITS;
 
 use super::operand::Operand;
+use crate::syntax;
 use crate::syntax::dialect::visit_statement;
 
 const EXACT_NUMBER: &str = "exact_number";
@@ -142,21 +143,7 @@ fn is_integer(text: &str) -> bool {
 }
 
 fn call(argument: Value) -> ast::Expr {
-    let argument = FunctionArgExpr::Expr(ast::Expr::value(argument));
-    ast::Expr::Function(ast::Function {
-        name: ObjectName::from(vec![Ident::new(EXACT_NUMBER)]),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList {
-            duplicate_treatment: None,
-            args: vec![FunctionArg::Unnamed(argument)],
-            clauses: Vec::new(),
-        }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
+    syntax::ast::call(EXACT_NUMBER, [ast::Expr::value(argument)])
 }
 
 fn keep_digits(expr: &mut ast::Expr) {

@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
-    CaseWhen, Expr, Ident, Query, SetExpr, TableAlias, TableFactor,
+    self, CaseWhen, Expr, Ident, Query, SetExpr, TableAlias, TableFactor,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
@@ -38,4 +38,24 @@ pub(crate) fn case_when(condition: Expr, result: Expr) -> Expr {
         conditions: vec![CaseWhen { condition, result }],
         else_result: None,
     }
+}
+
+/// `name(arguments)`.
+pub(crate) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
+    let unnamed = |expr: Expr| ast::FunctionArg::Unnamed(expr.into());
+    let args = arguments.into_iter().map(unnamed).collect();
+    Expr::Function(ast::Function {
+        name: ast::ObjectName::from(vec![Ident::new(name)]),
+        uses_odbc_syntax: false,
+        parameters: ast::FunctionArguments::None,
+        args: ast::FunctionArguments::List(ast::FunctionArgumentList {
+            duplicate_treatment: None,
+            args,
+            clauses: Vec::new(),
+        }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
 }

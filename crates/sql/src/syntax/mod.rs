@@ -5,7 +5,7 @@
 //! | `parse` | Splits a script, parses its statements and limits their nesting |
 //! | `dialect` | What the dialect adds to PostgreSQL's |
 //! | `precedence` | The operators that `sqlparser` binds otherwise than PostgreSQL |
-//! | `parentheses`, `expansions` | Forms that `sqlparser` or DataFusion would refuse |
+//! | `parentheses`, `expansions`, `negation` | Forms that `sqlparser` or DataFusion would refuse |
 //! | `planning`, `namesakes`, `sort_keys` | Plans a statement whose names DataFusion would confuse |
 //! | `copy`, `option_value` | The options of `COPY`, and the values of any options |
 //! | `parameters` | `$1` and `$name` |
@@ -17,6 +17,7 @@ pub(crate) mod copy;
 pub(crate) mod dialect;
 mod expansions;
 mod namesakes;
+pub(crate) mod negation;
 pub(crate) mod option_value;
 pub(crate) mod parameters;
 mod parentheses;

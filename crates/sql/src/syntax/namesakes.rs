@@ -16,7 +16,7 @@ use datafusion::sql::sqlparser::ast::{
     SelectItem, SetExpr, Value, VisitMut, VisitorMut, visit_expressions, visit_expressions_mut,
 };
 
-use super::ast::case_when;
+use super::ast::{call, case_when};
 use super::dialect::visit_statement;
 
 /// Returns whether it has changed `statement`.
@@ -194,6 +194,11 @@ fn is_column(expr: &Expr) -> bool {
     matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
 }
 
+/// Whether `expr` is `count(*)`, which DataFusion plans as `count(1)`.
+fn counts_rows(expr: &Expr) -> bool {
+    matches!(expr, Expr::Function(call) if call.args.to_string() == "(*)")
+}
+
 pub(super) fn spelling(name: &Ident) -> String {
     match name.quote_style {
         Some(_) => name.value.clone(),
@@ -228,6 +233,19 @@ fn erased(expr: &Expr) -> Expr {
     changed(expr, |node| match node {
         Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => Some((**inner).clone()),
         Expr::TypedString(text) => Some(Expr::Value(text.value.clone())),
+        Expr::BinaryOp {
+            left,
+            op: BinaryOperator::PGExp,
+            right,
+        } => Some(call("power", [(**left).clone(), (**right).clone()])),
+        Expr::Function(count) if counts_rows(node) => Some(Expr::Function(ast::Function {
+            args: ast::FunctionArguments::List(ast::FunctionArgumentList {
+                duplicate_treatment: None,
+                args: vec![ast::FunctionArg::Unnamed(word("1").into())],
+                clauses: Vec::new(),
+            }),
+            ..count.clone()
+        })),
         Expr::Exists { .. } => Some(word("exists")),
         Expr::InSubquery { .. } => Some(word("in")),
         Expr::AnyOp { .. } => Some(word("any")),
@@ -280,11 +298,13 @@ pub(super) fn meaning(expr: &Expr, is_one_table: bool) -> String {
     plain.to_string()
 }
 
-/// A number for the meaning of each of `exprs` that prints like an earlier one. A plain column needs none.
+/// A number for the meaning of each of `exprs` that prints like an earlier one. A plain column needs none, and
+/// `count(*)` can take none.
 fn number_namesakes(exprs: &[Expr], is_one_table: bool) -> HashMap<String, usize> {
     let (mut first, mut numbers) = (HashMap::new(), HashMap::new());
-    let (columns, others): (Vec<_>, Vec<_>) = exprs.iter().partition(|expr| is_column(expr));
-    for expr in columns.into_iter().chain(others) {
+    let (plain, others): (Vec<_>, Vec<_>) =
+        (exprs.iter()).partition(|expr| is_column(expr) || counts_rows(expr));
+    for expr in plain.into_iter().chain(others) {
         let own = meaning(expr, is_one_table);
         if *first.entry(printed(expr)).or_insert(own.clone()) != own && !is_column(expr) {
             let next = numbers.len() + 1;

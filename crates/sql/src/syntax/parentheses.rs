@@ -1,5 +1,7 @@
-//! Parses the subqueries that start with a parenthesis of their own, where `sqlparser` guesses wrongly what follows:
-//! `ANY ((SELECT 1) UNION (SELECT 2))` and `IN ((SELECT 1), 2)`.
+//! Parses the expressions that start with a parenthesis of their own, where `sqlparser` guesses wrongly what follows:
+//! `ANY ((SELECT 1) UNION (SELECT 2))`, `IN ((SELECT 1), 2)` and `ROLLUP ((a + b) / 2)`.
+
+use std::collections::HashSet;
 
 use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::keywords::Keyword;
@@ -7,6 +9,58 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::parse::keyword;
+
+/// Makes a list of each member of `ROLLUP`, `CUBE` or `GROUPING SETS` that only starts like one. `tokens` has no whitespace.
+pub(super) fn enclose_grouping_members(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is_member_end = |place: usize| {
+        (tokens.get(place)).is_none_or(|next| matches!(next.token, Token::Comma | Token::RParen))
+    };
+    let (mut starts, mut ends) = (HashSet::new(), HashSet::new());
+    // The places of the open parentheses, and of those among them whose current member is to be enclosed.
+    let (mut open, mut enclosed_in) = (Vec::new(), Vec::new());
+    for (place, token) in tokens.iter().enumerate() {
+        if is_member_end(place)
+            && enclosed_in
+                .last()
+                .is_some_and(|list| open.last() == Some(list))
+        {
+            enclosed_in.pop();
+            ends.insert(place);
+        }
+        match token.token {
+            Token::LParen | Token::LBracket => open.push(place),
+            Token::RParen | Token::RBracket => {
+                if let (Some(start), Some(&list @ 1..)) = (open.pop(), open.last())
+                    && matches!(
+                        keyword(&tokens[list - 1]),
+                        Keyword::ROLLUP | Keyword::CUBE | Keyword::SETS
+                    )
+                    && (start == list + 1 || tokens[start - 1].token == Token::Comma)
+                    && (!is_member_end(place + 1)
+                        || matches!(keyword(&tokens[start + 1]), Keyword::SELECT | Keyword::WITH))
+                {
+                    starts.insert(start);
+                    enclosed_in.push(list);
+                }
+            }
+            _ => {}
+        }
+    }
+    let mut spelled = Vec::with_capacity(tokens.len());
+    for (place, token) in tokens.into_iter().enumerate() {
+        spelled.extend(
+            ends.contains(&place)
+                .then(|| TokenWithSpan::wrap(Token::RParen)),
+        );
+        spelled.extend(
+            starts
+                .contains(&place)
+                .then(|| TokenWithSpan::wrap(Token::LParen)),
+        );
+        spelled.push(token);
+    }
+    spelled
+}
 
 /// If a query in parentheses starts after `skipped` tokens, the token that follows it.
 fn after_query<'a>(parser: &'a Parser, skipped: usize) -> Option<&'a TokenWithSpan> {

@@ -14,6 +14,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 use super::copy::{CopyOptions, copy_within};
 use super::dialect::{ManylaneDialect, expand_shorthands, visit_statement};
+use super::parentheses::enclose_grouping_members;
 
 /// The deepest that a statement may nest. Each operator in a chain such as `a + b + c` is a level.
 pub const MAX_NESTING: usize = 1000;
@@ -174,7 +175,8 @@ fn parse_here(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
         return plan_err!("there is no POSITIONAL JOIN; join on row_number() OVER ()");
     }
     let (report, brackets) = (take_report(&mut tokens), CopyOptions::take(&mut tokens)?);
-    let parser = DFParserBuilder::new(expand_shorthands(tokens)).with_dialect(&ManylaneDialect);
+    let parser = DFParserBuilder::new(enclose_grouping_members(expand_shorthands(tokens)))
+        .with_dialect(&ManylaneDialect);
     let parsed = parser
         .with_recursion_limit(MAX_NESTING)
         .build()?

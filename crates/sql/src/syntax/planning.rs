@@ -13,6 +13,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 
 use super::namesakes::rename_namesakes;
+use super::negation::{is_refused_minus, spell_negations};
 use super::sort_keys::{SortKeys, select_sort_keys};
 
 /// DataFusion's plan of `statement`, whose names have been bound.
@@ -21,6 +22,7 @@ pub async fn plan_statement(mut statement: Statement, state: &SessionState) -> R
         return plan_by_attempts(statement, state).await;
     };
     if matches!(*source.body, SetExpr::Values(_)) {
+        spell_negations(&mut statement);
         return state.statement_to_plan(statement).await;
     }
     if source.visit(&mut FindValues).is_continue() {
@@ -86,7 +88,18 @@ async fn plan_by_attempts(mut statement: Statement, state: &SessionState) -> Res
         Err(error) if is_of_planning(&error) => error,
         result => return result,
     };
-    if rename_namesakes(&mut statement, state) {
+    let mut has_renamed = false;
+    loop {
+        let has_changed = match is_refused_minus(&error) {
+            true => spell_negations(&mut statement),
+            false => {
+                !std::mem::replace(&mut has_renamed, true)
+                    && rename_namesakes(&mut statement, state)
+            }
+        };
+        if !has_changed {
+            break;
+        }
         match state.statement_to_plan(statement.clone()).await {
             Err(next) => error = next,
             plan => return plan,

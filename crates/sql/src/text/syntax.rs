@@ -7,8 +7,8 @@ use datafusion::execution::SessionState;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
     AccessExpr, BinaryOperator, CastKind, CharacterLength, DataType, Expr, Function, FunctionArg,
-    FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, Select, SelectItem, Subscript,
-    UnaryOperator, Value, VisitorMut, visit_expressions,
+    FunctionArgExpr, FunctionArguments, Ident, Select, SelectItem, Subscript, UnaryOperator, Value,
+    VisitorMut, visit_expressions,
 };
 
 use super::casts::{LIMIT_LENGTH, TYPED_LIKE};
@@ -16,6 +16,7 @@ use super::patterns::{LIKE_ESCAPE, SIMILAR_TO_ESCAPE};
 use super::regex::SUBSTRING;
 use super::rows;
 use crate::functions::arrays::comparisons::{ALL, ANY};
+use crate::syntax::ast::call;
 use crate::syntax::dialect::visit_statement;
 
 pub(crate) fn rewrite_syntax(statement: &mut Statement, _: &SessionState) -> Result<()> {
@@ -78,24 +79,6 @@ fn unnest_sets(expr: &mut Expr) -> Option<String> {
             })
         }
     }
-}
-
-fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
-    let argument = |expr| FunctionArg::Unnamed(FunctionArgExpr::Expr(expr));
-    Expr::Function(Function {
-        name: vec![Ident::new(name)].into(),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList {
-            duplicate_treatment: None,
-            args: arguments.into_iter().map(argument).collect(),
-            clauses: Vec::new(),
-        }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
 }
 
 /// The function's name in lower case and its arguments, if `expr` is a call without named ones.

@@ -10,7 +10,7 @@ use manylane_functions::time::{TimeFunction, Zone, cast_time, is_time_cast};
 use super::types::type_of;
 
 /// `value` as the type `to`.
-pub(super) fn cast_scalar(
+pub(crate) fn cast_scalar(
     value: &ScalarValue,
     to: &DataType,
     zone: Zone,

@@ -10,12 +10,14 @@
 //! | `keys` | The same for sorts, groups, windows and aggregates |
 //! | `casts` | Replaces the casts that Arrow does otherwise than PostgreSQL |
 //! | `coalesce` | Lets `coalesce` mix times with text |
+//! | `durations` | Intervals on their way into a Parquet file |
 //! | `series` | `generate_series` and `range` of times |
 
 mod analysis;
 mod casts;
 pub(crate) mod coalesce;
 mod comparisons;
+mod durations;
 mod keys;
 mod operators;
 mod series;
@@ -31,6 +33,8 @@ use manylane_functions::time::{IntervalAggregate, TimeFunction};
 
 use crate::corrections::Corrections;
 pub use analysis::settle_view_times;
+pub(crate) use casts::cast_scalar;
+pub use durations::intervals_as_durations;
 pub(crate) use syntax::rewrite_syntax;
 
 pub(crate) fn install(corrections: &mut Corrections) {
@@ -43,6 +47,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
     corrections
         .before_coercion
         .push(Arc::new(analysis::TimeOperands { is_stored: false }));
+    corrections.unlisted.push(durations::AS_DURATION.clone());
     corrections.expr_rules.push(casts::replace_cast);
     corrections
         .after_coercion

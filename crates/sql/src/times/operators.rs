@@ -14,9 +14,6 @@ use manylane_functions::time::{
 
 use super::types::{common_timestamp, converted, type_of};
 
-/// The operator that stands for the minus before a difference. DataFusion refuses to negate that of two timestamps.
-pub(super) const NEGATE: &str = "negate";
-
 #[derive(Debug)]
 pub(super) struct TimePlanner;
 
@@ -44,13 +41,6 @@ impl ExprPlanner for TimePlanner {
                     raw.left = cast(raw.left, INTERVAL);
                 }
                 return Ok(PlannerResult::Original(raw));
-            }
-            B::PGCustomBinaryOperator(name) if *name == [NEGATE] => {
-                let operand = match type_of(&raw.right, schema) {
-                    DataType::Duration(_) => cast(raw.right, INTERVAL),
-                    _ => raw.right,
-                };
-                return Ok(PlannerResult::Planned(-operand));
             }
             _ => return Ok(PlannerResult::Original(raw)),
         };

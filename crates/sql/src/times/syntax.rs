@@ -10,16 +10,16 @@ use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err}
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::{ResetStatement, Statement};
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, CastKind, DataType, Expr, Ident, Interval, ObjectName, Set, TableFactor,
-    UnaryOperator, Value, ValueWithSpan, VisitorMut, visit_expressions_mut,
+    self, CastKind, DataType, Expr, Ident, Interval, ObjectName, Set, TableFactor, UnaryOperator,
+    Value, ValueWithSpan, VisitorMut, visit_expressions_mut,
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 use manylane_functions::time::{Field, Zone, format_timestamp, parse_interval, parse_timestamp};
 
-use super::operators::NEGATE;
 use super::types::names_instant;
 use crate::settings::ZONE_SETTING;
+use crate::syntax::ast::call;
 use crate::syntax::dialect::{ManylaneDialect, visit_statement};
 
 pub(crate) fn rewrite_syntax(statement: &mut Statement, state: &SessionState) -> Result<()> {
@@ -42,26 +42,6 @@ pub(crate) fn rewrite_syntax(statement: &mut Statement, state: &SessionState) ->
 
 fn text(text: impl Into<String>) -> Expr {
     Expr::value(Value::SingleQuotedString(text.into()))
-}
-
-fn call<const N: usize>(name: &str, arguments: [Expr; N]) -> Expr {
-    let args = arguments
-        .map(|expr| ast::FunctionArg::Unnamed(expr.into()))
-        .into();
-    Expr::Function(ast::Function {
-        name: ObjectName::from(vec![Ident::new(name)]),
-        uses_odbc_syntax: false,
-        parameters: ast::FunctionArguments::None,
-        args: ast::FunctionArguments::List(ast::FunctionArgumentList {
-            duplicate_treatment: None,
-            args,
-            clauses: Vec::new(),
-        }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
 }
 
 fn quoted(expr: &mut Expr) -> Option<&mut String> {
@@ -247,18 +227,6 @@ impl TimeSyntax<'_> {
                 expr: operand,
             } if matches!(**operand, Expr::Interval(_)) => {
                 **operand = Expr::Nested(operand.clone());
-            }
-            Expr::UnaryOp {
-                op: UnaryOperator::Minus,
-                expr: operand,
-            } if matches!(&**operand, Expr::Nested(inner) if matches!(**inner, Expr::BinaryOp { op: BinaryOperator::Minus, .. })) =>
-            {
-                let null = || Box::new(Expr::value(Value::Null));
-                *expr = Expr::Nested(Box::new(Expr::BinaryOp {
-                    left: null(),
-                    op: BinaryOperator::PGCustomBinaryOperator(vec![NEGATE.to_owned()]),
-                    right: std::mem::replace(operand, null()),
-                }));
             }
             _ => {}
         }

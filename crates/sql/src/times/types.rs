@@ -5,9 +5,11 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::planner::TypePlanner;
-use datafusion::logical_expr::{Expr, ExprSchemable, cast};
+use datafusion::logical_expr::{Expr, cast};
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 use manylane_functions::time::{UTC, decoded, is_date, is_dated, is_instant};
+
+use crate::rewrite::data_type;
 
 /// The name of the field in a cast to a timestamp without a precision, which takes an integer for seconds.
 pub(super) const DEFAULT_PRECISION: &str = "timestamp";
@@ -46,8 +48,7 @@ pub(super) fn names_instant(name: &ast::DataType) -> bool {
 
 /// The type of the values of `expr`. One that has none yet counts as NULL, and type coercion words its error.
 pub(super) fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
-    expr.get_type(schema)
-        .map_or(DataType::Null, |ty| decoded(&ty).clone())
+    data_type(expr, schema).map_or(DataType::Null, |ty| decoded(&ty).clone())
 }
 
 /// `expr`, which has the type `from`, as the type `to`.
