@@ -275,3 +275,15 @@ def test_a_result_streams_and_shows_its_first_rows(con):
     assert one(con.sql("DESCRIBE t")) == "n"
     with pytest.raises(manylane.DataError):
         con.sql("SELECT 1 / (value - 99999) FROM range(100000)").stream().read_all()
+
+
+def test_no_month_of_an_interval_is_lost_from_parquet(con, tmp_path):
+    path = tmp_path / "intervals.parquet"
+    duckdb.sql(
+        "SELECT INTERVAL '2 days 3 seconds' AS short, INTERVAL '1 month 2 days' AS long,"
+        " [{'term': INTERVAL '1 year'}] AS nested"
+    ).write_parquet(str(path))
+    assert one(con.sql(f"SELECT short::TEXT FROM '{path}'")) == "2 days 00:00:03"
+    for column in ["long", "nested"]:
+        with pytest.raises(manylane.Error, match=f"column {column} .* have months"):
+            one(con.sql(f"SELECT {column} FROM '{path}'"))

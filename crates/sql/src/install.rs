@@ -10,6 +10,7 @@ use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
 use datafusion::optimizer::{Analyzer, AnalyzerRule, OptimizerRule};
 use datafusion::sql::parser::Statement;
 
+use crate::assignments::CastAssignments;
 use crate::corrections::{Corrections, ExprRule, INSTALLER, Installer};
 use crate::range_frames::RangeKeys;
 use crate::rewrite::{input_schema, keeping_names};
@@ -51,6 +52,7 @@ pub fn install_corrections(state: &mut SessionState) -> Result<()> {
     let mut ours = gather(state.optimizers().to_vec());
     let mut rules = ours.before_coercion;
     rules.extend(state.analyzer().rules.iter().cloned());
+    rules.push(Arc::new(CastAssignments));
     rules.push(Arc::new(ExprRules(ours.expr_rules)));
     rules.extend(ours.after_coercion);
     ours.expr_planners

@@ -5,9 +5,10 @@
 //! | `syntax` | The dialect, the parser and parameters |
 //! | `binder` | Resolves the names of columns, in any letter case |
 //! | `functions` | The functions that manylane adds, and `CREATE FUNCTION` |
-//! | `corrections`, `install` | Put the next six into a context, so that its answers are PostgreSQL's |
+//! | `corrections`, `install` | Put the next rows into a context, so that its answers are PostgreSQL's |
 //! | `numbers`, `floats`, `times`, `text` | The types, operators, casts and functions of each kind of value |
 //! | `subqueries`, `rewrites` | Decorrelation and set operations, and sound forms of DataFusion's optimizer rules |
+//! | `assignments` | Casts what `INSERT` and `UPDATE` store |
 //! | `range_frames` | Exact bounds for `RANGE` |
 //! | [`describe`] | `DESCRIBE` and `SUMMARIZE` |
 //! | `settings` | `SET` and `RESET` |
@@ -17,6 +18,7 @@
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
+mod assignments;
 mod binder;
 mod corrections;
 pub mod describe;

@@ -8,13 +8,15 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::config::ConfigOptions;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::empty::EmptyExec;
-use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::UnionExec;
-use manylane_common::Plan;
+use manylane_common::{ExprRef, Plan};
 
 /// Unites such an input with no rows, since DataFusion knows of a union only what holds for all its inputs.
 #[derive(Debug)]
@@ -54,9 +56,45 @@ fn forget(node: Plan) -> Result<Transformed<Plan>> {
     if !(0..keys.expr().len()).filter(is_padded).any(is_known) {
         return Ok(Transformed::no(node));
     }
+    // A key that reads no column would be a constant of any input, so it becomes a column.
+    let schema = input.schema();
+    let column = |name: &str, place| {
+        (
+            Arc::new(Column::new(name, place)) as ExprRef,
+            name.to_owned(),
+        )
+    };
+    let fields = schema.fields().iter().enumerate();
+    let mut columns: Vec<_> = fields
+        .map(|(place, field)| column(field.name(), place))
+        .collect();
+    let mut exprs = keys.expr().to_vec();
+    for key in exprs
+        .iter_mut()
+        .filter(|key| collect_columns(&key.0).is_empty())
+    {
+        let read = column(&key.1, columns.len());
+        columns.push(std::mem::replace(key, read));
+    }
+    let input: Plan = match columns.len() > schema.fields().len() {
+        true => Arc::new(ProjectionExec::try_new(columns, input)?),
+        false => input,
+    };
     let nothing = Arc::new(EmptyExec::new(input.schema()));
-    let input = UnionExec::try_new(vec![input, nothing])?;
-    replace_children_if_necessary(node, vec![input]).map(Transformed::yes)
+    let aggregate = AggregateExec::try_new(
+        *aggregate.mode(),
+        PhysicalGroupBy::new(
+            exprs,
+            keys.null_expr().to_vec(),
+            keys.groups().to_vec(),
+            true,
+        ),
+        aggregate.aggr_expr().to_vec(),
+        aggregate.filter_expr().to_vec(),
+        UnionExec::try_new(vec![input, nothing])?,
+        aggregate.input_schema(),
+    )?;
+    Ok(Transformed::yes(Arc::new(aggregate)))
 }
 
 #[cfg(test)]

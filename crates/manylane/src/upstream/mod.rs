@@ -9,11 +9,13 @@
 //! | `table_changes`, `matched_rows` | `UPDATE` and `DELETE` run under `EXPLAIN`, and cannot have a subquery |
 //! | `filters_by_name` | A filter is pushed to another column of the same name |
 //! | `grouping_set_constants` | A key stays a constant after `ROLLUP` has made it NULL |
+//! | `result_order` | An expression above the last sort loses its order |
 
 mod filters_by_name;
 mod grouping_set_constants;
 mod matched_rows;
 mod relations;
+mod result_order;
 pub(crate) mod stale_views;
 mod table_changes;
 
@@ -35,6 +37,10 @@ pub(crate) fn install(state: &mut SessionState) {
     let physical = state.physical_optimizers().iter().cloned();
     let mut physical: Vec<_> = physical.map(filters_by_name::fence).collect();
     physical.insert(0, Arc::new(grouping_set_constants::GroupingSetConstants));
+    // The last rule of that name removes the requirement.
+    if let Some(last) = (physical.iter()).rposition(|rule| rule.name() == "OutputRequirements") {
+        physical.insert(last, Arc::new(result_order::ResultOrder));
+    }
     let mut builder = SessionStateBuilder::new_from_existing(state.clone())
         .with_session_id(state.session_id().to_owned())
         .with_relation_planners(planners)

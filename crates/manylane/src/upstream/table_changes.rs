@@ -25,7 +25,7 @@ use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{
-    DmlStatement, Expr, LogicalPlan, Projection, TableType, WriteOp, lit, when,
+    DmlStatement, Expr, LogicalPlan, Projection, TableType, WriteOp, cast, lit, when,
 };
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::physical_plan::empty::EmptyExec;
@@ -131,14 +131,20 @@ fn query_of_matches(change: &DmlStatement) -> Result<Option<(LogicalPlan, Matchi
                 .collect()
         }),
     };
-    let values = values.into_iter().map(|value| value.clone().unalias());
+    let stored = |value: &Expr| {
+        let column = rows
+            .schema()
+            .field_with_unqualified_name(&value.qualified_name().1)?;
+        Ok(cast(value.clone().unalias(), column.data_type().clone()))
+    };
+    let values = values.into_iter().map(stored).collect::<Result<Vec<_>>>()?;
     let columns = [lit(true)]
         .into_iter()
         .chain(keys.into_iter().map(Expr::Column))
         .chain(values);
     let columns = columns
         .enumerate()
-        .map(|(place, column)| column.alias(format!("matched_{place}")));
+        .map(|(place, column)| column.alias(format!("__matched_{place}")));
     let query = Projection::try_new(columns.collect(), rows.clone())?;
     Ok(Some((LogicalPlan::Projection(query), matching)))
 }

@@ -144,8 +144,9 @@ pub(super) fn try_on_aggregate(
         return Ok(Transformed::no(node));
     }
     let is_alike = |new: &DFSchema| {
+        let mut fields = new.fields().iter().zip(node.schema().fields());
         new.columns() == node.schema().columns()
-            && new.has_equivalent_names_and_types(node.schema()).is_ok()
+            && fields.all(|(new, old)| new.data_type() == old.data_type())
     };
     match rule.rewrite(node.clone(), config) {
         Ok(new) if new.transformed && is_alike(new.data.schema()) => Ok(new),

@@ -1,14 +1,14 @@
-//! Splits a window node whose calls no longer have the same keys.
+//! Gives each window node one set of keys, and columns to partition by.
 //!
 //! DataFusion plans all calls of a node by the keys of the first. A rule that casts or moves a key may have changed only
-//! those of another.
+//! those of another. And it may sort by an expression that is equal to a computed key, and then not find that key in the order.
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
+use datafusion::common::{Column, Result};
 use datafusion::logical_expr::utils::generate_sort_key;
-use datafusion::logical_expr::{Expr, LogicalPlan, Window};
+use datafusion::logical_expr::{Expr, LogicalPlan, Projection, Window};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 #[derive(Debug)]
@@ -38,13 +38,65 @@ impl OptimizerRule for SplitWindows {
             _ => None,
         };
         let runs: Vec<_> = (window.window_expr.chunk_by(|a, b| keys(a) == keys(b))).collect();
-        if runs.len() < 2 {
+        if runs.len() < 2 && computed_keys(&window.window_expr).is_empty() {
             return Ok(Transformed::no(node));
         }
-        let stack = |input, calls: &[Expr]| {
-            Window::try_new(calls.to_vec(), Arc::new(input)).map(LogicalPlan::Window)
-        };
-        let stacked = runs.into_iter().try_fold((*window.input).clone(), stack);
-        stacked.map(Transformed::yes)
+        let stacked = runs.into_iter().try_fold((*window.input).clone(), stack)?;
+        let columns = window.schema.columns();
+        if stacked.schema().columns() == columns {
+            return Ok(Transformed::yes(stacked));
+        }
+        let columns = columns.into_iter().map(Expr::Column).collect();
+        let projection = Projection::try_new(columns, Arc::new(stacked))?;
+        Ok(Transformed::yes(LogicalPlan::Projection(projection)))
     }
+}
+
+/// The keys that `calls` partition by, other than columns and literals.
+fn computed_keys(calls: &[Expr]) -> Vec<Expr> {
+    let mut keys = Vec::new();
+    for call in calls {
+        if let Expr::WindowFunction(call) = call.clone().unalias_nested().data {
+            for key in call.params.partition_by {
+                if !matches!(key, Expr::Column(_) | Expr::Literal(..)) && !keys.contains(&key) {
+                    keys.push(key);
+                }
+            }
+        }
+    }
+    keys
+}
+
+/// A window of `calls` over `input`, with more columns for their computed keys.
+fn stack(mut input: LogicalPlan, calls: &[Expr]) -> Result<LogicalPlan> {
+    let keys = computed_keys(calls);
+    let is_free = |name: &String| !input.schema().has_column_with_unqualified_name(name);
+    let names = (1..)
+        .map(|number| format!("__partition_{number}"))
+        .filter(is_free);
+    let names: Vec<_> = names.take(keys.len()).collect();
+    if !keys.is_empty() {
+        let columns = input.schema().columns().into_iter().map(Expr::Column);
+        let named = keys
+            .iter()
+            .zip(&names)
+            .map(|(key, name)| key.clone().alias(name));
+        input = LogicalPlan::Projection(Projection::try_new(
+            columns.chain(named).collect(),
+            Arc::new(input),
+        )?);
+    }
+    let rewrite = |call: &Expr| {
+        let Expr::WindowFunction(mut window) = call.clone().unalias_nested().data else {
+            return call.clone();
+        };
+        for key in &mut window.params.partition_by {
+            if let Some(place) = keys.iter().position(|own| own == key) {
+                *key = Expr::Column(Column::new_unqualified(&names[place]));
+            }
+        }
+        let (table, name) = call.qualified_name();
+        Expr::WindowFunction(window).alias_qualified(table, name)
+    };
+    Window::try_new(calls.iter().map(rewrite).collect(), Arc::new(input)).map(LogicalPlan::Window)
 }

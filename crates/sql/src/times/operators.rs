@@ -127,7 +127,9 @@ fn arithmetic(left: Expr, op: Operator, right: Expr, [a, b]: [DataType; 2]) -> R
         Minus if a.is_string() => {
             return arithmetic(cast(left, b.clone()), op, right, [b.clone(), b]);
         }
-        Plus | Minus if is_date(&a) && b.is_integer() => {
+        Plus | Minus
+            if is_date(&a) && (b.is_integer() || matches!(b, DataType::Decimal128(_, 0))) =>
+        {
             shift.call(vec![left, converted(right, &b, &DataType::Int64)])
         }
         Plus | Minus if is_dated(&a) && is_step(&b) => {
