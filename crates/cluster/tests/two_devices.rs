@@ -1,5 +1,5 @@
 //! TPC-H and the built-in workloads, on a scheduler and two executors: one on the CPU and one on OpenCL. The client
-//! checks each answer against plain DataFusion in its own process. The other tests are in `python/tests/cluster`.
+//! checks each answer against a session without kernels in its own process. The other tests are in `python/tests/cluster`.
 
 use std::fmt::Write;
 use std::path::Path;

@@ -12,6 +12,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::{AggregateUDF, Distinct, Expr, LogicalPlan, Union};
 use datafusion::optimizer::AnalyzerRule;
 
+use super::growth::GrowthLimit;
 use super::outer::{Need, Outer, rewrite_join};
 use super::plans::{Names, first_rows, one_row, with_columns};
 use super::references::{any_expr, free_in, has_subquery, is_lateral};
@@ -42,6 +43,7 @@ impl AnalyzerRule for Decorrelate {
             config,
             names: Names::new("__"),
             depth: Cell::new(0),
+            limit: GrowthLimit::of(&plan)?,
         };
         Ok(rewriter.rewrite(plan)?.data)
     }
@@ -54,6 +56,7 @@ pub(super) struct Rewriter<'a> {
     pub names: Names,
     /// The flattened subqueries that the rewrite is in.
     pub depth: Cell<usize>,
+    pub limit: GrowthLimit,
 }
 
 impl Rewriter<'_> {

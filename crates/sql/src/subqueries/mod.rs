@@ -13,6 +13,7 @@
 //! | `decorrelate` | The rule: finds the subqueries of each node |
 //! | `outer` | Joins a node's input with its subqueries, and gives their values |
 //! | `flatten` | Removes the outer references from a subquery's plan |
+//! | `growth` | Refuses a plan that would grow out of all proportion |
 //! | `shared` | Evaluates a plan once for several readers |
 //! | `join_keys` | Keeps the names of computed join keys apart |
 //! | `single_row` | The check that a scalar subquery has at most one row |
@@ -21,6 +22,7 @@
 
 mod decorrelate;
 mod flatten;
+mod growth;
 mod join_keys;
 mod outer;
 mod outer_aggregates;

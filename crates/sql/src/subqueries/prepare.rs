@@ -14,6 +14,7 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Projection, Sort, Va
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 
+use super::growth::GrowthLimit;
 use super::outer_aggregates::{as_reference, refuse_unclaimed};
 use super::plans::{
     Names, distinct, exprs_of, filter, named, one_row, project, subquery, union, unknown,
@@ -89,14 +90,16 @@ impl AnalyzerRule for Prepare {
 pub fn expand_row_tests(plan: LogicalPlan) -> Result<LogicalPlan> {
     let names = Names::new("__row_");
     let is_row_test = |part: &Expr| matches!(part, Expr::InSubquery(test) if any_part(&test.expr, |own| row_fields(own).is_some()));
+    let limit = GrowthLimit::of(&plan)?;
     let expanded = plan.transform_up_with_subqueries(|node| {
         if !any_expr(&node, |expr| any_part(expr, is_row_test)) {
             return Ok(Transformed::no(node));
         }
         let input = merge_schema(&node.inputs());
-        keeping_names(node, |expr| {
+        let node = keeping_names(node, |expr| {
             expr.transform_up(|part| expand_row_test(without_tag(part), &input, &names))
-        })
+        })?;
+        limit.check(&node.data).map(|()| node)
     });
     Ok(expanded?.data)
 }

@@ -117,7 +117,7 @@ impl<'a> Outer<'a> {
 
     fn update(&mut self, change: impl FnOnce(LogicalPlan) -> Result<LogicalPlan>) -> Result<()> {
         self.plan = change(std::mem::take(&mut self.plan))?;
-        Ok(())
+        self.rewriter.limit.check(&self.plan)
     }
 
     /// The rows that pass `predicate`, perhaps with more columns.
