@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, IntervalMonthDayNanoArray, ListArray};
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, TimeUnit};
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{Result, ScalarValue, exec_err};
 
 use super::arithmetic::interval_span;
 use super::calendar::{DAY, MICROSECOND, floor_to, split};
@@ -50,6 +50,16 @@ pub fn rounds(from: &DataType, to: &DataType) -> bool {
 fn round(time: i128, step: i128) -> i128 {
     let since = time - ROUNDING_ORIGIN;
     ROUNDING_ORIGIN + since.signum() * floor_to(since.abs() + step / 2, step)
+}
+
+/// [`cast_time`] of one value.
+pub fn cast_scalar(
+    value: &ScalarValue,
+    to: &DataType,
+    zone: Zone,
+    is_safe: bool,
+) -> Result<ScalarValue> {
+    ScalarValue::try_from_array(&cast_time(&value.to_array()?, to, zone, is_safe)?, 0)
 }
 
 /// `array` as the type `to`, in a session of this `zone`. A value that cannot be cast is NULL if `is_safe`.

@@ -33,7 +33,7 @@ use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 
 pub use aggregate::IntervalAggregate;
 pub use arithmetic::{add_interval, interval_span};
-pub use cast::{cast_time, is_time_cast, rounds};
+pub use cast::{cast_scalar, cast_time, is_time_cast, rounds};
 pub use fields::Field;
 pub use function::TimeFunction;
 pub use interval_text::{parse_interval, write_interval};

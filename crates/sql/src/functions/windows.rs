@@ -15,11 +15,10 @@ use datafusion::logical_expr::binary::type_union_coercion;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawWindowExpr};
 use datafusion::logical_expr::{Expr, ExprSchemable, WindowFunctionDefinition, lit};
 use manylane_functions::text::{HostFunction, Nulls};
-use manylane_functions::time::{Zone, is_time_cast};
+use manylane_functions::time::{Zone, cast_scalar, is_time_cast};
 
 use super::calls::Shared;
 use crate::corrections::Corrections;
-use crate::times::cast_scalar;
 
 pub(super) fn install(corrections: &mut Corrections) {
     corrections.expr_planners.push(Arc::new(WidenForDefault));

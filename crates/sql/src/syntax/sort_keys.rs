@@ -119,8 +119,17 @@ fn has_alias(key: &Expr, select: &Select) -> bool {
     let is_alias = |name: &Ident| {
         (select.projection.iter()).any(|item| matches!(item, SelectItem::ExprWithAlias { alias, .. } if spelling(alias) == spelling(name)))
     };
+    let has_subquery = visit_expressions(key, |part| match part {
+        Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. } => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    })
+    .is_break();
     let search = visit_expressions(key, |part| match part {
         Expr::Identifier(name) if is_alias(name) => ControlFlow::Break(()),
+        // A subquery in the sort would find both `t.k` and the alias `k` in its outer query.
+        Expr::CompoundIdentifier(parts) if has_subquery && parts.last().is_some_and(is_alias) => {
+            ControlFlow::Break(())
+        }
         _ => ControlFlow::Continue(()),
     });
     search.is_break()

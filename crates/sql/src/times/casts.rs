@@ -1,23 +1,12 @@
 //! Replaces the casts of times that Arrow does otherwise than PostgreSQL, or in the zone of a type.
 
-use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::{Cast, Expr, TryCast, lit};
-use manylane_functions::time::{TimeFunction, Zone, cast_time, is_time_cast};
+use manylane_functions::time::{TimeFunction, Zone, cast_scalar, is_time_cast};
 
 use super::types::type_of;
-
-/// `value` as the type `to`.
-pub(crate) fn cast_scalar(
-    value: &ScalarValue,
-    to: &DataType,
-    zone: Zone,
-    is_safe: bool,
-) -> Result<ScalarValue> {
-    ScalarValue::try_from_array(&cast_time(&value.to_array()?, to, zone, is_safe)?, 0)
-}
 
 /// A literal is cast at once, so a bad one fails even if no row needs it.
 pub(super) fn replace_cast(

@@ -15,11 +15,10 @@ use datafusion::logical_expr::{
     Case, Expr, LogicalPlanBuilder, Operator, Subquery, binary_expr, cast, lit,
 };
 use manylane_functions::time::{
-    INTERVAL, TimeFunction, UTC, Zone, exact_scalar, is_dated, is_instant, is_interval,
-    scalar_nanos,
+    INTERVAL, TimeFunction, UTC, Zone, cast_scalar, exact_scalar, is_dated, is_instant,
+    is_interval, scalar_nanos,
 };
 
-use super::casts::cast_scalar;
 use super::types::{common_timestamp, converted, type_of};
 
 /// The functions that give one of their arguments, or all of them.

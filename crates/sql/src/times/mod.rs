@@ -33,7 +33,6 @@ use manylane_functions::time::{IntervalAggregate, TimeFunction};
 
 use crate::corrections::Corrections;
 pub use analysis::settle_view_times;
-pub(crate) use casts::cast_scalar;
 pub use durations::intervals_as_durations;
 pub(crate) use syntax::rewrite_syntax;
 

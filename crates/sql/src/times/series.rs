@@ -10,10 +10,10 @@ use datafusion::common::{Result, ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
 use datafusion::logical_expr::{LogicalPlanBuilder, cast, col, lit};
 use manylane_functions::time::{
-    INTERVAL, TIMESTAMP, Zone, add_interval, interval_span, is_dated, scalar_nanos, tick,
+    INTERVAL, TIMESTAMP, Zone, add_interval, cast_scalar, interval_span, is_dated, scalar_nanos,
+    tick,
 };
 
-use super::casts::cast_scalar;
 use super::types::common_timestamp;
 
 /// The most rows of a series whose steps differ in length. They are listed while the query is planned.
