@@ -122,6 +122,22 @@ def test_each_verdict(planted, template, ours, verdict):
 
 
 @pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        ("0.0000000003333333333333333", Verdict.AGREES),
+        ("0.000000000333333333", Verdict.FEWER_DIGITS),
+        ("0.00000000033333333", Verdict.WRONG),
+    ],
+)
+def test_a_quotient_with_few_digits_is_counted_apart(planted, ours, verdict):
+    form = Form("planted", "({0} / 3000000000)", (Type.DECIMAL,), Type.DECIMAL)
+    expr = call(form, samples.literal(Type.DECIMAL, "1.0"))
+    planted.right, planted.wrong = Renderer().expr(expr), f"'{ours}'::DECIMAL(38, 30)"
+    statement = Read(Select((Item("v", expr, Leeway.ROUNDED),)))
+    assert planted.judge(Database((), Settings()), statement).verdict is verdict
+
+
+@pytest.mark.parametrize(
     ("kind", "type", "leeway", "a", "b", "is_same"),
     [
         (Kind.EXACT, Type.DECIMAL, Leeway.NONE, "1.50", "1.5", True),

@@ -12,7 +12,7 @@ import time
 
 from . import postgres, report
 from .engines import SetupError
-from .judge import GOOD, Judge, Verdict
+from .judge import GOOD, INTOLERABLE, Judge, Verdict
 from .run import Plan, Tally, Workers, choose
 
 
@@ -93,6 +93,9 @@ def run(options: argparse.Namespace) -> bool:
         tally, start = Tally(), time.monotonic()
         for part in workers.judge(plan):
             tally.add(part)
+            for finding in part.findings:
+                if (verdict := finding.outcome.verdict) in INTOLERABLE:
+                    print(f"{verdict.name} --at {finding.index}", file=sys.stderr)
             if tally.verdicts.total() % 5000 == 0:
                 done, found = tally.verdicts.total(), len(tally.findings)
                 print(f"{done:,} statements, {found:,} findings", file=sys.stderr)

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from .database import Database
@@ -21,6 +21,7 @@ class Verdict(enum.Enum):
     AVOIDS_ERROR = "The right rows, where PostgreSQL fails"
     NO_ORACLE = "PostgreSQL cannot run the statement"
     FAILS_AS_DUCKDB = "An error in the data, as in DuckDB but not in PostgreSQL"
+    FEWER_DIGITS = "A small decimal quotient, right to 18 decimals but not to 16 digits"
     DEPARTS = "Not PostgreSQL's answer, which is not DuckDB's either"
     REFUSED_ALONE = "Refused, where only PostgreSQL gives its answer"
     REFUSED = "Refused, where the oracles agree"
@@ -59,7 +60,9 @@ def tolerance(type: Type, leeway: Leeway) -> Tolerance:
     )
 
 
-def same_answer(statement: Statement, a: Answer, b: Answer) -> bool:
+def same_answer(
+    statement: Statement, a: Answer, b: Answer, quotient_place: float = 0.0
+) -> bool:
     if not isinstance(a, Rows) or not isinstance(b, Rows):
         return False
     if isinstance(statement, Change):
@@ -69,7 +72,13 @@ def same_answer(statement: Statement, a: Answer, b: Answer) -> bool:
         )
     assert isinstance(statement, Read)
     query = statement.query
-    tolerances = [tolerance(item.expr.type, item.leeway) for item in query.outputs()]
+    tolerances = [
+        replace(
+            tolerance(item.expr.type, item.leeway),
+            decimal_place=quotient_place if item.leeway is Leeway.ROUNDED else 0.0,
+        )
+        for item in query.outputs()
+    ]
     return same_rows(a, b, query.is_ordered(), tolerances)
 
 
@@ -154,6 +163,8 @@ class Judge:
         second = self._duckdb.run(database, DuckDBRenderer().statement(statement))
         both_fail = isinstance(expected, Failure) and isinstance(second, Failure)
         agree = both_fail or same_answer(statement, expected, second)
+        if not verdict and same_answer(statement, expected, ours, quotient_place=1e-18):
+            verdict = Verdict.FEWER_DIGITS
         verdict = verdict or _bad_verdict(ours, second, agree)
         return Outcome(verdict, expected, ours, second, agree)
 

@@ -66,6 +66,8 @@ class Tolerance:
     real: float = 5e-7
     # For an inexact decimal such as a quotient, of which 16 digits are promised.
     decimal: float = 0.0
+    # For a decimal that is rounded at a fixed place.
+    decimal_place: float = 0.0
     # For a float whose terms may cancel.
     absolute: float = 0.0
     # Whether either of two equal intervals, such as 1 day and 24 hours, is right.
@@ -124,10 +126,8 @@ def _interval(text: str) -> Interval:
 def same_value(a: Value, b: Value, tolerance: Tolerance = ROUNDING) -> bool:
     """As in SQL, 1.50 is 1.5, -0 is 0, NaN is NaN and a date is its midnight."""
     if isinstance(a, Decimal) and isinstance(b, Decimal):
-        return a == b or (
-            tolerance.decimal > 0
-            and float(abs(a - b)) <= tolerance.decimal * float(max(abs(a), abs(b)))
-        )
+        relative = tolerance.decimal * float(max(abs(a), abs(b)))
+        return a == b or float(abs(a - b)) < max(relative, tolerance.decimal_place)
     if isinstance(a, Decimal | float) and isinstance(b, Decimal | float):
         if math.isnan(a) or math.isnan(b):
             return math.isnan(a) and math.isnan(b)
