@@ -52,6 +52,28 @@ fn long_flat_statements_are_not_refused() {
 }
 
 #[test]
+fn subqueries_that_double_at_each_level_are_refused_past_a_limit() {
+    let nested = |levels| {
+        (0..levels).fold("SELECT a FROM t".to_owned(), |inner, _| {
+            format!("SELECT a FROM t WHERE b = 7 OR b NOT IN ({inner})")
+        })
+    };
+    block_on(async || {
+        let session = session(DeviceName::CPU);
+        let table = "CREATE TABLE t(a INT, b INT) AS VALUES (1, 2), (2, NULL), (3, 4)";
+        session.sql(table).await.unwrap();
+        assert_eq!(
+            checked(&session, DeviceName::CPU, &nested(3)).await,
+            ["1", "3"]
+        );
+        for levels in [8, 14] {
+            let error = message(&session.sql(&nested(levels)).await.err().unwrap());
+            assert!(error.contains("nested too deeply"), "{error}");
+        }
+    });
+}
+
+#[test]
 fn deep_expressions_are_fused_or_left_with_a_reason() {
     block_on(async || {
         let session = session(DeviceName::CPU);
