@@ -95,7 +95,8 @@ def run(options: argparse.Namespace) -> bool:
             tally.add(part)
             for finding in part.findings:
                 if (verdict := finding.outcome.verdict) in INTOLERABLE:
-                    print(f"{verdict.name} --at {finding.index}", file=sys.stderr)
+                    place = f"{verdict.name} --at {finding.index}"
+                    print(place, finding.symptom(), file=sys.stderr)
             if tally.verdicts.total() % 5000 == 0:
                 done, found = tally.verdicts.total(), len(tally.findings)
                 print(f"{done:,} statements, {found:,} findings", file=sys.stderr)

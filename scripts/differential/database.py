@@ -78,7 +78,9 @@ class Table:
         if files > 1:
             path = f"'{prefix}{self.name}_files'"
             numbered = f"SELECT *, id % {files} AS part FROM {rows}"
-            copy = f"COPY ({numbered}) TO {path} (FORMAT parquet, PARTITION_BY part)"
+            # The files are there already if the engine has been started again.
+            options = "FORMAT parquet, PARTITION_BY part, OVERWRITE"
+            copy = f"COPY ({numbered}) TO {path} ({options})"
         names = ", ".join(field.name for field in self.fields())
         view = f"CREATE VIEW {self.name} AS SELECT {names} FROM {path}"
         return [*self.setup(rows), copy, view]

@@ -40,6 +40,14 @@ pub fn physical_plan<'a>(
     Box::pin(manylane_engine::physical_plan(state, plan))
 }
 
+/// The optimised `plan` with the rows that it reads twice in their places, if it has any. A planner must call it first.
+pub fn materialize<'a>(
+    plan: &'a LogicalPlan,
+    session: &'a dyn datafusion::catalog::Session,
+) -> BoxFuture<'a, Result<Option<LogicalPlan>>> {
+    Box::pin(crate::materialize::materialize(plan, session))
+}
+
 /// Whether `rule` makes manylane's own operators, which cannot be sent anywhere.
 pub fn is_fusion(rule: &dyn PhysicalOptimizerRule) -> bool {
     [FusionRule.name(), SortRule.name()].contains(&rule.name())

@@ -26,6 +26,7 @@
 //! | `session`, `error` | Takes a statement from its text to its rows, and words its errors |
 //! | `vector` | The tables of `nearest` and `matmul` |
 //! | `upstream` | Corrections of DataFusion's faults |
+//! | `materialize` | Computes first the rows that a statement reads twice |
 //! | `verify` | Compares an answer with the one without kernels |
 //! | `cluster`, `remote` | What `manylane-cluster` needs of the above, and the markers that the two share |
 //! | [`loader`] | A query's rows as batches of tensors |
@@ -38,6 +39,7 @@ pub mod cluster;
 mod error;
 pub mod hardware;
 pub mod loader;
+mod materialize;
 mod remote;
 mod session;
 mod upstream;

@@ -4,7 +4,9 @@ use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::{Column, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use manylane_functions::time::{UTC, Zone};
+use manylane_functions::time::{UTC, Zone, is_dated};
+
+use crate::times::settled_times;
 
 /// `plan`, with each `TIMESTAMPTZ` column of its result in the zone of `config`.
 pub fn into_time_zone(plan: LogicalPlan, config: &ConfigOptions) -> Result<LogicalPlan> {
@@ -18,10 +20,14 @@ pub fn into_time_zone(plan: LogicalPlan, config: &ConfigOptions) -> Result<Logic
         }
         _ => None,
     };
-    let schema = plan.schema().clone();
-    if matches!(plan, LogicalPlan::Ddl(_))
-        || schema.fields().iter().all(|field| moved(field).is_none())
-    {
+    let may_move = |field: &FieldRef| {
+        moved(field).is_some() || zone != Zone::UTC && is_dated(field.data_type())
+    };
+    if matches!(plan, LogicalPlan::Ddl(_)) || !plan.schema().fields().iter().any(may_move) {
+        return Ok(plan);
+    }
+    let schema = settled_times(&plan, config)?;
+    if schema.fields().iter().all(|field| moved(field).is_none()) {
         return Ok(plan);
     }
     let columns = schema.iter().map(|(table, field)| {

@@ -180,8 +180,9 @@ fn a_long_query_shows_progress_and_ctrl_c_stops_only_it() {
         );
     }
     terminal.write("SELECT 'half typed");
+    terminal.wait_for("half typed$");
     terminal.press("C-c");
-    terminal.wait_for("\nmanylane>$");
+    terminal.wait_for("half typed\nmanylane>$");
     assert!(terminal.run("FROM t;", "1 row").contains("│      7 │"));
 }
 

@@ -93,6 +93,8 @@ impl QueryPlanner for ClusterPlanner {
         statement: &LogicalPlan,
         session: &dyn PlanningSession,
     ) -> Result<Plan> {
+        let rest = engine::materialize(statement, session).await?;
+        let statement = rest.as_ref().unwrap_or(statement);
         let stays = session.config().get_extension::<Here>().is_some();
         let query =
             query_of(statement).filter(|query| !stays && sources::shared_bytes(query).is_some());

@@ -19,6 +19,7 @@ use datafusion::physical_expr::window::{
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec, create_window_expr};
 use manylane_common::Plan;
 use manylane_functions::float::SlidingTotal;
+use manylane_functions::number::Total;
 use manylane_lower::AggregateKind;
 
 use crate::plan::{has_filter, window_functions};
@@ -26,7 +27,9 @@ use crate::plan::{has_filter, window_functions};
 /// `node` with its aggregates wrapped, if it is a window that has any with these faults.
 pub(super) fn corrected(node: &Plan) -> Result<Option<Plan>> {
     replace_functions(node, |call| {
-        let adds_floats = *call.field().data_type() == DataType::Float64 && !call.is_distinct();
+        let adds_floats = *call.field().data_type() == DataType::Float64
+            && !call.is_distinct()
+            && Total::of(call.fun()).is_none();
         let total = match AggregateKind::of(call).ok()? {
             AggregateKind::Sum if adds_floats => Some(SlidingTotal::Sum),
             AggregateKind::Average if adds_floats => Some(SlidingTotal::Average),

@@ -22,6 +22,9 @@ use crate::batch::kernel_columns::pack;
 use crate::batch::ranks::{dense_ranks, fill_nulls, fixed_ranks, unrank};
 use crate::device::pool::DeviceLease;
 
+/// The type in which a mean adds `BIGINT`s.
+const WIDE: DataType = DataType::Decimal128(38, 0);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum WindowAggregate {
     Count,
@@ -96,6 +99,7 @@ impl WindowAggregate {
         };
         let values = &match values.data_type() {
             DataType::Int32 => cast(values, &DataType::Int64)?,
+            DataType::Int64 if self == Self::Average => cast(values, &WIDE)?,
             _ => values.clone(),
         };
         let words = bytes(values).expect("a term is a number");
@@ -170,6 +174,10 @@ impl WindowAggregate {
                     Total::Average
                 };
                 return total.finish(sums, &counts, ty);
+            }
+            (Self::Average, Some(DataType::Int64), _) => {
+                let sums = decimal_array(&WIDE, states.chunks(2).map(decimal), nulls);
+                return Total::Average.finish(sums, &counts, ty);
             }
             (Self::Average, ..) => {
                 states = wide::zip(&states, &counts, |sum, count| {

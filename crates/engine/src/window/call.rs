@@ -180,7 +180,7 @@ fn aggregate(call: &AggregateFunctionExpr, schema: &SchemaRef) -> Lowered<Window
         (K::Sum, T::Int32 | T::Int64 | T::UInt64 | T::Float64 | T::Decimal128(_, 0..)) => {
             WindowAggregate::Sum
         }
-        (K::Average, T::Float64 | T::Decimal128(_, 0..)) => WindowAggregate::Average,
+        (K::Average, T::Int64 | T::Float64 | T::Decimal128(_, 0..)) => WindowAggregate::Average,
         (K::Min | K::Max, _) if has_order(&ty) && ty == result => WindowAggregate::Extreme {
             is_max: kind == K::Max,
         },

@@ -1,11 +1,13 @@
-//! `sum` of integers and decimals, and `avg` of decimals.
+//! `sum` of integers and decimals, and `avg` of decimals and `BIGINT`s.
 //!
 //! DataFusion's sums wrap, and its mean is cut four digits after the terms'. Here a partial sum is wider than the
 //! result, so whether a sum overflows does not depend on how its rows were split.
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::array::{ArrayRef, AsArray, Decimal256Array, Int64Array, UInt64Array};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, Decimal256Array, Float64Array, Int64Array, UInt64Array,
+};
 use datafusion::arrow::datatypes::{
     DataType, Decimal128Type, Decimal256Type, Field, FieldRef, Int64Type, UInt64Type, i256,
 };
@@ -30,7 +32,7 @@ const SUM_DIGITS: u8 = 10;
 pub enum Total {
     /// Of integers, a `BIGINT`. Of decimals, one with ten more digits.
     Sum,
-    /// With the digits of a [quotient](Digits::quotient).
+    /// Of decimals, with the digits of a [quotient](Digits::quotient). Of `BIGINT`s, which floats would round, a `DOUBLE`.
     Average,
 }
 
@@ -55,7 +57,7 @@ impl Total {
 
     /// Whether it takes terms of the type `ty`.
     pub fn takes(self, ty: &DataType) -> bool {
-        Digits::of(ty).is_some() && (self == Self::Sum || ty.is_decimal())
+        Digits::of(ty).is_some() && (self == Self::Sum || ty.is_decimal() || *ty == DataType::Int64)
     }
 
     /// The results, of the type `ty`, for `sums` of `counts` terms each. Only a mean needs the counts.
@@ -63,6 +65,16 @@ impl Total {
         let overflow = || sum_overflow(ty);
         if *sums.data_type() == DataType::Int64 {
             return Ok(sums);
+        }
+        if *ty == DataType::Float64 {
+            let sums = sums.as_primitive::<Decimal128Type>();
+            let mean = |(&sum, &count): (&i128, &u64)| {
+                // The conversion of 128 bits is a slow call.
+                i64::try_from(sum).map_or_else(|_| sum as f64, |sum| sum as f64)
+                    / count.max(1) as f64
+            };
+            let means = sums.values().iter().zip(counts).map(mean).collect();
+            return Ok(Arc::new(Float64Array::new(means, sums.nulls().cloned())));
         }
         if self == Self::Sum
             && let Some(short) = sums.as_primitive_opt::<Decimal128Type>()
@@ -154,6 +166,7 @@ impl AggregateUDFImpl for Total {
                 let whole = digits.whole + SUM_DIGITS;
                 Digits { whole, ..digits }.data_type(is_long(&ty))
             }
+            (Self::Average, None) => DataType::Float64,
             _ if ty == DataType::UInt64 => ty,
             _ => DataType::Int64,
         })

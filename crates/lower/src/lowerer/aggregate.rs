@@ -204,8 +204,8 @@ impl Lowerer {
             function == AggregateKind::Average,
             *call.field().data_type() == a.ty || is_exact,
         );
-        if !(keeps_type && op.accepts(self.b.ty(value))) || is_average && a.ty != DataType::Float64
-        {
+        let can_average = is_exact || a.ty == DataType::Float64;
+        if !(keeps_type && op.accepts(self.b.ty(value))) || is_average && !can_average {
             let name = call.fun().name();
             return Err(NotFused::no_form(format_args!("{name} of {}", a.ty)));
         }

@@ -3,6 +3,7 @@
 //! A physical plan's columns have no tables in their names. DataFusion 55 finds a filter's columns in the operator below by
 //! name, so that after a join `a.v = b.v` becomes `b.v = b.v`. The dynamic filters of joins and of top-k go the same way.
 //! While it pushes filters, each operator that has a misleading name is put under one that stops the filters on that name.
+//! So is a projection of a volatile expression, which a filter below it would evaluate a second time.
 //!
 //! A `min` or `max` without groups also filters its input, for rows that could change it. With several of them, that filter
 //! leaves out those that have no value yet or are not of a plain column, and so drops rows that they need. It is turned off.
@@ -17,12 +18,14 @@ use datafusion::common::{JoinType, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::filter_pushdown::{
     ChildFilterDescription, FilterDescription, FilterPushdownPhase,
 };
 use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use manylane_common::{ExprRef, Plan};
 
@@ -77,7 +80,7 @@ fn has_several_totals(node: &Plan) -> bool {
         .is_some_and(|own| own.group_expr().is_empty() && own.aggr_expr().len() > 1)
 }
 
-/// The names in the output of `node` that DataFusion could take for another column.
+/// The names in the output of `node` that DataFusion could take for another column, or that it would compute again.
 fn misleading_names(node: &Plan) -> HashSet<String> {
     let (schema, mut seen) = (node.schema(), HashSet::new());
     let all = schema.fields().iter().map(|field| field.name());
@@ -88,6 +91,12 @@ fn misleading_names(node: &Plan) -> HashSet<String> {
     if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
         let keys = aggregate.group_expr().expr().iter();
         renamed.extend(keys.map(|(key, name)| (name.clone(), key, aggregate.input())));
+    } else if let Some(projection) = node.downcast_ref::<ProjectionExec>() {
+        let volatile = projection
+            .expr()
+            .iter()
+            .filter(|own| is_volatile(&own.expr));
+        names.extend(volatile.map(|own| own.alias.clone()));
     } else if let Some(join) = node.downcast_ref::<HashJoinExec>() {
         // A filter on a semi join's key goes to both sides.
         renamed.extend(
@@ -180,5 +189,12 @@ mod tests {
             CREATE TABLE b (id INT, v INT, w INT) AS VALUES (1, 10, 0), (2, 25, 0), (4, 40, 0);
             SELECT b.id FROM a RIGHT JOIN b ON a.id = b.id WHERE b.w = 1 OR (a.v = b.v AND b.v > 5)";
         assert_corrected(script, "1").await;
+    }
+
+    #[tokio::test]
+    async fn datafusion_evaluates_a_volatile_column_again() {
+        let script = "SELECT max(v) < 0.5 FROM (
+            SELECT random() AS v FROM (SELECT * FROM range(200) UNION ALL SELECT * FROM range(300))) WHERE v < 0.5";
+        assert_corrected(script, "true").await;
     }
 }

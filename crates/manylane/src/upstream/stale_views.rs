@@ -16,6 +16,7 @@ use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Union};
 use futures::FutureExt;
 use manylane_engine::MemoryTable;
+use manylane_sql::with_exact_columns;
 
 type Table = Arc<dyn TableProvider>;
 
@@ -143,7 +144,12 @@ impl<'a> Catalog<'a> {
                 },
                 _ => return Ok(Transformed::no(node)),
             };
-            let new = match with_columns(self.read(&name, table, within)?, node.schema())? {
+            let rows = self.read(&name, table, within)?;
+            let mut new = with_columns(rows.clone(), node.schema())?;
+            if new.is_err() {
+                new = with_columns(with_exact_columns(rows)?, node.schema())?;
+            }
+            let new = match new {
                 Ok(new) => new,
                 Err(column) => {
                     let (reader, name) = (reader.noun(), name.table());

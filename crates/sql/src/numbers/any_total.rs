@@ -17,6 +17,7 @@ use datafusion::logical_expr::{
 };
 use manylane_common::types::refuse;
 use manylane_functions::number::Total;
+use manylane_functions::time::is_interval;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct AnyTotal(Total);
@@ -39,13 +40,9 @@ fn total_of(function: &AggregateUDF) -> Option<Total> {
         .or_else(|| totals.find(|total| *builtin(*total) == *function))
 }
 
-fn is_span(ty: &DataType) -> bool {
-    matches!(ty, DataType::Interval(_) | DataType::Duration(_))
-}
-
 /// The form of `function` for `terms`, if it is a `sum` or an `avg` of numbers.
 pub(super) fn for_terms(function: &AggregateUDF, terms: &DataType) -> Option<Arc<AggregateUDF>> {
-    let total = total_of(function).filter(|_| !is_span(terms))?;
+    let total = total_of(function).filter(|_| !is_interval(terms))?;
     Some(if total.takes(terms) {
         total.udaf()
     } else {
@@ -67,7 +64,7 @@ impl AggregateUDFImpl for AnyTotal {
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
         match &types[0] {
             DataType::Dictionary(_, values) => self.return_type(&[(**values).clone()]),
-            ty if is_span(ty) => Ok(DataType::Interval(IntervalUnit::MonthDayNano)),
+            ty if is_interval(ty) => Ok(DataType::Interval(IntervalUnit::MonthDayNano)),
             ty if self.0.takes(ty) => self.0.return_type(types),
             ty if ty.is_numeric() || ty.is_null() => Ok(DataType::Float64),
             _ => refuse(self.name(), "a number or an interval", types),

@@ -13,7 +13,7 @@ use manylane_functions::number::decimal::{Digits, MAX_DIGITS, MAX_LONG_DIGITS, i
 
 use super::literal::exact;
 use super::numerics::is_numeric;
-use super::operand::{Operand, Purpose, common_type, unify};
+use super::operand::{Operand, Purpose, WEAK, common_type, unify};
 use super::plans::{Scope, Settled, Settler};
 
 /// A product with more decimals than this, which might not fit 128 bits, gets 256.
@@ -46,6 +46,9 @@ impl Settler {
                 return Ok(Operand::new(Expr::Column(column), is_weak));
             }
             Expr::OuterReferenceColumn(..) => return Ok(self.outer_column(expr)),
+            Expr::Cast(cast) if cast.field.name() == WEAK => {
+                return Ok(Operand::new(self.expr(*cast.expr, scope)?.expr, true));
+            }
             Expr::AggregateFunction(call) if call.func.name() == "grouping" => {
                 return self.grouping(Expr::AggregateFunction(call), scope);
             }

@@ -10,6 +10,7 @@
 //! | `literal` | Literals as decimals, with the digits that were written |
 //! | `operand` | An expression with its type, and the type that several have in common |
 //! | `exprs`, `calls`, `plans` | Settle the types of operators, of functions, and of a plan's columns |
+//! | `recursion` | The types of a recursive query's columns |
 //! | `checks` | After type coercion, makes operators and casts give the right value or an error |
 //! | `numerics` | The integers whose quotients have a fraction |
 //! | `any_total` | Stands in for `sum` and `avg` until their terms have a type |
@@ -24,6 +25,7 @@ mod literal;
 mod numerics;
 mod operand;
 mod plans;
+mod recursion;
 
 use std::sync::Arc;
 
@@ -35,7 +37,7 @@ use manylane_functions::number;
 
 use crate::corrections::Corrections;
 pub(crate) use literal::rewrite_syntax;
-pub use plans::settle_numbers;
+pub use plans::{settle_numbers, with_exact_columns};
 
 pub(crate) fn install(corrections: &mut Corrections) {
     corrections
@@ -84,8 +86,9 @@ mod tests {
                 Some("true"),
             ),
         ] {
-            let row = first_row(&SessionContext::new(), sql).await.ok();
-            assert_ne!(row.as_deref(), right, "DataFusion has mended this: {sql}");
+            // Where the right answer is an error, it gives a value too.
+            let row = first_row(&SessionContext::new(), sql).await.unwrap();
+            assert_ne!(Some(&*row), right, "DataFusion has mended this: {sql}");
         }
     }
 }

@@ -19,6 +19,9 @@ const DOUBLE_DIGITS: u8 = 15;
 /// The name of the field of a cast that widens an integer, and that the query did not ask for.
 pub(super) const IMPLICIT: &str = "implicit";
 
+/// The name of the field of the cast that makes a `DOUBLE` of a view's weak column. A reader of the view takes it off.
+pub(super) const WEAK: &str = "weak";
+
 #[derive(Clone, Debug)]
 pub(super) struct Operand {
     pub expr: Expr,

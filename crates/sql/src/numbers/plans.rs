@@ -3,17 +3,19 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, FieldRef};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, DFSchemaRef, Result};
 use datafusion::logical_expr::{
-    Distinct, Expr, ExprSchemable, LogicalPlan, Projection, Subquery, Union, Values,
+    Cast, DdlStatement, Distinct, Expr, ExprSchemable, LogicalPlan, Projection, Subquery, Union,
+    Values,
 };
 
 use super::numerics::is_numeric;
-use super::operand::{Operand, Purpose, common_type, unify};
+use super::operand::{Operand, Purpose, WEAK, common_type, unify};
+use super::recursion::WorkTable;
 use crate::rewrite::{input_schema, keeping_names};
-use crate::subqueries::is_set_operation;
+use crate::subqueries::{Materialized, is_set_operation};
 
 /// The type to which DataFusion casts the decimals and floats in one column of `VALUES`.
 const MIXED_VALUES: DataType = DataType::Decimal128(30, 15);
@@ -21,6 +23,11 @@ const MIXED_VALUES: DataType = DataType::Decimal128(30, 15);
 /// `plan`, with the types that its numbers will have when it runs.
 pub fn settle_numbers(plan: LogicalPlan) -> Result<LogicalPlan> {
     Settler::default().plan(plan)?.plain()
+}
+
+/// The plan of a view as its readers see it, with a decimal for each column that owes its fraction to literals.
+pub fn with_exact_columns(view: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(Settler::default().plan(view)?.plan)
 }
 
 /// The columns that an expression may read.
@@ -36,6 +43,8 @@ pub(super) struct Settler {
     pub outer: Vec<Scope>,
     /// The scalar subqueries whose column is marked.
     pub numeric_subqueries: Vec<Arc<LogicalPlan>>,
+    /// One for each enclosing recursive query, the innermost last.
+    pub work_tables: Vec<WorkTable>,
 }
 
 /// A plan, and its marked columns: the weak decimals, and the integers that are [numeric](super::numerics).
@@ -69,7 +78,7 @@ impl Settled {
     }
 
     /// Those of the columns of `plan` are weak whose flags are set.
-    fn by_position(plan: LogicalPlan, flags: impl IntoIterator<Item = bool>) -> Self {
+    pub fn by_position(plan: LogicalPlan, flags: impl IntoIterator<Item = bool>) -> Self {
         let columns = plan.schema().columns().into_iter().zip(flags);
         let marked = columns.filter_map(|(column, is_weak)| is_weak.then_some(column));
         Self {
@@ -86,6 +95,25 @@ impl Settled {
         let double = |column: Operand| column.is_weak.then_some(DataType::Float64);
         let types: Vec<_> = self.columns().into_iter().map(double).collect();
         self.convert(&types)
+    }
+
+    /// Like [`plain`](Self::plain), but a statement that reads it gets the weak columns back.
+    fn into_view(self) -> Result<LogicalPlan> {
+        let columns = self.columns();
+        if !columns.iter().any(|column| column.is_weak) {
+            return Ok(self.plan);
+        }
+        let double = |(own, name): (Operand, Column)| match own.is_weak {
+            true => {
+                let field = Field::new(WEAK, DataType::Float64, true).into();
+                let expr = Box::new(own.expr);
+                Expr::Cast(Cast { expr, field }).alias_qualified(name.relation, name.name)
+            }
+            false => own.expr,
+        };
+        let exprs = columns.into_iter().zip(self.plan.schema().columns());
+        Projection::try_new(exprs.map(double).collect(), Arc::new(self.plan))
+            .map(LogicalPlan::Projection)
     }
 
     /// With these `types`, where there are any.
@@ -130,6 +158,14 @@ fn is_lateral(plan: &LogicalPlan) -> bool {
 impl Settler {
     pub(super) fn plan(&mut self, plan: LogicalPlan) -> Result<Settled> {
         use LogicalPlan as P;
+        let plan = match plan {
+            P::RecursiveQuery(query) => return self.recursive(query),
+            P::TableScan(scan) if let Some(settled) = self.work_table(&scan)? => {
+                return Ok(settled);
+            }
+            plan => plan,
+        };
+        let is_materialized = Materialized::of(&plan).is_some();
         let before: Vec<_> = (plan.inputs().iter().map(|own| own.schema().clone())).collect();
         let is_join = matches!(plan, P::Join(_));
         let is_set = matches!(&plan, P::Join(join) if is_set_operation(join));
@@ -158,8 +194,8 @@ impl Settler {
                 marked.extend(left.filter_map(|(column, is_marked)| is_marked.then_some(column)));
                 plans = united.plans;
             }
-            // Their tables have been given their types.
-            P::Dml(_) | P::RecursiveQuery(_) => {
+            // Its table has been given its types.
+            P::Dml(_) => {
                 for (input, schema) in inputs.into_iter().zip(&before) {
                     let types = schema
                         .fields()
@@ -168,12 +204,15 @@ impl Settler {
                     plans.push(input.convert(&types.map(Some).collect::<Vec<_>>())?);
                 }
             }
+            P::Ddl(DdlStatement::CreateView(_)) => plans.push(inputs.remove(0).into_view()?),
             P::Copy(_)
             | P::Ddl(_)
             | P::Statement(_)
             | P::Explain(_)
             | P::Analyze(_)
-            | P::Extension(_) => {
+            | P::Extension(_)
+                if !is_materialized =>
+            {
                 plans = inputs
                     .into_iter()
                     .map(Settled::plain)
@@ -198,7 +237,7 @@ impl Settler {
         })
     }
 
-    /// Settles the expressions of `node`, whose inputs have these `weak` columns.
+    /// Settles the expressions of `node`, whose inputs have these `marked` columns.
     fn node(
         &mut self,
         node: LogicalPlan,

@@ -16,8 +16,12 @@ use super::Rewritten;
 
 /// `keys`, without those that an earlier one has made needless.
 pub(super) fn distinct_keys(keys: &[SortExpr]) -> Vec<SortExpr> {
+    let bare: Vec<_> = (keys
+        .iter()
+        .map(|key| key.expr.clone().unalias_nested().data))
+    .collect();
     let is_new = |&(place, key): &(usize, &SortExpr)| {
-        key.expr.is_volatile() || keys[..place].iter().all(|earlier| earlier.expr != key.expr)
+        key.expr.is_volatile() || !bare[..place].contains(&bare[place])
     };
     keys.iter()
         .enumerate()

@@ -16,6 +16,7 @@ use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 use super::Rewritten;
 use super::effects::{can_fail, matches_pattern};
 use super::logic::distinct;
+use crate::subqueries::Materialized;
 
 pub(super) fn push_down(
     rule: &dyn OptimizerRule,
@@ -105,6 +106,7 @@ fn may_pass(condition: &Expr, node: &LogicalPlan) -> bool {
         }
         // Below the other nodes, it would be evaluated for other rows.
         _ if condition.is_volatile() => false,
+        _ if Materialized::of(node).is_some() => false,
         LogicalPlan::Join(join) => is_open(join),
         LogicalPlan::Aggregate(aggregate) => {
             let is_steady = |key: &Expr| !key.is_volatile() && !matches!(key, Expr::GroupingSet(_));

@@ -49,14 +49,7 @@ type Fence = fn(&dyn OptimizerRule, LogicalPlan, &dyn OptimizerConfig) -> Rewrit
 pub(crate) fn install(corrections: &mut Corrections) {
     let mut rules: Vec<Rule> = vec![Arc::new(changes::HideChange)];
     rules.append(&mut corrections.optimizer);
-    // That rule needs the plans of subqueries as they will run.
-    let place = rules
-        .iter()
-        .position(|rule| rule.name() == "manylane_unify_shared_plans");
-    rules.insert(
-        place.unwrap_or(rules.len()),
-        Arc::new(casts::HideInexactCasts),
-    );
+    rules.push(Arc::new(casts::HideInexactCasts));
     rules.push(Arc::new(window_keys::SplitWindows));
     rules.push(Arc::new(changes::RevealChange));
     let fenced = |rule: Rule| -> Rule {

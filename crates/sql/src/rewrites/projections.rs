@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, FunctionalDependencies};
-use datafusion::logical_expr::{Expr, Limit, LogicalPlan, Projection};
+use datafusion::logical_expr::{Expr, Limit, LogicalPlan, LogicalPlanBuilder, Projection};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
@@ -44,7 +44,19 @@ pub(super) fn optimize(
     };
     drop_false_dependencies(plan)?
         .transform_data(|plan| plan.transform_down_with_subqueries(prepare))?
-        .transform_data(|plan| rule.rewrite(plan, config))
+        .transform_data(|plan| rule.rewrite(plan, config))?
+        .transform_data(|plan| plan.transform_up_with_subqueries(without_empty_sort))
+}
+
+/// Rows without columns have no order, and DataFusion's top-k fails on them.
+fn without_empty_sort(node: LogicalPlan) -> Rewritten {
+    match node {
+        LogicalPlan::Sort(sort) if sort.input.schema().fields().is_empty() => {
+            let rows = LogicalPlanBuilder::from(sort.input).limit(0, sort.fetch)?;
+            rows.build().map(Transformed::yes)
+        }
+        node => Ok(Transformed::no(node)),
+    }
 }
 
 /// Whether `expr` would give another value if it read the `output` of its own projection.

@@ -3,7 +3,7 @@
 //! A node's input is rewritten first. Then each subquery is flattened, and only then are the subqueries within it
 //! rewritten. By that time they refer to columns of their own parents alone, whatever their depth.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -42,7 +42,6 @@ impl AnalyzerRule for Decorrelate {
             rule: self,
             config,
             names: Names::new("__"),
-            depth: Cell::new(0),
             limit: GrowthLimit::of(&plan)?,
         };
         Ok(rewriter.rewrite(plan)?.data)
@@ -54,8 +53,6 @@ pub(super) struct Rewriter<'a> {
     pub rule: &'a Decorrelate,
     pub config: &'a ConfigOptions,
     pub names: Names,
-    /// The flattened subqueries that the rewrite is in.
-    pub depth: Cell<usize>,
     pub limit: GrowthLimit,
 }
 

@@ -14,7 +14,7 @@
 //! | `outer` | Joins a node's input with its subqueries, and gives their values |
 //! | `flatten` | Removes the outer references from a subquery's plan |
 //! | `growth` | Refuses a plan that would grow out of all proportion |
-//! | `shared` | Evaluates a plan once for several readers |
+//! | `materialized` | Marks a CTE or an outer query that is computed once for several readers |
 //! | `join_keys` | Keeps the names of computed join keys apart |
 //! | `single_row` | The check that a scalar subquery has at most one row |
 //! | `set_operations` | `EXCEPT` and `INTERSECT` |
@@ -24,6 +24,7 @@ mod decorrelate;
 mod flatten;
 mod growth;
 mod join_keys;
+mod materialized;
 mod outer;
 mod outer_aggregates;
 mod plans;
@@ -31,7 +32,6 @@ mod prepare;
 mod properties;
 mod references;
 mod set_operations;
-mod shared;
 mod single_row;
 mod syntax;
 #[cfg(test)]
@@ -45,8 +45,10 @@ use datafusion::logical_expr::AggregateUDF;
 use crate::corrections::Corrections;
 pub(crate) use set_operations::is_set_operation;
 
+pub(crate) use materialized::Ctes;
+pub use materialized::Materialized;
 pub use prepare::{expand_row_tests, view_with_subqueries};
-pub(crate) use syntax::rewrite_syntax;
+pub(crate) use syntax::{fill, rewrite_syntax};
 
 /// The rules of DataFusion's optimizer that ours replaces.
 const REPLACED_RULES: [&str; 4] = [
@@ -75,5 +77,4 @@ pub(crate) fn install(corrections: &mut Corrections) {
     optimizer.retain(|rule| !REPLACED_RULES.contains(&rule.name()));
     optimizer.push(Arc::new(join_keys::NameJoinKeys));
     optimizer.push(Arc::new(set_operations::MarkPlainJoins));
-    optimizer.push(Arc::new(shared::UnifyCopies));
 }

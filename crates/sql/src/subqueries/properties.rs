@@ -1,8 +1,10 @@
 //! What decorrelation must know of plans and expressions. Each answer errs on the safe side.
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::catalog::cte_worktable::CteWorkTable;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema};
+use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
@@ -10,8 +12,8 @@ use datafusion::logical_expr::{
     WindowFrameUnits,
 };
 
+use super::materialized::Materialized;
 use super::references::{any_expr, any_part, subquery_of};
-use super::shared;
 
 /// Whether `expr` has one value for all rows.
 fn is_constant(expr: &Expr) -> bool {
@@ -168,7 +170,42 @@ pub(super) fn is_repeatable(plan: &LogicalPlan) -> bool {
         };
         by_order || any_expr(node, |expr| any_part(expr, |part| part_varies(part, node)))
     };
-    !any_node(plan, varies)
+    let search = plan.apply(|node| {
+        Ok(match Materialized::of(node) {
+            Some(_) => TreeNodeRecursion::Jump,
+            None if varies(node) => TreeNodeRecursion::Stop,
+            None => TreeNodeRecursion::Continue,
+        })
+    });
+    search.is_ok_and(|end| end != TreeNodeRecursion::Stop)
+}
+
+/// Whether `plan` calls a function such as `random()`.
+pub(super) fn is_volatile(plan: &LogicalPlan) -> bool {
+    let calls = |part: &Expr| {
+        part.is_volatile_node() || subquery_of(part).is_some_and(|own| is_volatile(&own.subquery))
+    };
+    any_node(plan, |node| any_expr(node, |expr| any_part(expr, calls)))
+}
+
+/// Whether `plan` reads the last step of a recursive query that it is within.
+pub(super) fn reads_work_table(plan: &LogicalPlan) -> bool {
+    let mut own = Vec::new();
+    let search = plan.apply_with_subqueries(|node| {
+        match node {
+            LogicalPlan::RecursiveQuery(query) => own.push(query.name.clone()),
+            LogicalPlan::TableScan(scan)
+                if let Ok(table) = source_as_provider(&scan.source)
+                    && let Some(table) = table.downcast_ref::<CteWorkTable>()
+                    && !own.iter().any(|name| name == table.name()) =>
+            {
+                return Ok(TreeNodeRecursion::Stop);
+            }
+            _ => {}
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    search.is_ok_and(|end| end == TreeNodeRecursion::Stop)
 }
 
 fn part_varies(part: &Expr, node: &LogicalPlan) -> bool {
@@ -193,7 +230,7 @@ fn part_varies(part: &Expr, node: &LogicalPlan) -> bool {
             }
         }
         _ => match subquery_of(part) {
-            Some(inner) => shared::name_of(part).is_none() && !is_repeatable(&inner.subquery),
+            Some(inner) => !is_repeatable(&inner.subquery),
             None => part.is_volatile_node(),
         },
     }

@@ -61,7 +61,7 @@ fn starts_with(expr: &PlanExpr, prefix: &str) -> bool {
 }
 
 /// The expression `template`, with `parts` in place of `_0`, `_1` and so on.
-pub(super) fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
+pub(crate) fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
     let mut expr = Parser::new(&GenericDialect)
         .try_with_sql(template)?
         .parse_expr()?;

@@ -10,6 +10,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use super::ast::case_when;
 use super::namesakes::{item_expr, meaning};
+use crate::subqueries::fill;
 
 /// The most members of a `CUBE`, as in PostgreSQL.
 const MAX_CUBE: usize = 12;
@@ -115,7 +116,7 @@ pub(super) fn expand_grouping(select: &mut Select) {
 }
 
 /// A frame that ends before it starts, such as `BETWEEN 5 FOLLOWING AND 2 FOLLOWING`, has no rows. Only under `RANGE`, that
-/// of a NULL key has the other NULLs.
+/// of a key that no offset changes has its peers: a NULL, or a float such as infinity.
 pub(super) fn expand_empty_frame(expr: &mut Expr) {
     use WindowFrameBound::{Following, Preceding};
     let Expr::Function(Function {
@@ -135,15 +136,19 @@ pub(super) fn expand_empty_frame(expr: &mut Expr) {
         (Preceding(Some(start)), Some(Preceding(Some(end)))) => (end, start),
         _ => return,
     };
-    if !distance(more)
-        .zip(distance(less))
-        .is_some_and(|(more, less)| more > less)
-    {
+    let offsets = distance(more).zip(distance(less));
+    let Some((far, near)) = offsets.filter(|(far, near)| far > near) else {
         return;
-    }
+    };
+    let is_number = number(more).is_some();
     let is_kept = match (frame.units, window.order_by.first()) {
         (WindowFrameUnits::Range, Some(key)) => {
-            Expr::IsNull(Box::new(Expr::Nested(Box::new(key.expr.clone()))))
+            let test = match is_number {
+                true => format!("(_0) IS NULL OR (_0) + {far:?} = (_0) + {near:?}"),
+                false => "(_0) IS NULL".to_owned(),
+            };
+            let test = fill(&test, std::slice::from_ref(&key.expr));
+            Expr::Nested(Box::new(test.expect("that is an expression")))
         }
         (WindowFrameUnits::Range, None) => return,
         _ => Expr::value(Value::Boolean(false)),

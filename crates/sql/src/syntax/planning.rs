@@ -3,21 +3,86 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result, internal_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{self, Query, SetExpr, Visit, Visitor};
+use datafusion::sql::sqlparser::ast::{
+    self, FromTable, Query, SetExpr, TableFactor, Visit, Visitor,
+};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 
+use super::ast::all_of;
 use super::namesakes::rename_namesakes;
 use super::negation::{is_refused_minus, spell_negations};
 use super::sort_keys::{SortKeys, select_sort_keys};
+use crate::subqueries::Ctes;
 
 /// DataFusion's plan of `statement`, whose names have been bound.
 pub async fn plan_statement(mut statement: Statement, state: &SessionState) -> Result<LogicalPlan> {
+    let ctes = Ctes::of(&mut statement);
+    let plan = match take_aliased_rows(&mut statement) {
+        Some(rows) => plan_delete(statement, rows, state).await?,
+        None => plan_with_own_values(statement, state).await?,
+    };
+    ctes.materialize(plan)
+}
+
+/// Takes the condition out of a `DELETE` whose table has an alias, which DataFusion would ignore. Returns the query of
+/// the rows that it means.
+fn take_aliased_rows(statement: &mut Statement) -> Option<Statement> {
+    let tree = match statement {
+        Statement::Statement(tree) => tree,
+        Statement::Explain(explain) => return take_aliased_rows(&mut explain.statement),
+        _ => return None,
+    };
+    let delete = match &mut **tree {
+        ast::Statement::Prepare { statement, .. } => &mut **statement,
+        tree => tree,
+    };
+    let ast::Statement::Delete(delete) = delete else {
+        return None;
+    };
+    let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) = &delete.from;
+    let table = &from.first()?.relation;
+    if !matches!(table, TableFactor::Table { alias: Some(_), .. }) || delete.limit.is_some() {
+        return None;
+    }
+    let mut query = all_of(table.clone());
+    if let SetExpr::Select(select) = &mut *query.body {
+        select.selection = Some(delete.selection.take()?);
+    }
+    Some(Statement::Statement(Box::new(ast::Statement::Query(query))))
+}
+
+/// The `DELETE` in `statement`, of the `rows` that a `SELECT *` gives.
+async fn plan_delete(
+    statement: Statement,
+    rows: Statement,
+    state: &SessionState,
+) -> Result<LogicalPlan> {
+    let LogicalPlan::Projection(rows) = plan_by_attempts(rows, state).await? else {
+        return internal_err!("that was no SELECT");
+    };
+    let plan = state.statement_to_plan(statement).await?;
+    let restrict = |node| match node {
+        LogicalPlan::Dml(mut delete) => {
+            delete.input = rows.input.clone();
+            Ok(Transformed::yes(LogicalPlan::Dml(delete)))
+        }
+        node => Ok(Transformed::no(node)),
+    };
+    Ok(plan.transform_up(restrict)?.data)
+}
+
+/// Plans the query of an `INSERT` apart, if it has a `VALUES` within it.
+async fn plan_with_own_values(
+    mut statement: Statement,
+    state: &SessionState,
+) -> Result<LogicalPlan> {
     let Some(source) = insert_source(&mut statement) else {
         return plan_by_attempts(statement, state).await;
     };

@@ -39,6 +39,12 @@ pub fn settle_view_times(mut plan: LogicalPlan, config: &ConfigOptions) -> Resul
     Ok(plan)
 }
 
+/// The schema of `plan`, with the types that its times will have. A `CASE` or a `UNION` is planned with its first one's.
+pub(crate) fn settled_times(plan: &LogicalPlan, config: &ConfigOptions) -> Result<Arc<DFSchema>> {
+    let rule = TimeOperands { is_stored: false };
+    Ok(rule.analyze(plan.clone(), config)?.schema().clone())
+}
+
 impl AnalyzerRule for TimeOperands {
     fn name(&self) -> &str {
         "manylane_times"

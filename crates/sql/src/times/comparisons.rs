@@ -19,6 +19,7 @@ use manylane_functions::time::{
     is_interval, scalar_nanos,
 };
 
+use super::nested::refuse_nested;
 use super::types::{common_timestamp, converted, type_of};
 
 /// The functions that give one of their arguments, or all of them.
@@ -117,13 +118,14 @@ impl Comparer<'_> {
     }
 
     /// Rewrites `operands` so that they can be compared with each other, and returns whether they needed it.
-    pub(super) fn unify(&self, operands: &mut [&mut Expr]) -> bool {
+    pub(super) fn unify(&self, operands: &mut [&mut Expr]) -> Result<bool> {
         let mut types: Vec<_> = operands
             .iter()
             .map(|expr| type_of(expr, self.schema))
             .collect();
+        types.iter().try_for_each(refuse_nested)?;
         if !types.iter().any(DataType::is_temporal) {
-            return false;
+            return Ok(false);
         }
         if need_keys(&types) {
             for (expr, ty) in operands.iter_mut().zip(&types) {
@@ -134,10 +136,10 @@ impl Comparer<'_> {
                     cast(operand, INTERVAL)
                 });
             }
-            return true;
+            return Ok(true);
         }
         if common_timestamp(&types).is_none() {
-            return false;
+            return Ok(false);
         }
         let mut columns = (0..types.len()).filter(|&place| !is_constant(operands[place]));
         let column = columns
@@ -151,7 +153,7 @@ impl Comparer<'_> {
             }
         }
         let Some(common) = common_timestamp(&types) else {
-            return true;
+            return Ok(true);
         };
         let zone = is_instant(&common).then(|| UTC.into());
         // A constant that was made finer might overflow, and a column that was would hide from its statistics.
@@ -166,7 +168,7 @@ impl Comparer<'_> {
             let operand = converted(std::mem::take(*expr), ty, &to);
             **expr = if has_keys { key(operand) } else { operand };
         }
-        true
+        Ok(true)
     }
 
     /// The same for `expr` and the one column of `subquery`.
@@ -175,6 +177,7 @@ impl Comparer<'_> {
         let [column] = &schema.columns()[..] else {
             return Ok(false);
         };
+        refuse_nested(schema.field(0).data_type())?;
         let mut item = Expr::Column(column.clone());
         if !unify_sides([expr, &mut item], [self.schema, schema]) {
             return Ok(false);
@@ -206,23 +209,24 @@ impl Comparer<'_> {
         true
     }
 
-    fn between(&self, between: Between) -> Transformed<Expr> {
+    fn between(&self, between: Between) -> Result<Transformed<Expr>> {
         let types =
             [&between.expr, &between.low, &between.high].map(|expr| type_of(expr, self.schema));
+        refuse_nested(&types[0])?;
         if !need_keys(&types) && common_timestamp(&types).is_none() {
-            return Transformed::no(Expr::Between(between));
+            return Ok(Transformed::no(Expr::Between(between)));
         }
         let compare = |op, mut bound: Expr| {
             let mut subject = (*between.expr).clone();
-            self.unify(&mut [&mut subject, &mut bound]);
-            binary_expr(subject, op, bound)
+            self.unify(&mut [&mut subject, &mut bound])?;
+            Result::<_>::Ok(binary_expr(subject, op, bound))
         };
-        Transformed::yes(match between.negated {
-            true => compare(Operator::Lt, *between.low).or(compare(Operator::Gt, *between.high)),
+        Ok(Transformed::yes(match between.negated {
+            true => compare(Operator::Lt, *between.low)?.or(compare(Operator::Gt, *between.high)?),
             false => {
-                compare(Operator::GtEq, *between.low).and(compare(Operator::LtEq, *between.high))
+                compare(Operator::GtEq, *between.low)?.and(compare(Operator::LtEq, *between.high)?)
             }
-        })
+        }))
     }
 
     /// `coalesce`, `greatest` and their like.
@@ -268,14 +272,14 @@ impl Comparer<'_> {
                     binary.op,
                     O::Eq | O::NotEq | O::IsDistinctFrom | O::IsNotDistinctFrom
                 );
-                (orders || equates) && self.unify(&mut [&mut *binary.left, &mut *binary.right])
+                (orders || equates) && self.unify(&mut [&mut *binary.left, &mut *binary.right])?
             }
             Expr::InList(list) => self.unify(
                 &mut [&mut *list.expr]
                     .into_iter()
                     .chain(&mut list.list)
                     .collect::<Vec<_>>(),
-            ),
+            )?,
             Expr::InSubquery(test) => self.unify_with_rows(&mut test.expr, &mut test.subquery)?,
             Expr::SetComparison(test) => {
                 self.unify_with_rows(&mut test.expr, &mut test.subquery)?
@@ -287,11 +291,11 @@ impl Comparer<'_> {
                 results.extend(case.else_expr.as_deref_mut());
                 let has_subject = case.expr.is_some();
                 tests.extend(case.expr.as_deref_mut());
-                self.unify_results(&mut results) | (has_subject && self.unify(&mut tests))
+                self.unify_results(&mut results) | (has_subject && self.unify(&mut tests)?)
             }
             _ => {
                 return Ok(match expr {
-                    Expr::Between(between) => self.between(between),
+                    Expr::Between(between) => self.between(between)?,
                     Expr::ScalarFunction(call)
                         if CHOICES.contains(&call.name()) && !call.args.is_empty() =>
                     {

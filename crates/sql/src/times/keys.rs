@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, Result, ScalarValue, not_impl_err};
 use datafusion::config::ConfigOptions;
+use datafusion::functions_aggregate::min_max::min_udaf;
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction};
 use datafusion::logical_expr::{
     Aggregate, AggregateUDF, Distinct, Expr, LogicalPlan, Projection, WindowFrameBound,
@@ -18,6 +19,7 @@ use manylane_functions::time::{
 };
 
 use super::comparisons::{key, unify_sides};
+use super::nested::{has_parts, refuse_nested_keys};
 use super::types::{converted, type_of};
 use crate::rewrite::{input_schema, keeping_names};
 
@@ -66,7 +68,7 @@ pub(super) fn rewrite_aggregate(call: &mut AggregateFunction, schema: &DFSchema)
     let order = call.params.order_by.iter_mut().map(|sort| &mut sort.expr);
     let is_reordered = is_free && by_length(order, schema);
     let has_intervals =
-        (call.params.args.iter()).any(|argument| type_of(argument, schema) == INTERVAL);
+        (call.params.args.iter()).any(|argument| has_parts(&type_of(argument, schema)));
     if call.params.distinct && has_intervals && call.func.name() == "array_agg" {
         return not_impl_err!(
             "array_agg(DISTINCT ...) of intervals; use SELECT DISTINCT in a subquery"
@@ -168,7 +170,8 @@ impl IntervalGroups {
         let names =
             |place: usize| ["key", "value"].map(|part| format!("__interval_{part}_{place}"));
         let mut replace = |expr: Expr| {
-            if type_of(&expr, schema) != INTERVAL {
+            let ty = type_of(&expr, schema);
+            if !has_parts(&ty) {
                 return Ok(Transformed::no(expr));
             }
             let ((table, name), expr) = (expr.qualified_name(), expr.unalias());
@@ -180,7 +183,11 @@ impl IntervalGroups {
             let [key_name, value_name] = names(place);
             if place == intervals.len() {
                 intervals.push(column);
-                let shown = IntervalAggregate::Min.udaf().call(vec![expr.clone()]);
+                let least = match ty == INTERVAL {
+                    true => IntervalAggregate::Min.udaf(),
+                    false => min_udaf(),
+                };
+                let shown = least.call(vec![expr.clone()]);
                 aggregate.aggr_expr.push(shown.alias(value_name));
             }
             Ok(Transformed::yes(key(expr).alias(key_name)))
@@ -220,8 +227,11 @@ impl AnalyzerRule for IntervalGroups {
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let has_intervals = |schema: &DFSchema, columns: usize| {
-            (schema.fields().iter().take(columns)).any(|field| *field.data_type() == INTERVAL)
+            (schema.fields().iter().take(columns)).any(|field| has_parts(field.data_type()))
         };
+        plan.apply_with_subqueries(|node| {
+            refuse_nested_keys(node).map(|()| TreeNodeRecursion::Continue)
+        })?;
         let rewritten = plan.transform_up_with_subqueries(|node| match node {
             LogicalPlan::Distinct(Distinct::All(input))
                 if has_intervals(input.schema(), usize::MAX) =>

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `syntax` | `AT TIME ZONE`, `SET TIME ZONE` and the literals that Arrow would misread |
 //! | `types` | `TIMESTAMP` and `TIMESTAMPTZ`, and the type that several times have in common |
+//! | `nested` | Refuses to compare intervals within arrays and rows |
 //! | `operators` | The operands and results of `+`, `-`, `*` and `/` |
 //! | `analysis` | The rule before type coercion, which applies the next two and replaces DataFusion's functions |
 //! | `comparisons` | Compares intervals by their length, and times of different types exactly |
@@ -19,6 +20,7 @@ pub(crate) mod coalesce;
 mod comparisons;
 mod durations;
 mod keys;
+mod nested;
 mod operators;
 mod series;
 mod syntax;
@@ -33,6 +35,7 @@ use manylane_functions::time::{IntervalAggregate, TimeFunction};
 
 use crate::corrections::Corrections;
 pub use analysis::settle_view_times;
+pub(crate) use analysis::settled_times;
 pub use durations::intervals_as_durations;
 pub(crate) use syntax::rewrite_syntax;
 

@@ -1,10 +1,10 @@
 //! Settles the operands and the result of arithmetic on times, and plans `extract`.
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator, binary_expr, cast};
+use datafusion::logical_expr::{BinaryExpr, Cast, Expr, Operator, binary_expr, cast};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 use manylane_common::types::sql_type;
 use manylane_functions::time::{
@@ -13,6 +13,10 @@ use manylane_functions::time::{
 };
 
 use super::types::{common_timestamp, converted, type_of};
+
+/// The name of the field in a cast that an operator needs. It is chosen again once the operands' types are settled, since a
+/// `CASE` or a `UNION` of dates and timestamps is planned with the type of its first.
+const OPERAND: &str = "operand";
 
 #[derive(Debug)]
 pub(super) struct TimePlanner;
@@ -74,11 +78,29 @@ fn has_part(expr: &Expr) -> bool {
 }
 
 /// The same for an operator that no SQL has planned, or whose parameters have got their types since.
-pub(super) fn rewrite(binary: BinaryExpr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+pub(super) fn rewrite(mut binary: BinaryExpr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    for side in [&mut binary.left, &mut binary.right] {
+        if let Expr::Cast(cast) = &mut **side
+            && cast.field.name() == OPERAND
+        {
+            **side = std::mem::take(&mut *cast.expr);
+        }
+    }
     let types = [&binary.left, &binary.right].map(|side| type_of(side, schema));
     match types.iter().any(DataType::is_temporal) {
         true => arithmetic(*binary.left, binary.op, *binary.right, types).map(Transformed::yes),
         false => Ok(Transformed::no(Expr::BinaryExpr(binary))),
+    }
+}
+
+/// `expr`, which has the type `from`, as an operand of the type `to`.
+fn operand(expr: Expr, from: &DataType, to: &DataType) -> Expr {
+    match from == to {
+        true => expr,
+        false => Expr::Cast(Cast {
+            expr: Box::new(expr),
+            field: Field::new(OPERAND, to.clone(), true).into(),
+        }),
     }
 }
 
@@ -137,7 +159,7 @@ fn arithmetic(left: Expr, op: Operator, right: Expr, [a, b]: [DataType; 2]) -> R
                 DataType::Timestamp(..) if holds_sum(&a, &right) => a.clone(),
                 _ => common_timestamp(&[a.clone(), TIMESTAMP]).unwrap_or(TIMESTAMP),
             };
-            let left = converted(left, &a, &ty);
+            let left = operand(left, &a, &ty);
             match is_instant(&ty) || is_time_of_day(&b) {
                 true => shift.call(vec![left, right]),
                 false => binary_expr(left, op, right),
@@ -145,13 +167,14 @@ fn arithmetic(left: Expr, op: Operator, right: Expr, [a, b]: [DataType; 2]) -> R
         }
         // DataFusion's analysis of a filter's range fails on the difference of two dates.
         Minus if is_date(&a) && is_date(&b) => {
-            let days = |date, ty| cast(converted(date, ty, &DataType::Date32), DataType::Int64);
+            let days =
+                |date, ty| operand(converted(date, ty, &DataType::Date32), ty, &DataType::Int64);
             days(left, &a) - days(right, &b)
         }
         Minus if is_dated(&a) && is_dated(&b) => {
             let common = common_timestamp(&[a.clone(), b.clone()]);
             let (a_to, b_to) = common.as_ref().map_or((&a, &b), |ty| (ty, ty));
-            converted(left, &a, a_to) - converted(right, &b, b_to)
+            operand(left, &a, a_to) - operand(right, &b, b_to)
         }
         Plus | Minus if is_time_of_day(&a) && is_interval(&b) => shift.call(vec![left, right]),
         Plus | Minus if is_step(&a) && is_step(&b) && (op == Minus || is_interval(&a)) => {

@@ -19,19 +19,19 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, Result, not_impl_err};
+use datafusion::common::{Column, Result};
 use datafusion::logical_expr::{
     BinaryExpr, Case, Expr, JoinType, LogicalPlan, Operator, SubqueryAlias, lit, not,
 };
 
 use super::decorrelate::Rewriter;
 use super::flatten::{Flat, Flattener};
+use super::materialized::materialize;
 use super::plans::{self, binary, choose, conjuncts, exprs_of, replace_columns, unknown};
 use super::properties::{has_invalid_inputs, is_null_with, is_repeatable, plan_may_fail};
 use super::references::{
     any_part, free_in, has_subquery, is_correlated, seen_from_outside, subquery_of,
 };
-use super::shared::{reads_shared, share};
 
 pub(super) use lateral::rewrite_join;
 
@@ -295,17 +295,9 @@ impl<'a> Outer<'a> {
 
     /// Makes all evaluations of the outer rows agree.
     fn make_repeatable(&mut self) -> Result<()> {
-        if is_repeatable(&self.plan) {
-            self.base = self.plan.clone();
-            return Ok(());
+        if !is_repeatable(&self.plan) {
+            self.update(materialize)?;
         }
-        // In a subquery, a shared plan has copies outside, from which a second sharing would cut it off.
-        if !self.runs_scalars() || self.rewriter.depth.get() > 0 && reads_shared(&self.plan)? {
-            return not_impl_err!(
-                "this subquery must read its outer query twice, whose rows could differ each time; store them in a table first"
-            );
-        }
-        self.update(share)?;
         self.base = self.plan.clone();
         Ok(())
     }
@@ -338,10 +330,7 @@ impl<'a> Outer<'a> {
             self.make_repeatable()?;
         };
         let conditions = flattener.conditions(&flat)?;
-        let depth = &self.rewriter.depth;
-        depth.set(depth.get() + 1);
         let plan = self.rewriter.rewrite(flat.plan)?.data;
-        depth.set(depth.get() - 1);
 
         // Its tables and columns may have the names of outer ones.
         let (names, columns) = (&self.rewriter.names, plan.schema().columns());

@@ -16,10 +16,10 @@ use datafusion::logical_expr::{
 
 use super::scalar::{Row, is_row};
 use super::{Need, Outer, Side, guarded};
+use crate::subqueries::materialized::materialize;
 use crate::subqueries::plans::{self, binary, choose, is_true, named, outputs, unknown};
 use crate::subqueries::properties::{is_repeatable, keeps_first_row, may_fail};
 use crate::subqueries::references::is_correlated;
-use crate::subqueries::shared::{reads_shared, share};
 
 /// Whether `rows` has a row, or one that `comparison` holds for; or the negation of that.
 struct Test<'a> {
@@ -246,12 +246,10 @@ impl Outer<'_> {
         if need != Need::Truth
             && op == Operator::Eq
             && rows.schema().field(0).is_nullable()
-            && self.runs_scalars()
             && !is_correlated(&rows)
             && !is_repeatable(&rows)
-            && !reads_shared(&rows)?
         {
-            rows = share(rewriter.rewrite(rows)?.data)?;
+            rows = materialize(rows)?;
         }
         Ok(Comparison { value, op, rows })
     }
