@@ -15,9 +15,11 @@ use crate::optimizer::FusionRule;
 use crate::optimizer::sort::SortRule;
 use crate::options::Options;
 use crate::settings::Settings;
+use crate::upstream::filter_projections::SplitFilters;
 use crate::upstream::padded_constants::PaddedConstants;
 use crate::upstream::parquet_float_bounds::InexactFloatBounds;
 use crate::upstream::sort_below_offset::OffsetBarrier;
+use crate::upstream::window_buffers::CompactWindowInputs;
 
 /// The rule that fusion comes just before. After it, repartitions split the pipelines.
 const NEXT_RULE: &str = "EnsureRequirements";
@@ -47,6 +49,12 @@ pub fn install(context: SessionContext, options: Options) -> Result<SessionConte
         rules.insert(0, Arc::new(PaddedConstants));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(SortRule));
+        rules.push(Arc::new(CompactWindowInputs));
+        for place in (0..rules.len()).rev() {
+            if rules[place].name() == "ProjectionPushdown" {
+                rules.insert(place, Arc::new(SplitFilters));
+            }
+        }
         *state = SessionStateBuilder::new_from_existing(state.clone())
             .with_session_id(state.session_id().to_owned())
             .with_physical_optimizer_rules(rules)

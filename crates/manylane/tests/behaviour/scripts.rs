@@ -96,7 +96,7 @@ macro_rules! topics {
 }
 
 topics!(
-    aggregates arithmetic casts decimals errors floats functions intervals logic mixed overflow pitfalls rewrites series
+    aggregates arithmetic casts ctes decimals errors floats functions intervals logic mixed overflow pitfalls rewrites series
     set_operations statements subqueries text time_patterns time_zones times vectors windows
 );
 

@@ -26,8 +26,9 @@ use datafusion::common::Result;
 use datafusion::sql::parser;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement};
 use datafusion::sql::sqlparser::ast::{
-    AssignmentTarget, Expr, FromTable, ObjectName, OrderByKind, Query, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, SetExpr, SetQuantifier, Statement, TableObject,
+    AssignmentTarget, Distinct, Expr, FromTable, GroupByExpr, Ident, ObjectName, OrderByKind,
+    Query, Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, SetQuantifier, Statement,
+    TableObject,
 };
 
 use columns::{BoundColumn, BoundColumns, Scope, all, check_case_conflicts, column, find, renamed};
@@ -128,6 +129,11 @@ impl Binder<'_> {
                         if let Some(_) = find(&mut name.clone(), columns.iter())? =>
                     {
                         find(name, columns.iter())?;
+                        if scopes > 0
+                            && let SetExpr::Select(select) = &mut *query.body
+                        {
+                            self.qualify_result(&mut key.expr, select);
+                        }
                     }
                     expr => self.exprs(expr)?,
                 }
@@ -136,6 +142,53 @@ impl Binder<'_> {
         self.ctes.truncate(ctes);
         self.leave(scopes);
         Ok(columns)
+    }
+
+    /// Gives a sort key that names a result the table of that result. If another table has such a column too,
+    /// DataFusion would look for it in the outer query.
+    fn qualify_result(&mut self, key: &mut Expr, select: &mut Select) {
+        let Expr::Identifier(name) = &*key else {
+            return;
+        };
+        let wanted = spelling(name);
+        let has_column = |columns: &BoundColumns| columns.iter().any(|own| own.name == wanted);
+        let owners = self
+            .scope()
+            .iter()
+            .filter(|(_, columns)| has_column(columns));
+        let owners: Vec<_> = owners.map(|(table, _)| table).collect();
+        let is_wanted = |name: Option<&Ident>| name.is_some_and(|name| spelling(name) == wanted);
+        let source = select.projection.iter().find_map(|item| match item {
+            SelectItem::UnnamedExpr(expr @ Expr::CompoundIdentifier(path))
+                if is_wanted(path.last()) =>
+            {
+                Some(Some(expr.clone()))
+            }
+            SelectItem::ExprWithAlias { expr, alias } if is_wanted(Some(alias)) => Some(
+                matches!(expr, Expr::CompoundIdentifier(path) if is_wanted(path.last()))
+                    .then(|| expr.clone()),
+            ),
+            SelectItem::QualifiedWildcard(
+                SelectItemQualifiedWildcardKind::ObjectName(table),
+                options,
+            ) if *options == Default::default()
+                && let Some(table) = table.0.last()?.as_ident()
+                && owners.contains(&&spelling(table)) =>
+            {
+                Some(Some(Expr::CompoundIdentifier(vec![
+                    table.clone(),
+                    name.clone(),
+                ])))
+            }
+            _ => None,
+        });
+        let Some(source) = source.flatten().filter(|_| owners.len() > 1) else {
+            return;
+        };
+        if let Some(Distinct::On(on)) = &mut select.distinct {
+            (on.iter_mut().filter(|own| *own == key)).for_each(|own| *own = source.clone());
+        }
+        *key = source;
     }
 
     fn leave(&mut self, scopes: usize) {
@@ -240,13 +293,21 @@ impl Binder<'_> {
         }
         *self.aliases.last_mut().expect("a scope has been entered") = aliases;
         let mut late = (select.having.take(), select.qualify.take());
+        let mut hidden = self.aliases[self.aliases.len() - 1].clone();
+        if let GroupByExpr::Expressions(keys, _) = &select.group_by {
+            let is_key = |alias: &BoundColumn| {
+                let is_alias = |key: &Expr| matches!(key, Expr::Identifier(name) if spelling(name) == alias.name);
+                keys.iter().any(is_alias)
+            };
+            hidden.retain(|alias| !is_key(alias));
+        }
         self.exprs(select)?;
         let place = self.joined.len() - 1;
         let joined = &mut self.joined[place];
         let items = items.into_iter().flat_map(|item| joined.expand(item));
         (select.from, select.projection) = (from, items.collect());
-        // From here on an alias comes before a column.
-        joined.forget(&self.aliases[place]);
+        // From here on an alias comes before a column, unless that is a key of the groups.
+        joined.forget(&hidden);
         self.exprs(&mut late.0)?;
         self.exprs(&mut late.1)?;
         (select.having, select.qualify) = late;

@@ -31,6 +31,8 @@ static WIDENED: Shared = Shared::new(|| {
     let typing = |types: &[DataType]| {
         let [value, default] = types else { return None };
         let wider = match value {
+            DataType::Duration(_) if matches!(default, DataType::Interval(_)) => default.clone(),
+            DataType::Date32 if matches!(default, DataType::Timestamp(..)) => default.clone(),
             _ if !value.is_numeric() || !default.is_numeric() => value.clone(),
             _ if value.is_floating() && !default.is_floating() => value.clone(),
             _ if default.is_floating() && value != default => DataType::Float64,

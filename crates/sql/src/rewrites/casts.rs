@@ -5,7 +5,7 @@
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::{
     Cast, Expr, ExprSchemable, LogicalPlan, Operator, TableProviderFilterPushDown, TryCast,
@@ -165,7 +165,8 @@ pub(super) fn within(x: Expr, op: Operator, start: ScalarValue, end: ScalarValue
 }
 
 /// A Parquet scan simplifies its filters and projections again, with the same fault. So in a plan with a scan that takes
-/// filters, each cast that changes values is put into a `CASE`, where the scan does not look.
+/// filters, each cast that changes values is put into a `CASE`, where the scan does not look. So is a cast in any filter that
+/// does not keep the order of values, on which DataFusion's estimate of the filter's rows fails.
 #[derive(Debug)]
 pub(super) struct HideInexactCasts;
 
@@ -185,35 +186,45 @@ impl OptimizerRule for HideInexactCasts {
                 _ => TreeNodeRecursion::Stop,
             })
         })?;
-        if search != TreeNodeRecursion::Stop {
-            return Ok(Transformed::no(plan));
-        }
+        let has_scan = search == TreeNodeRecursion::Stop;
         plan.transform_up_with_subqueries(|node| {
+            let is_filter = matches!(node, LogicalPlan::Filter(_));
+            if !(has_scan || is_filter) {
+                return Ok(Transformed::no(node));
+            }
             let schema = input_schema(&node)?;
-            keeping_names(node, |expr| expr.transform_up(|expr| hide(expr, &schema)))
+            let hide = |expr: Expr| match parts(&expr, &schema) {
+                Some((operand, from, to))
+                    if has_scan && is_inexact(&expr, &from, to)
+                        || is_filter && loses_order(operand, &from, to) =>
+                {
+                    // Without an `ELSE`, it could be NULL for all that DataFusion knows.
+                    let unused = lit(ScalarValue::new_default(to)?);
+                    Ok(Transformed::yes(when(lit(true), expr).otherwise(unused)?))
+                }
+                _ => Ok(Transformed::no(expr)),
+            };
+            keeping_names(node, |expr| expr.transform_up(hide))
         })
     }
 }
 
-fn hide(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let Some((_, from, to)) = parts(&expr, schema) else {
-        return Ok(Transformed::no(expr));
-    };
-    let is_try = matches!(expr, Expr::TryCast(_));
+/// Whether a number becomes a boolean, or text that has just been made becomes something else.
+fn loses_order(operand: &Expr, from: &DataType, to: &DataType) -> bool {
+    *to == DataType::Boolean && from.is_numeric()
+        || matches!(operand, Expr::Cast(_)) && from.is_string() && to.is_primitive()
+}
+
+fn is_inexact(cast: &Expr, from: &DataType, to: &DataType) -> bool {
+    let is_try = matches!(cast, Expr::TryCast(_));
     let is_counted = |ty: &DataType| digits(ty).is_some() || ty.is_temporal();
-    let is_inexact = match (&from, to, digits(&from).zip(digits(to))) {
-        _ if is_lossless(&from, to) => false,
+    match (from, to, digits(from).zip(digits(to))) {
+        _ if is_lossless(from, to) => false,
         (_, _, Some((from, to))) => is_try || from.1 > to.1,
         // DataFusion keeps the cast to a coarser unit.
         (DataType::Timestamp(old, _), DataType::Timestamp(new, _), _) => {
-            old <= new && (is_try || refinement(&from, to).is_none())
+            old <= new && (is_try || refinement(from, to).is_none())
         }
-        _ => is_counted(&from) && is_counted(to) && from.is_temporal() != to.is_temporal(),
-    };
-    if !is_inexact {
-        return Ok(Transformed::no(expr));
+        _ => is_counted(from) && is_counted(to) && from.is_temporal() != to.is_temporal(),
     }
-    // Without an `ELSE`, it could be NULL for all that DataFusion knows.
-    let unused = lit(ScalarValue::new_default(to)?);
-    Ok(Transformed::yes(when(lit(true), expr).otherwise(unused)?))
 }

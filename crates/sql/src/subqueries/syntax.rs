@@ -245,6 +245,13 @@ fn tag_subqueries(select: &mut Select, order: Option<&mut OrderBy>) -> Result<()
         if let SelectItem::UnnamedExpr(Expr::Identifier(_) | Expr::CompoundIdentifier(_)) = item {
             tagger.texts.insert(bare_name(item), vec![String::new()]);
         }
+        // A sort key would be taken for the result that has its name.
+        if let SelectItem::ExprWithAlias { expr, .. } = item
+            && order.is_some()
+            && !matches!(expr, Expr::Subquery(_))
+        {
+            tagger.texts.insert(bare_name(item), vec![String::new()]);
+        }
     }
     for item in &mut select.projection {
         let before = item.clone();
@@ -256,6 +263,7 @@ fn tag_subqueries(select: &mut Select, order: Option<&mut OrderBy>) -> Result<()
             *item = SelectItem::ExprWithAlias { expr, alias };
         }
     }
+    tagger.tag(&mut select.distinct)?;
     tagger.tag(&mut select.group_by)?;
     tagger.tag(&mut select.having)?;
     tagger.tag(&mut select.named_window)?;
