@@ -161,7 +161,10 @@ class Judge:
         if verdict and not self._always_asks_duckdb:
             return Outcome(verdict, expected, ours)
         second = self._duckdb.run(database, DuckDBRenderer().statement(statement))
-        both_fail = isinstance(expected, Failure) and isinstance(second, Failure)
+        both_fail = all(
+            isinstance(answer, Failure) and _is_in_data(answer)
+            for answer in (expected, second)
+        )
         agree = both_fail or same_answer(statement, expected, second)
         if not verdict and same_answer(statement, expected, ours, quotient_place=1e-18):
             verdict = Verdict.FEWER_DIGITS

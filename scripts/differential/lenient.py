@@ -6,6 +6,7 @@ gives a stand-in. Rows are right if they are the answer both with NULL and with 
 """
 
 import hashlib
+import re
 
 from . import samples
 from .render import Renderer, Script
@@ -43,6 +44,11 @@ class LenientRenderer(Renderer):
             return super().call(call, args)
         types = [arg.type for arg in call.args]
         body = f"RETURN {self._stand_in(call.type)};"
+        plain = super().call(call, [f"${n + 1}" for n in range(len(types))])
+        # A scan may compare what a cast has rounded, and never narrow it.
+        whole = re.sub(r" AS (SMALLINT|INT|BIGINT)\)", " AS numeric(1000, 0))", plain)
+        if call.form.name == "cast in comparison":
+            body = f"BEGIN RETURN {whole}; EXCEPTION WHEN OTHERS THEN {body} END;"
         for integer in ("numeric", "bigint", None):
             if integer == "numeric" and call.type in INTEGERS and "/" in call.form.name:
                 attempt = "div($1, $2)"

@@ -15,11 +15,11 @@ use crate::optimizer::FusionRule;
 use crate::optimizer::sort::SortRule;
 use crate::options::Options;
 use crate::settings::Settings;
+use crate::upstream::bounded_windows::BoundedWindows;
 use crate::upstream::filter_projections::SplitFilters;
 use crate::upstream::padded_constants::PaddedConstants;
 use crate::upstream::parquet_float_bounds::InexactFloatBounds;
 use crate::upstream::sort_below_offset::OffsetBarrier;
-use crate::upstream::window_buffers::CompactWindowInputs;
 
 /// The rule that fusion comes just before. After it, repartitions split the pipelines.
 const NEXT_RULE: &str = "EnsureRequirements";
@@ -49,7 +49,7 @@ pub fn install(context: SessionContext, options: Options) -> Result<SessionConte
         rules.insert(0, Arc::new(PaddedConstants));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(SortRule));
-        rules.push(Arc::new(CompactWindowInputs));
+        rules.push(Arc::new(BoundedWindows));
         for place in (0..rules.len()).rev() {
             if rules[place].name() == "ProjectionPushdown" {
                 rules.insert(place, Arc::new(SplitFilters));

@@ -64,6 +64,6 @@ pub use settings::Settings;
 pub use table::MemoryTable;
 pub use table::pieces::{Piece, Pieces};
 pub use table::scan::TableScan;
-pub use upstream::window_buffers::CompactWindowInputs;
+pub use upstream::bounded_windows::BoundedWindows;
 pub use vector::nearest::{ColumnOrigin, NearestExec, SimilarityJoin};
 pub use vector::run_vector_call;

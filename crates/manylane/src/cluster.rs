@@ -15,9 +15,7 @@ use manylane_common::Plan;
 use manylane_common::hash::hash_steps;
 use manylane_common::options::Warnings;
 pub use manylane_engine::Series;
-use manylane_engine::{
-    CompactWindowInputs, Devices, FusionRule, Settings, SortRule, Usage, usage_of,
-};
+use manylane_engine::{BoundedWindows, Devices, FusionRule, Settings, SortRule, Usage, usage_of};
 use manylane_io::name_files;
 pub use manylane_io::{PartWriter, Parts, PortableScan};
 
@@ -52,12 +50,7 @@ pub fn materialize<'a>(
 
 /// Whether `rule` makes manylane's own operators, which cannot be sent anywhere.
 pub fn is_fusion(rule: &dyn PhysicalOptimizerRule) -> bool {
-    [
-        FusionRule.name(),
-        SortRule.name(),
-        CompactWindowInputs.name(),
-    ]
-    .contains(&rule.name())
+    [FusionRule.name(), SortRule.name(), BoundedWindows.name()].contains(&rule.name())
 }
 
 /// The functions that plans call, although SQL cannot name them.

@@ -15,6 +15,7 @@ use crate::corrections::{Corrections, ExprRule, INSTALLER, Installer};
 use crate::range_frames::RangeKeys;
 use crate::rewrite::{input_schema, keeping_names};
 use crate::syntax::negation::PlanNegation;
+use crate::syntax::planning::plan_tree;
 use crate::{floats, functions, numbers, rewrites, subqueries, text, times};
 
 fn gather(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Corrections {
@@ -121,4 +122,10 @@ pub fn rewrite_syntax(statement: &mut Statement, state: &SessionState) -> Result
         subqueries::rewrite_syntax,
     ];
     rules.iter().try_for_each(|rule| rule(statement, state))
+}
+
+/// The plan of a statement whose syntax has been [rewritten](rewrite_syntax).
+pub async fn plan_statement(mut statement: Statement, state: &SessionState) -> Result<LogicalPlan> {
+    let ctes = subqueries::Ctes::of(&mut statement);
+    ctes.materialize(plan_tree(statement, state).await?)
 }

@@ -43,7 +43,7 @@ mod upstream;
 
 pub use binder::bind_names;
 pub use functions::{register_functions, user_functions};
-pub use install::{install_corrections, rewrite_syntax, unlisted_functions};
+pub use install::{install_corrections, plan_statement, rewrite_syntax, unlisted_functions};
 pub use manylane_functions::time;
 pub use numbers::{settle_numbers, with_exact_columns};
 pub use rewrite::{keeping_names, replace_scans};
@@ -55,7 +55,6 @@ pub use syntax::dialect::{ManylaneDialect, visit_statement};
 pub use syntax::option_value::OptionValue;
 pub use syntax::parameters::{Parameters, placeholder_name};
 pub use syntax::parse::{MAX_NESTING, ReportKind, STACK_BYTES, Statement, statements};
-pub use syntax::planning::plan_statement;
 pub use syntax::vector_tables::{
     MATRIX_FUNCTION, NEAREST_FUNCTION, SIDE_PREFIXES, expand_vector_tables, is_function_name,
     positional_argument, text_argument,

@@ -22,8 +22,8 @@ use super::scan_order::in_order;
 use super::sort::SortRule;
 use crate::plan::{window_functions, with_input};
 use crate::sort::SortScope;
+use crate::upstream::bounded_windows::BoundedWindows;
 use crate::upstream::filter_projections::SplitFilters;
-use crate::upstream::window_buffers::CompactWindowInputs;
 
 /// `stage` with what the settings in `config` fuse, and after those of DataFusion's rules that would have got in
 /// the way before. It has the same partitions.
@@ -36,7 +36,7 @@ pub fn fuse_stage(stage: Plan, config: &ConfigOptions) -> Result<Plan> {
     plan = ProjectionPushdown::new().optimize(plan, config)?;
     plan = plan.transform_up(read_in_order).data()?;
     plan = SortRule.optimize(plan, config)?;
-    plan = CompactWindowInputs.optimize(plan, config)?;
+    plan = BoundedWindows.optimize(plan, config)?;
     plan = EnsureCooperative::new().optimize(plan, config)?;
     match plan.output_partitioning().partition_count() == partitions {
         true => Ok(plan),

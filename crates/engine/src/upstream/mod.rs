@@ -12,10 +12,11 @@
 //! | `padded_constants` | A column stays a constant after an outer join has padded it with NULLs |
 //! | `sort_below_offset` | A sort that is pushed below a limit forgets the `OFFSET` |
 //! | `filter_projections` | A projection that is pushed through a filter reads other columns |
-//! | `window_buffers` | Each window multiplies the buffers of its strings |
+//! | `bounded_windows` | A window misses the peers of a NULL, and multiplies the buffers of its strings |
 //!
 //! `unfused` applies the first four to a plan.
 
+pub(crate) mod bounded_windows;
 pub(crate) mod eager_connectives;
 pub(crate) mod filter_projections;
 pub(crate) mod float_order;
@@ -25,7 +26,6 @@ pub(crate) mod parquet_float_bounds;
 pub(crate) mod sort_below_offset;
 pub(crate) mod unfused;
 mod window_aggregates;
-pub(crate) mod window_buffers;
 
 /// Runs SQL on DataFusion without any of the corrections.
 #[cfg(test)]

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
+use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan};
 
 use super::operand::IMPLICIT;
@@ -38,7 +38,7 @@ fn sources(expr: &Expr) -> Vec<&Expr> {
 }
 
 /// Whether an integer `expr` has 64 bits in PostgreSQL too, where a small literal has 32.
-fn is_bigint(expr: &Expr, scope: &Scope) -> bool {
+fn is_bigint(expr: &Expr, input: &LogicalPlan) -> bool {
     let is_sum = matches!(expr, Expr::AggregateFunction(call) if call.func.name() == "sum");
     let literal = match expr {
         Expr::Literal(ScalarValue::Int64(Some(n)), _) => Some(*n),
@@ -47,15 +47,46 @@ fn is_bigint(expr: &Expr, scope: &Scope) -> bool {
     match (literal, sources(expr)) {
         (Some(n), _) => i32::try_from(n).is_err(),
         (_, sources) if !(sources.is_empty() || is_sum) => {
-            sources.iter().any(|own| is_bigint(own, scope))
+            sources.iter().any(|own| is_bigint(own, input))
         }
         _ => match expr {
             // Such a cast may have been put in to give the arms of a `CASE` one type.
-            Expr::Cast(cast) if cast.field.name() == IMPLICIT => is_bigint(&cast.expr, scope),
+            Expr::Cast(cast) if cast.field.name() == IMPLICIT => is_bigint(&cast.expr, input),
+            Expr::Column(column)
+                if let Some(place) = input.schema().maybe_index_of_column(column) =>
+            {
+                has_bigints(input, place)
+            }
             _ => matches!(
-                expr.get_type(&scope.schema),
+                expr.get_type(input.schema()),
                 Ok(DataType::Int64 | DataType::UInt64)
             ),
+        },
+    }
+}
+
+/// The same for the column of `plan` at `place`.
+fn has_bigints(plan: &LogicalPlan, place: usize) -> bool {
+    use LogicalPlan as P;
+    let (table, field) = plan.schema().qualified_field(place);
+    let column = Column::from((table, field));
+    let passes_on = |input: &&LogicalPlan| input.schema().has_column(&column);
+    match plan {
+        _ if !matches!(field.data_type(), DataType::Int64 | DataType::UInt64) => false,
+        P::Projection(node) => is_bigint(&node.expr[place], &node.input),
+        P::Values(node) => (node.values.iter()).any(|row| is_bigint(&row[place], &P::default())),
+        P::SubqueryAlias(_) | P::Union(_) => {
+            (plan.inputs().iter()).any(|input| has_bigints(input, place))
+        }
+        P::RecursiveQuery(_) => true,
+        _ => match plan.inputs().into_iter().find(passes_on) {
+            Some(input) => is_bigint(&Expr::Column(column.clone()), input),
+            None => {
+                let mut calls = plan.expressions().into_iter();
+                let own = calls.find(|own| own.qualified_name().1 == column.name);
+                own.zip(plan.inputs().first())
+                    .is_none_or(|(own, input)| is_bigint(&own, input))
+            }
         },
     }
 }
@@ -75,7 +106,9 @@ pub(super) fn is_numeric(expr: &Expr, scope: &Scope, subqueries: &[Arc<LogicalPl
         Expr::WindowFunction(call) => (call.fun.name(), sources(expr)),
         _ => ("", sources(expr)),
     };
+    let adds_bigints = |term: &Expr| {
+        name == "sum" && (scope.input.as_ref()).is_some_and(|input| is_bigint(term, input))
+    };
     ["date_part", "extract"].contains(&name)
-        || (sources.iter())
-            .any(|own| name == "sum" && is_bigint(own, scope) || is_numeric(own, scope, subqueries))
+        || (sources.iter()).any(|own| adds_bigints(own) || is_numeric(own, scope, subqueries))
 }

@@ -35,6 +35,8 @@ pub fn with_exact_columns(view: LogicalPlan) -> Result<LogicalPlan> {
 pub(super) struct Scope {
     pub schema: DFSchemaRef,
     pub marked: HashSet<Column>,
+    /// The plan that gives them, if they are the input of an aggregate or a window.
+    pub input: Option<Arc<LogicalPlan>>,
 }
 
 #[derive(Default)]
@@ -174,7 +176,11 @@ impl Settler {
             let depth = self.outer.len();
             if let Some(left) = inputs.first().filter(|_| is_join && is_lateral(&input)) {
                 let (schema, marked) = (left.plan.schema().clone(), left.marked.clone());
-                self.outer.push(Scope { schema, marked });
+                self.outer.push(Scope {
+                    schema,
+                    marked,
+                    input: None,
+                });
             }
             inputs.push(self.plan(input)?);
             self.outer.truncate(depth);
@@ -246,7 +252,16 @@ impl Settler {
     ) -> Result<Settled> {
         use LogicalPlan as P;
         let (schema, before) = (Arc::new(input_schema(&node)?), node.expressions());
-        let scope = Scope { schema, marked };
+        let input = match &node {
+            P::Aggregate(own) => Some(own.input.clone()),
+            P::Window(own) => Some(own.input.clone()),
+            _ => None,
+        };
+        let scope = Scope {
+            schema,
+            marked,
+            input,
+        };
         let gives_columns = matches!(
             node,
             P::Projection(_) | P::Aggregate(_) | P::Window(_) | P::Distinct(_)
@@ -312,6 +327,7 @@ impl Settler {
         let scope = Scope {
             schema: Arc::new(DFSchema::empty()),
             marked: HashSet::new(),
+            input: None,
         };
         let (mut fields, mut flags) = (Vec::new(), Vec::new());
         for (at, (table, field)) in schema.iter().enumerate() {

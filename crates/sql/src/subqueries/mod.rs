@@ -48,7 +48,7 @@ pub(crate) use set_operations::is_set_operation;
 pub(crate) use materialized::Ctes;
 pub use materialized::Materialized;
 pub use prepare::{expand_row_tests, view_with_subqueries};
-pub(crate) use syntax::{fill, rewrite_syntax};
+pub(crate) use syntax::rewrite_syntax;
 
 /// The rules of DataFusion's optimizer that ours replaces.
 const REPLACED_RULES: [&str; 4] = [

@@ -19,7 +19,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::references::has_subquery;
-use super::syntax::fill;
+use crate::syntax::ast::fill;
 
 /// Has `select` compute the aggregates of its columns that its subqueries call.
 pub(super) fn claim(

@@ -14,13 +14,12 @@ use datafusion::logical_expr::Expr as PlanExpr;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, Expr, Ident, OrderBy, Query, Select, SelectItem, SetExpr, SetOperator,
-    TableFactor, VisitMut, VisitorMut, visit_expressions_mut,
+    TableFactor, VisitMut, VisitorMut,
 };
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::Parser;
 use manylane_common::join;
 
 use super::outer_aggregates::claim;
+use crate::syntax::ast::fill;
 use crate::syntax::dialect::visit_statement;
 
 /// How the names of a row's fields start.
@@ -58,22 +57,6 @@ pub(super) fn without_tag(expr: PlanExpr) -> PlanExpr {
 fn starts_with(expr: &PlanExpr, prefix: &str) -> bool {
     let text = expr.as_literal().and_then(ScalarValue::try_as_str);
     text.flatten().is_some_and(|text| text.starts_with(prefix))
-}
-
-/// The expression `template`, with `parts` in place of `_0`, `_1` and so on.
-pub(crate) fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
-    let mut expr = Parser::new(&GenericDialect)
-        .try_with_sql(template)?
-        .parse_expr()?;
-    let _ = visit_expressions_mut(&mut expr, |part| {
-        if let Expr::Identifier(name) = part
-            && let Some(Ok(place)) = name.value.strip_prefix('_').map(str::parse::<usize>)
-        {
-            *part = parts[place].clone();
-        }
-        ControlFlow::<()>::Continue(())
-    });
-    Ok(expr)
 }
 
 struct Speller<'a>(&'a SessionState);

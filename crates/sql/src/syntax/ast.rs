@@ -1,8 +1,11 @@
 //! Builds small parts of a syntax tree.
 
+use std::ops::ControlFlow;
+
+use datafusion::common::Result;
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
-    self, CaseWhen, Expr, Ident, Query, SetExpr, TableAlias, TableFactor,
+    self, CaseWhen, Expr, Ident, Query, SetExpr, TableAlias, TableFactor, visit_expressions_mut,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
@@ -17,6 +20,22 @@ pub(crate) fn all_of(table: TableFactor) -> Box<Query> {
         select.from[0].relation = table;
     }
     query
+}
+
+/// The expression `template`, with `parts` in place of `_0`, `_1` and so on.
+pub(crate) fn fill(template: &str, parts: &[Expr]) -> Result<Expr> {
+    let mut expr = Parser::new(&GenericDialect)
+        .try_with_sql(template)?
+        .parse_expr()?;
+    let _ = visit_expressions_mut(&mut expr, |part| {
+        if let Expr::Identifier(name) = part
+            && let Some(Ok(place)) = name.value.strip_prefix('_').map(str::parse::<usize>)
+        {
+            *part = parts[place].clone();
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    Ok(expr)
 }
 
 /// `AS name`.

@@ -8,9 +8,8 @@ use datafusion::sql::sqlparser::ast::{
     WindowFrameBound, WindowFrameUnits, WindowType,
 };
 
-use super::ast::case_when;
+use super::ast::{case_when, fill};
 use super::namesakes::{item_expr, meaning};
-use crate::subqueries::fill;
 
 /// The most members of a `CUBE`, as in PostgreSQL.
 const MAX_CUBE: usize = 12;

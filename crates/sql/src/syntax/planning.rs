@@ -19,16 +19,16 @@ use super::ast::all_of;
 use super::namesakes::rename_namesakes;
 use super::negation::{is_refused_minus, spell_negations};
 use super::sort_keys::{SortKeys, select_sort_keys};
-use crate::subqueries::Ctes;
 
 /// DataFusion's plan of `statement`, whose names have been bound.
-pub async fn plan_statement(mut statement: Statement, state: &SessionState) -> Result<LogicalPlan> {
-    let ctes = Ctes::of(&mut statement);
-    let plan = match take_aliased_rows(&mut statement) {
-        Some(rows) => plan_delete(statement, rows, state).await?,
-        None => plan_with_own_values(statement, state).await?,
-    };
-    ctes.materialize(plan)
+pub(crate) async fn plan_tree(
+    mut statement: Statement,
+    state: &SessionState,
+) -> Result<LogicalPlan> {
+    match take_aliased_rows(&mut statement) {
+        Some(rows) => plan_delete(statement, rows, state).await,
+        None => plan_with_own_values(statement, state).await,
+    }
 }
 
 /// Takes the condition out of a `DELETE` whose table has an alias, which DataFusion would ignore. Returns the query of

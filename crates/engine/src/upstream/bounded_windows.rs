@@ -1,8 +1,12 @@
-//! Compacts the strings that one unfused window hands to the next.
+//! Corrects two faults of the unfused window that gives rows before its partition has ended.
 //!
-//! DataFusion 55 joins a batch from a slice for each partition, and each slice lists all the buffers of its input's
-//! strings. So every window multiplies that list by its partitions, and a few of them on 60 rows take gigabytes. This
-//! module can go when the test `datafusion_repeats_buffers_for_each_partition` fails.
+//! In DataFusion 55 it takes a `RANGE` frame that ends with `PRECEDING` to need no later rows, although that of a NULL or
+//! an infinity has all its peers. Such a window is replaced by one that waits.
+//!
+//! While it does wait for rows, it lists in each batch the string buffers of all that it has read. So each window
+//! multiplies that list by the number of batches, and a few of them take gigabytes. The strings between two are compacted.
+//!
+//! This module can go when both its tests fail.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,10 +17,13 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{WindowFrameBound, WindowFrameUnits};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::windows::BoundedWindowAggExec;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec, WindowExpr};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, InputOrderMode, PlanProperties,
+};
 use futures::StreamExt;
 use manylane_common::{ExprRef, Plan};
 
@@ -27,9 +34,9 @@ const MAX_BUFFERS: usize = 16;
 
 /// It runs last.
 #[derive(Debug)]
-pub struct CompactWindowInputs;
+pub struct BoundedWindows;
 
-impl PhysicalOptimizerRule for CompactWindowInputs {
+impl PhysicalOptimizerRule for BoundedWindows {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
         let is_window = |node: &Plan| node.is::<BoundedWindowAggExec>();
         let is_view = |ty: &DataType| matches!(ty, DataType::Utf8View | DataType::BinaryView);
@@ -43,15 +50,38 @@ impl PhysicalOptimizerRule for CompactWindowInputs {
             }
             _ => Ok(Transformed::no(node.clone())),
         };
-        plan.transform_up(compact).data()
+        plan.transform_up(|node| wait_for_peers(node)?.transform_data(compact))
+            .data()
     }
 
     fn name(&self) -> &str {
-        "manylane_compact_window_inputs"
+        "manylane_bounded_windows"
     }
 
     fn schema_check(&self) -> bool {
         true
+    }
+}
+
+fn wait_for_peers(node: Plan) -> Result<Transformed<Plan>> {
+    let ends_early = |call: &Arc<dyn WindowExpr>| {
+        let frame = call.get_window_frame();
+        frame.units == WindowFrameUnits::Range
+            && matches!(frame.end_bound, WindowFrameBound::Preceding(_))
+    };
+    match node.downcast_ref::<BoundedWindowAggExec>() {
+        Some(window)
+            if window.input_order_mode == InputOrderMode::Sorted
+                && window.window_expr().iter().any(ends_early) =>
+        {
+            let (calls, is_split) = (
+                window.window_expr().to_vec(),
+                !window.partition_keys().is_empty(),
+            );
+            let whole = WindowAggExec::try_new(calls, window.input().clone(), is_split)?;
+            Ok(Transformed::yes(Arc::new(whole)))
+        }
+        _ => Ok(Transformed::no(node)),
     }
 }
 
@@ -123,24 +153,34 @@ mod tests {
     use datafusion::physical_optimizer::PhysicalOptimizerRule;
     use datafusion::physical_plan::collect;
 
-    use super::CompactWindowInputs;
+    use super::BoundedWindows;
     use crate::upstream::stock::{MENDED, context, first_column};
 
     #[tokio::test]
-    async fn datafusion_repeats_buffers_for_each_partition() {
+    async fn datafusion_misses_the_later_peers_of_a_null() {
+        let context = context();
+        first_column(&context, "SET datafusion.execution.batch_size = 1").await;
+        let sql = "SELECT sum(value) OVER (ORDER BY nullif(value, value) RANGE BETWEEN 2 PRECEDING AND 1 PRECEDING) FROM range(1, 4)";
+        assert_ne!(first_column(&context, sql).await, ["6"; 3], "{MENDED}");
+    }
+
+    #[tokio::test]
+    async fn datafusion_keeps_the_buffers_of_all_batches() {
         let context = context();
         let table = "CREATE TABLE t AS SELECT value AS n, 99 - value AS m, concat('longer than twelve bytes', value)::VARCHAR AS s FROM range(99)";
         first_column(&context, table).await;
-        let sql = "SELECT s, rank() OVER (PARTITION BY n ORDER BY s), rank() OVER (PARTITION BY m ORDER BY s) FROM t";
+        first_column(&context, "SET datafusion.execution.batch_size = 1").await;
+        let sql = "SELECT s, lead(n) OVER (ORDER BY m), lead(n) OVER (ORDER BY m, n) FROM t";
         let query = context.sql(sql).await.unwrap();
         let plan = || async { query.clone().create_physical_plan().await.unwrap() };
-        let corrected = CompactWindowInputs.optimize(plan().await, &Default::default());
+        let corrected = BoundedWindows.optimize(plan().await, &Default::default());
         let mut buffers = Vec::new();
         for plan in [plan().await, corrected.unwrap()] {
             let batches = collect(plan, context.task_ctx()).await.unwrap();
-            buffers.push(batches[0].column(0).as_string_view().data_buffers().len());
+            let last = batches.last().unwrap().column(0);
+            buffers.push(last.as_string_view().data_buffers().len());
         }
-        assert!(buffers[0] > 99 * 50, "{MENDED}");
-        assert!(buffers[1] <= 99, "{buffers:?}");
+        assert!(buffers[0] > 4000, "{MENDED}: {buffers:?}");
+        assert!(buffers[1] < 400, "{buffers:?}");
     }
 }
