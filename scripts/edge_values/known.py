@@ -28,8 +28,8 @@ class Known:
 REFUSED = [
     Known(
         "a result beyond the range of its type",
-        r"^(sum|avg|factorial|lcm)|[*/]",
-        "(?i)overflow",
+        r"^(sum|avg|factorial|lcm)|[*/]|^SMALLINT <<",
+        "(?i)overflow|Can't cast value",
     ),
     Known(
         "a rare operator", r"^(@|~|\|+/) |@@|~[<>]=?~", "not (implemented|supported)"
