@@ -107,9 +107,9 @@ def _is_same(form: Form, a: Answer, b: Answer) -> bool:
         # PostgreSQL keeps 6 digits of a REAL, and 15 of a DOUBLE.
         digits = {"REAL": 1e-5, "DOUBLE PRECISION": 1e-14}
         tolerance = Tolerance(decimal=digits.get(form.pools[0].type, 0))
-    if form.name in ("pow", "power", "^"):
+    if form.name in ("pow", "power", "^") and "DECIMAL" in form.pools[1].type:
         # Decimals become floats, and a large power magnifies the rounding of its exponent up to 709 times.
-        tolerance = Tolerance(decimal=1e-13)
+        tolerance = Tolerance(double=1e-13, decimal=1e-13)
     if form.name.startswith(_MOMENTS):
         tolerance = Tolerance(double=1e-9, decimal=1e-9, absolute=1e-12)
     return len(a.cells) == len(b.cells) and all(
