@@ -115,7 +115,7 @@ impl Lowerer {
     }
 
     /// Whether `x` is above zero or NaN, as `1 + abs(y)` is.
-    fn is_evidently_positive(&self, x: Value) -> bool {
+    pub(super) fn is_evidently_positive(&self, x: Value) -> bool {
         let is_positive = |x| self.known_float(x).is_some_and(|x| x > 0.0);
         let is_never_negative = |x| match self.b.op(x) {
             Op::Unary(UnaryOp::Abs | UnaryOp::Sqrt, _) | Op::Math(MathFunction::Exp, ..) => true,

@@ -72,6 +72,9 @@ impl Lowerer {
         {
             return self.never;
         }
+        if self.is_evidently_positive(b) {
+            return self.never;
+        }
         let is_zero = self.b.compare_with(CompareOp::IeeeEq, b, 0);
         if self.source_bounds(a).is_some() {
             return is_zero;

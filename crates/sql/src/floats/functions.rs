@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use crate::rewrite::data_type;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result};
@@ -24,7 +25,7 @@ pub(super) fn replace(
                 let double = |argument: &Expr| argument.clone().cast_to(&DataType::Float64, schema);
                 let arguments = call.args.iter().map(double).collect::<Result<_>>()?;
                 let ours = Expr::ScalarFunction(ScalarFunction::new_udf(ours.udf(), arguments));
-                expr = ours.cast_to(&expr.get_type(schema)?, schema)?;
+                expr = ours.cast_to(&data_type(&expr, schema)?, schema)?;
                 true
             }
             None => replace_for_floats(call, schema)?,
@@ -46,7 +47,7 @@ fn replace_for_floats(call: &mut ScalarFunction, schema: &DFSchema) -> Result<bo
         function if *function == nullif() => Arc::new(FloatNullIf.into()),
         _ => return Ok(false),
     };
-    let takes_floats = match call.args[0].get_type(schema)? {
+    let takes_floats = match data_type(&call.args[0], schema)? {
         DataType::Dictionary(_, values) => values.is_floating(),
         ty => ty.is_floating(),
     };

@@ -40,13 +40,13 @@ use datafusion::config::ConfigOptions;
 use datafusion::execution::FunctionRegistry;
 use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    Volatility, cast,
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, cast,
 };
 use datafusion::prelude::SessionContext;
 use manylane_common::types::refuse;
 
 use crate::corrections::Corrections;
+use crate::rewrite::data_type;
 use hash::hash;
 use json::JsonOperators;
 use user_functions::UserFunction;
@@ -143,7 +143,11 @@ impl InlineFunctions {
         };
         let inner = call.func.inner();
         let types = || -> Result<Vec<_>> {
-            (call.args.iter().map(|argument| argument.get_type(schema))).collect()
+            (call
+                .args
+                .iter()
+                .map(|argument| data_type(&argument, schema)))
+            .collect()
         };
         if let Some(function) = inner.downcast_ref::<UserFunction>() {
             function.coerce_types(&types()?)?;

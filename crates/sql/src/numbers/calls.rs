@@ -7,7 +7,7 @@ use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::functions::{core, math};
 use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
 use datafusion::logical_expr::{
-    AggregateUDF, Expr, ExprSchemable, ScalarUDF, WindowFunctionDefinition, cast, lit,
+    AggregateUDF, Expr, ScalarUDF, WindowFunctionDefinition, cast, lit,
 };
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 use manylane_functions::number::{Rounding, percentile};
@@ -15,6 +15,7 @@ use manylane_functions::number::{Rounding, percentile};
 use super::any_total::for_terms;
 use super::exprs::{MAX_PRODUCT_SCALE, with_children};
 use super::operand::{Operand, Purpose, unify};
+use crate::rewrite::data_type;
 
 /// The call `shell`, with `operands` for its children.
 pub(super) fn settle(
@@ -95,7 +96,7 @@ fn scalar(function: &ScalarUDF, operands: Vec<Operand>, schema: &DFSchema) -> (V
         // The result has the type of the arguments, and may need more digits than they have.
         "lcm" if (operands.iter()).any(|own| !own.is_weak && is_decimal(own)) => {
             let (factors, _) = unify(operands, Purpose::Choice, schema);
-            let widen = |factor: Expr| match factor.get_type(schema) {
+            let widen = |factor: Expr| match data_type(&factor, schema) {
                 Ok(DataType::Decimal128(..MAX_DIGITS, scale)) => {
                     cast(factor, DataType::Decimal128(MAX_DIGITS, scale))
                 }
@@ -162,7 +163,9 @@ fn aggregate(
 ) -> (Vec<Expr>, bool) {
     let keeps = ["sum", "min", "max", "first_value", "last_value"].contains(&function.name());
     let (children, is_weak) = first_kept(keeps, operands);
-    let ty = children.first().and_then(|term| term.get_type(schema).ok());
+    let ty = children
+        .first()
+        .and_then(|term| data_type(&term, schema).ok());
     if let Some(total) = ty.and_then(|ty| for_terms(function, &ty)) {
         *function = total;
     }

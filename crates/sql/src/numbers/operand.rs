@@ -6,12 +6,11 @@
 use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::binary::binary_numeric_coercion;
-use datafusion::logical_expr::{
-    BinaryExpr, Cast, Expr, ExprSchemable, Operator, binary_expr, cast, lit,
-};
+use datafusion::logical_expr::{BinaryExpr, Cast, Expr, Operator, binary_expr, cast, lit};
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 
 use super::literal::{decimal_of, nearest_double};
+use crate::rewrite::data_type;
 
 /// A decimal of so many digits comes back from a `DOUBLE` as it was.
 const DOUBLE_DIGITS: u8 = 15;
@@ -42,7 +41,7 @@ impl Operand {
 
     /// Its type, if it is a number or a NULL without a type.
     pub fn number_type(&self, schema: &DFSchema) -> Option<DataType> {
-        let ty = match self.expr.get_type(schema).ok()? {
+        let ty = match data_type(&self.expr, schema).ok()? {
             DataType::Dictionary(_, values) => *values,
             ty => ty,
         };
@@ -89,7 +88,7 @@ impl Operand {
     pub fn convert(self, to: &DataType, schema: &DFSchema) -> Expr {
         match self.expr {
             _ if self.is_weak && *to == DataType::Float64 => self.plain(),
-            expr if expr.get_type(schema).is_ok_and(|ty| ty == *to) => expr,
+            expr if data_type(&expr, schema).is_ok_and(|ty| ty == *to) => expr,
             Expr::Literal(ScalarValue::Decimal128(Some(digits), _, scale), None)
                 if *to == DataType::Float64 =>
             {

@@ -8,14 +8,13 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::{
-    Cast, Expr, ExprSchemable, LogicalPlan, Operator, TableProviderFilterPushDown, TryCast,
-    binary_expr, lit, when,
+    Cast, Expr, LogicalPlan, Operator, TableProviderFilterPushDown, TryCast, binary_expr, lit, when,
 };
 use datafusion::logical_expr_common::casts::try_cast_literal_to_type;
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
-use crate::rewrite::{input_schema, keeping_names};
+use crate::rewrite::{data_type, input_schema, keeping_names};
 
 pub(super) fn is_comparison(op: Operator) -> bool {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
@@ -66,7 +65,7 @@ fn parts<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<(&'a Expr, DataType, &
     let (Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field })) = expr else {
         return None;
     };
-    Some((expr, expr.get_type(schema).ok()?, field.data_type()))
+    Some((expr, data_type(&expr, schema).ok()?, field.data_type()))
 }
 
 /// If the cast gives a timestamp a finer unit and no other change, how many of the new units make an old one.

@@ -26,7 +26,7 @@ use crate::functions::arrays::element_type;
 use crate::functions::arrays::text::{cast_to_array, format_arrays};
 use crate::functions::calls::{Shared, columns, decoded, map_rows, parameters};
 use crate::functions::literal_text;
-use crate::rewrite::{input_schema, keeping_names};
+use crate::rewrite::{data_type, input_schema, keeping_names};
 
 /// The name of a function of text, a length and whether it is `CHAR(n)`, which ends a cast to a type with a length.
 pub(super) const LIMIT_LENGTH: &str = "limit_length";
@@ -136,7 +136,7 @@ fn cast_parts<'a>(
     else {
         return None;
     };
-    let from = decoded(&value.get_type(schema).ok()?).clone();
+    let from = decoded(&data_type(&value, schema).ok()?).clone();
     Some((
         value,
         from,
@@ -260,7 +260,7 @@ impl ExprPlanner for TextOperators {
         }
         let adapt = |text: &mut Expr, other: &mut Expr| {
             let is_literal = literal_text(text).is_some();
-            let Some(Ok(ty)) = (is_literal || joins).then(|| other.get_type(schema)) else {
+            let Some(Ok(ty)) = (is_literal || joins).then(|| data_type(&other, schema)) else {
                 return;
             };
             let compares = !joins && (ty == DataType::Boolean || element_type(&ty).is_some());

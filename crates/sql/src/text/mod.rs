@@ -32,6 +32,7 @@ use datafusion::logical_expr::{Expr, ExprSchemable, ScalarUDF};
 use manylane_functions::text::HostFunction;
 
 use crate::corrections::Corrections;
+use crate::rewrite::data_type;
 pub(crate) use syntax::rewrite_syntax;
 
 pub(crate) fn install(corrections: &mut Corrections) {
@@ -62,14 +63,17 @@ fn replace_stock_call(
         && let Some(function) = ours.inner().downcast_ref::<HostFunction>()
         && function.stock() == Some(&call.func)
     {
-        let types = call.args.iter().map(|argument| argument.get_type(schema));
+        let types = call
+            .args
+            .iter()
+            .map(|argument| data_type(&argument, schema));
         let types = types.collect::<Result<Vec<_>>>()?;
         let wanted = ours.coerce_types(&types).unwrap_or(types);
         let arguments = call.args.iter().zip(&wanted);
         let arguments = arguments.map(|(argument, ty)| argument.clone().cast_to(ty, schema));
         let call = ScalarFunction::new_udf(ours.clone(), arguments.collect::<Result<_>>()?);
         let call = Expr::ScalarFunction(call);
-        if call.get_type(schema)? == expr.get_type(schema)? {
+        if data_type(&call, schema)? == data_type(&expr, schema)? {
             return Ok(Transformed::yes(call));
         }
     }

@@ -16,7 +16,7 @@ use datafusion::common::{DFSchema, Result, ScalarValue, exec_err};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::binary::comparison_coercion;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, binary_expr, lit, when,
+    ColumnarValue, Expr, Operator, ScalarFunctionArgs, binary_expr, lit, when,
 };
 use manylane_functions::text::{HostFunction, Nulls};
 
@@ -24,6 +24,7 @@ use super::lists::{Argument, Lists, comparable, comparator, element_type, row_co
 use crate::corrections::Corrections;
 use crate::functions::calls::{Shared, decoded};
 use crate::functions::literal_text;
+use crate::rewrite::data_type;
 
 /// The names of the functions that `value operator ANY (array)` and `ALL` become, with the arguments in that order.
 pub(crate) const ANY: &str = "compare_any";
@@ -208,7 +209,7 @@ static EXTREME: Shared = Shared::new(|| {
 fn order_arrays(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Transformed<Expr>> {
     use Operator as O;
     let is_array =
-        |expr: &Expr| (expr.get_type(schema)).is_ok_and(|ty| element_type(&ty).is_some());
+        |expr: &Expr| data_type(&expr, schema).is_ok_and(|ty| element_type(&ty).is_some());
     let order = |left, op, right| binary_expr(COMPARE.call(vec![left, right]), op, lit(0_i8));
     Ok(Transformed::yes(match expr {
         Expr::BinaryExpr(both)

@@ -20,11 +20,12 @@ use datafusion::functions_nested::expr_fn::{array_concat, array_element};
 use datafusion::logical_expr::planner::{
     ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr,
 };
-use datafusion::logical_expr::{Expr, ExprSchemable, GetFieldAccess, cast};
+use datafusion::logical_expr::{Expr, GetFieldAccess, cast};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 
 use super::literal_text;
 use crate::corrections::Corrections;
+use crate::rewrite::data_type;
 use comparisons::{CONTAINS, OVERLAPS};
 use elements::{SLICE, SUBSCRIPT};
 pub(crate) use lists::element_type;
@@ -60,7 +61,10 @@ impl ExprPlanner for ArrayPlanner {
         ) {
             return Ok(PlannerResult::Original(expr));
         }
-        let types = [expr.left.get_type(schema)?, expr.right.get_type(schema)?];
+        let types = [
+            data_type(&expr.left, schema)?,
+            data_type(&expr.right, schema)?,
+        ];
         let Some(element) = types.iter().find_map(element_type) else {
             return Ok(PlannerResult::Original(expr));
         };
@@ -92,7 +96,7 @@ impl ExprPlanner for ArrayPlanner {
         access: RawFieldAccessExpr,
         schema: &DFSchema,
     ) -> Result<PlannerResult<RawFieldAccessExpr>> {
-        let ty = access.expr.get_type(schema);
+        let ty = data_type(&access.expr, schema);
         if !ty.is_ok_and(|ty| element_type(&ty).is_some()) {
             return Ok(PlannerResult::Original(access));
         }
