@@ -9,7 +9,7 @@
 //! | `window_aggregates` | A sliding sum of floats drifts, and a running maximum is taken to be in order |
 //! | `nan_pruning` | Pruning skips a Parquet row group whose NaN would pass the filter |
 //! | `parquet_float_bounds` | A Parquet file's least and greatest floats are taken as exact |
-//! | `padded_constants` | A column stays a constant after an outer join has padded it with NULLs |
+//! | `padded_constants` | A column stays a constant after an outer join has padded it with NULLs, or a union has mixed several |
 //! | `sort_below_offset` | A sort that is pushed below a limit forgets the `OFFSET` |
 //! | `filter_projections` | A projection that is pushed through a filter reads other columns |
 //! | `bounded_windows` | A window misses the peers of a NULL, and multiplies the buffers of its strings |

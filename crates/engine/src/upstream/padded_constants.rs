@@ -3,7 +3,10 @@
 //! Version 55 carries what it knows of a side through any join. After `LEFT JOIN (... WHERE k = 1)` it would
 //! therefore leave `k` out of a sort.
 //!
-//! This module can go when the test `datafusion_takes_a_padded_column_for_a_constant` fails.
+//! It also leaves out of a top-k a key that is another constant in each input of a union. The partitions still share one
+//! threshold, and so drop each other's rows.
+//!
+//! This module can go when both its tests fail.
 
 use std::sync::Arc;
 
@@ -12,11 +15,13 @@ use datafusion::common::{JoinType, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::{AcrossPartitions, ConstExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 use manylane_common::{ExprRef, Plan};
 
@@ -26,7 +31,8 @@ pub(crate) struct PaddedConstants;
 
 impl PhysicalOptimizerRule for PaddedConstants {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        plan.transform_up(forget).data()
+        plan.transform_up(|node| forget(node)?.transform_data(forget_under_top_k))
+            .data()
     }
 
     fn name(&self) -> &str {
@@ -36,6 +42,28 @@ impl PhysicalOptimizerRule for PaddedConstants {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+fn forget_under_top_k(node: Plan) -> Result<Transformed<Plan>> {
+    if !node.is::<SortExec>() || node.fetch().is_none() {
+        return Ok(Transformed::no(node));
+    }
+    node.transform_up(|below| {
+        let varies =
+            |constant: &ConstExpr| constant.across_partitions == AcrossPartitions::Heterogeneous;
+        if !below.is::<UnionExec>()
+            || !below
+                .equivalence_properties()
+                .constants()
+                .iter()
+                .any(varies)
+        {
+            return Ok(Transformed::no(below));
+        }
+        let mut inputs: Vec<Plan> = below.children().into_iter().cloned().collect();
+        inputs.push(Arc::new(EmptyExec::new(below.schema())));
+        UnionExec::try_new(inputs).map(Transformed::yes)
+    })
 }
 
 fn forget(node: Plan) -> Result<Transformed<Plan>> {
@@ -85,6 +113,22 @@ fn is_known_to_equal_more(side: &Plan) -> bool {
 mod tests {
     use super::*;
     use crate::upstream::stock::{MENDED, context};
+
+    #[tokio::test]
+    async fn datafusion_drops_a_key_that_is_constant_in_each_partition() {
+        let sql = "SELECT v FROM (SELECT 2 AS k, value AS v FROM range(3) UNION ALL SELECT 1, value + 9 FROM range(3)) ORDER BY k, v LIMIT 1";
+        let plan = context()
+            .sql(sql)
+            .await
+            .unwrap()
+            .create_physical_plan()
+            .await
+            .unwrap();
+        let text = datafusion::physical_plan::displayable(&*plan)
+            .indent(false)
+            .to_string();
+        assert!(text.contains("TopK(fetch=1), expr=[v@"), "{MENDED}: {text}");
+    }
 
     #[tokio::test]
     async fn datafusion_takes_a_padded_column_for_a_constant() {

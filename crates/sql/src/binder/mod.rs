@@ -20,6 +20,7 @@ mod using;
 mod wildcard;
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
@@ -28,7 +29,7 @@ use datafusion::sql::parser::{CopyToSource, CopyToStatement};
 use datafusion::sql::sqlparser::ast::{
     AssignmentTarget, Distinct, Expr, FromTable, GroupByExpr, Ident, ObjectName, OrderByKind,
     Query, Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, SetQuantifier, Statement,
-    TableObject,
+    TableObject, visit_expressions_mut,
 };
 
 use columns::{BoundColumn, BoundColumns, Scope, all, check_case_conflicts, column, find, renamed};
@@ -302,6 +303,14 @@ impl Binder<'_> {
             hidden.retain(|alias| !is_key(alias));
         }
         self.exprs(select)?;
+        // What an aggregate reads is a column, whatever the aliases are.
+        let bound = visit_expressions_mut(&mut late.0, |part| match part {
+            Expr::Function(_) => self
+                .exprs(part)
+                .map_or_else(ControlFlow::Break, ControlFlow::Continue),
+            _ => ControlFlow::Continue(()),
+        });
+        bound.break_value().map_or(Ok(()), Err)?;
         let place = self.joined.len() - 1;
         let joined = &mut self.joined[place];
         let items = items.into_iter().flat_map(|item| joined.expand(item));

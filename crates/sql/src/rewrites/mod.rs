@@ -51,6 +51,7 @@ pub(crate) fn install(corrections: &mut Corrections) {
     rules.append(&mut corrections.optimizer);
     rules.push(Arc::new(casts::HideInexactCasts));
     rules.push(Arc::new(window_keys::SplitWindows));
+    rules.push(Arc::new(projections::PushDownOffset));
     rules.push(Arc::new(changes::RevealChange));
     let fenced = |rule: Rule| -> Rule {
         let fence = fence_of(rule.name());
@@ -71,7 +72,6 @@ fn fence_of(rule: &str) -> Fence {
         "replace_distinct_aggregate" => dependencies::replace_distinct,
         "eliminate_duplicated_expr" => dependencies::shorten_sort,
         "optimize_projections" => projections::optimize,
-        "push_down_limit" => projections::push_down_offset,
         "propagate_empty_relation" => projections::propagate_empty,
         "eliminate_group_by_constant" | "single_distinct_aggregation_to_group_by" => {
             projections::try_on_aggregate

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, FunctionalDependencies};
-use datafusion::logical_expr::{Expr, Limit, LogicalPlan, LogicalPlanBuilder, Projection};
-use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
+use datafusion::logical_expr::{
+    Expr, FetchType, Limit, LogicalPlan, LogicalPlanBuilder, Projection, SkipType,
+};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
 use super::dependencies::drop_false_dependencies;
@@ -92,30 +94,41 @@ fn without_keys_under_casts(mut node: LogicalPlan) -> Rewritten {
     Ok(Transformed::yes(node))
 }
 
-/// Moves an `OFFSET` without a `LIMIT` down to its sort. Where a projection hides the sort's keys, DataFusion takes the rows
-/// for unsorted, and puts an outer sort in its place.
-pub(super) fn push_down_offset(
-    rule: &dyn OptimizerRule,
-    node: LogicalPlan,
-    config: &dyn OptimizerConfig,
-) -> Rewritten {
-    let node = rule.rewrite(node, config)?;
-    match &node.data {
-        LogicalPlan::Limit(limit)
-            if matches!(
-                *limit.input,
-                LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_)
-            ) =>
-        {
-            (*limit.input).clone().map_children(|input| {
-                let input = Arc::new(input);
-                Ok(Transformed::yes(LogicalPlan::Limit(Limit {
-                    input,
-                    ..limit.clone()
-                })))
-            })
+/// Moves an `OFFSET` down to its sort. Where a projection hides the sort's keys, DataFusion takes the rows
+/// for unsorted, and drops the sort. It comes after all rules that add projections.
+#[derive(Debug)]
+pub(super) struct PushDownOffset;
+
+impl OptimizerRule for PushDownOffset {
+    fn name(&self) -> &str {
+        "manylane_push_down_offset"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::TopDown)
+    }
+
+    fn rewrite(&self, node: LogicalPlan, _: &dyn OptimizerConfig) -> Rewritten {
+        let LogicalPlan::Limit(limit) = &node else {
+            return Ok(Transformed::no(node));
+        };
+        let hides_keys = matches!(
+            *limit.input,
+            LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_)
+        );
+        // A sort that has been given the limit stays.
+        let is_top_k = matches!(limit.get_skip_type(), Ok(SkipType::Literal(0)))
+            && matches!(limit.get_fetch_type(), Ok(FetchType::Literal(_)));
+        if !hides_keys || is_top_k {
+            return Ok(Transformed::no(node));
         }
-        _ => Ok(node),
+        (*limit.input).clone().map_children(|input| {
+            let input = Arc::new(input);
+            Ok(Transformed::yes(LogicalPlan::Limit(Limit {
+                input,
+                ..limit.clone()
+            })))
+        })
     }
 }
 
