@@ -6,14 +6,16 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::functions::{core, math};
 use datafusion::functions_aggregate::percentile_cont::percentile_cont_udaf;
+use datafusion::logical_expr::expr::WindowFunctionParams;
 use datafusion::logical_expr::{
-    AggregateUDF, Expr, ScalarUDF, WindowFunctionDefinition, cast, lit,
+    AggregateUDF, Expr, ScalarUDF, WindowFrameBound, WindowFunctionDefinition, cast, lit,
 };
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 use manylane_functions::number::{Rounding, percentile};
 
 use super::any_total::for_terms;
 use super::exprs::{MAX_PRODUCT_SCALE, with_children};
+use super::literal::decimal_of;
 use super::operand::{Operand, Purpose, unify};
 use crate::rewrite::data_type;
 
@@ -45,7 +47,30 @@ pub(super) fn settle(
         },
         _ => first_kept(false, operands),
     };
-    Ok(Operand::new(with_children(shell, children)?, is_weak))
+    let mut call = with_children(shell, children)?;
+    if let Expr::WindowFunction(window) = &mut call {
+        fit_range_key(&mut window.params, schema);
+    }
+    Ok(Operand::new(call, is_weak))
+}
+
+/// Gives the decimal key of a `RANGE` frame the decimals of its offsets, which type coercion would round to the key's.
+fn fit_range_key(call: &mut WindowFunctionParams, schema: &DFSchema) {
+    let frame = &call.window_frame;
+    let scales = [&frame.start_bound, &frame.end_bound].map(|bound| match bound {
+        WindowFrameBound::Preceding(offset) | WindowFrameBound::Following(offset) => {
+            Digits::of(&decimal_of(offset.try_as_str()??)?.data_type()).map(|own| own.scale)
+        }
+        WindowFrameBound::CurrentRow => None,
+    });
+    if let Some(scale) = scales.into_iter().flatten().max()
+        && let Some(key) = call.order_by.first_mut()
+        && let Ok(ty) = data_type(&key.expr, schema)
+        && let Some(own) = Digits::of(&ty).filter(|own| ty.is_decimal() && own.scale < scale)
+    {
+        let finer = Digits { scale, ..own }.data_type(is_long(&ty));
+        key.expr = cast(std::mem::take(&mut key.expr), finer);
+    }
 }
 
 /// `operands`, of which only the first may stay weak, and whether it does.
