@@ -143,11 +143,7 @@ impl InlineFunctions {
         };
         let inner = call.func.inner();
         let types = || -> Result<Vec<_>> {
-            (call
-                .args
-                .iter()
-                .map(|argument| data_type(&argument, schema)))
-            .collect()
+            (call.args.iter().map(|argument| data_type(argument, schema))).collect()
         };
         if let Some(function) = inner.downcast_ref::<UserFunction>() {
             function.coerce_types(&types()?)?;

@@ -190,7 +190,7 @@ fn aggregate(
     let (children, is_weak) = first_kept(keeps, operands);
     let ty = children
         .first()
-        .and_then(|term| data_type(&term, schema).ok());
+        .and_then(|term| data_type(term, schema).ok());
     if let Some(total) = ty.and_then(|ty| for_terms(function, &ty)) {
         *function = total;
     }

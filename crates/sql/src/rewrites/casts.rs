@@ -65,7 +65,7 @@ fn parts<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<(&'a Expr, DataType, &
     let (Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field })) = expr else {
         return None;
     };
-    Some((expr, data_type(&expr, schema).ok()?, field.data_type()))
+    Some((expr, data_type(expr, schema).ok()?, field.data_type()))
 }
 
 /// If the cast gives a timestamp a finer unit and no other change, how many of the new units make an old one.

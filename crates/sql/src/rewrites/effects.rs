@@ -13,11 +13,11 @@ pub(super) fn can_fail(expr: &Expr, schema: &DFSchema) -> bool {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             Operator::Divide | Operator::Modulo => right.as_literal().is_none(),
             Operator::Plus | Operator::Minus | Operator::Multiply => {
-                !data_type(&left, schema).is_ok_and(|ty| ty.is_floating())
+                !data_type(left, schema).is_ok_and(|ty| ty.is_floating())
             }
             _ => false,
         },
-        Expr::Cast(Cast { expr, field }) => !data_type(&expr, schema).is_ok_and(|from| {
+        Expr::Cast(Cast { expr, field }) => !data_type(expr, schema).is_ok_and(|from| {
             is_lossless(&from, field.data_type())
                 || from.is_numeric() && field.data_type().is_floating()
         }),

@@ -136,7 +136,7 @@ fn cast_parts<'a>(
     else {
         return None;
     };
-    let from = decoded(&data_type(&value, schema).ok()?).clone();
+    let from = decoded(&data_type(value, schema).ok()?).clone();
     Some((
         value,
         from,
@@ -260,7 +260,7 @@ impl ExprPlanner for TextOperators {
         }
         let adapt = |text: &mut Expr, other: &mut Expr| {
             let is_literal = literal_text(text).is_some();
-            let Some(Ok(ty)) = (is_literal || joins).then(|| data_type(&other, schema)) else {
+            let Some(Ok(ty)) = (is_literal || joins).then(|| data_type(other, schema)) else {
                 return;
             };
             let compares = !joins && (ty == DataType::Boolean || element_type(&ty).is_some());

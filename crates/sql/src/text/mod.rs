@@ -63,10 +63,7 @@ fn replace_stock_call(
         && let Some(function) = ours.inner().downcast_ref::<HostFunction>()
         && function.stock() == Some(&call.func)
     {
-        let types = call
-            .args
-            .iter()
-            .map(|argument| data_type(&argument, schema));
+        let types = call.args.iter().map(|argument| data_type(argument, schema));
         let types = types.collect::<Result<Vec<_>>>()?;
         let wanted = ours.coerce_types(&types).unwrap_or(types);
         let arguments = call.args.iter().zip(&wanted);

@@ -209,7 +209,7 @@ static EXTREME: Shared = Shared::new(|| {
 fn order_arrays(expr: Expr, schema: &DFSchema, _: &ConfigOptions) -> Result<Transformed<Expr>> {
     use Operator as O;
     let is_array =
-        |expr: &Expr| data_type(&expr, schema).is_ok_and(|ty| element_type(&ty).is_some());
+        |expr: &Expr| data_type(expr, schema).is_ok_and(|ty| element_type(&ty).is_some());
     let order = |left, op, right| binary_expr(COMPARE.call(vec![left, right]), op, lit(0_i8));
     Ok(Transformed::yes(match expr {
         Expr::BinaryExpr(both)
