@@ -16,6 +16,7 @@ use crate::range_frames::RangeKeys;
 use crate::rewrite::{input_schema, keeping_names};
 use crate::syntax::negation::PlanNegation;
 use crate::syntax::planning::plan_tree;
+use crate::upstream::inner_values::InnerValues;
 use crate::{floats, functions, numbers, rewrites, subqueries, text, times};
 
 fn gather(optimizer: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Corrections {
@@ -58,9 +59,12 @@ pub fn install_corrections(state: &mut SessionState) -> Result<()> {
     rules.extend(ours.after_coercion);
     ours.expr_planners
         .extend(state.expr_planners().iter().cloned());
+    let mut relation_planners = state.relation_planners().to_vec();
+    relation_planners.push(Arc::new(InnerValues));
     let mut builder = SessionStateBuilder::new_from_existing(state.clone())
         .with_session_id(state.session_id().to_owned())
         .with_expr_planners(ours.expr_planners)
+        .with_relation_planners(relation_planners)
         .with_optimizer_rules(ours.optimizer);
     *builder.analyzer() = Some(Analyzer {
         function_rewrites: state.analyzer().function_rewrites.clone(),

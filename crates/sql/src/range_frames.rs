@@ -32,27 +32,32 @@ impl AnalyzerRule for RangeKeys {
     }
 }
 
-/// All calls of one node must keep the same keys.
+/// The calls of one node that have the same key keep the same, and so share a sort.
 fn widen(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let LogicalPlan::Window(window) = &node else {
         return Ok(Transformed::no(node));
     };
-    let wider =
-        (window.window_expr.iter()).find_map(|expr| match expr.clone().unalias_nested().data {
-            Expr::WindowFunction(mut call) => wider_type(&mut call.params, window.input.schema()),
-            _ => None,
-        });
-    let Some(ty) = wider else {
-        return Ok(Transformed::no(node));
+    let wider_key = |expr: &Expr| match expr.clone().unalias_nested().data {
+        Expr::WindowFunction(mut call) => {
+            let ty = wider_type(&mut call.params, window.input.schema())?;
+            Some((call.params.order_by.swap_remove(0).expr, ty))
+        }
+        _ => None,
     };
+    let wider: Vec<_> = window.window_expr.iter().filter_map(wider_key).collect();
+    if wider.is_empty() {
+        return Ok(Transformed::no(node));
+    }
     let widen_call = |mut expr: Expr| {
         let Expr::WindowFunction(call) = &mut expr else {
             return Ok(Transformed::no(expr));
         };
-        if let Some(key) = call.params.order_by.first_mut() {
-            key.expr = cast(key.expr.clone(), ty.clone());
-        }
-        for distance in distances(&mut call.params).filter(|_| ty == WIDE) {
+        let first = call.params.order_by.first().map(|sort| &sort.expr);
+        let Some((key, ty)) = wider.iter().find(|(key, _)| Some(key) == first) else {
+            return Ok(Transformed::no(expr));
+        };
+        call.params.order_by[0].expr = cast(key.clone(), ty.clone());
+        for distance in distances(&mut call.params).filter(|_| *ty == WIDE) {
             *distance = distance.cast_to(&WIDE)?;
         }
         Ok(Transformed::yes(expr))

@@ -4,6 +4,7 @@
 //! [`Variant`] for columns without NULLs, and lowers again at its first NULL or at a longer decimal.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
@@ -18,7 +19,7 @@ use crate::not_fused::Lowered;
 use crate::types::kernel_type;
 
 /// A column that the host has, or an expression on strings that it computes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
     /// Zero for the input, and from one on the build side of each join.
     pub relation: usize,
@@ -34,6 +35,19 @@ impl Source {
     /// The column that it is an unchanged copy of.
     pub fn column(&self) -> Option<usize> {
         self.expr.is_none().then(|| self.columns[0])
+    }
+}
+
+/// DataFusion takes `IN` lists in different orders for equal, but hashes them by their order. This hash ignores the order.
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        fn of_leaves(expr: &ExprRef) -> u64 {
+            let leaves = expr.children().into_iter().map(of_leaves);
+            (leaves.reduce(u64::wrapping_add))
+                .unwrap_or_else(|| BuildHasherDefault::<DefaultHasher>::default().hash_one(expr))
+        }
+        let expr = self.expr.as_ref().map(of_leaves);
+        (self.relation, &self.columns, expr, &self.ty).hash(state);
     }
 }
 

@@ -7,10 +7,12 @@
 //! | `relations` | Two calls of a table function are taken for one. It also applies the next module to each view. |
 //! | `stale_views` | A view reads a table or a view that has been replaced |
 //! | `table_changes`, `matched_rows` | `UPDATE` and `DELETE` run under `EXPLAIN`, and cannot have a subquery |
+//! | `filtered_totals` | A total with a `FILTER` takes the value of another total below it |
 //! | `filters_by_name` | A filter is pushed to another column of the same name |
 //! | `grouping_set_constants` | A key stays a constant after `ROLLUP` has made it NULL |
 //! | `result_order` | An expression above the last sort loses its order |
 
+mod filtered_totals;
 mod filters_by_name;
 mod grouping_set_constants;
 mod matched_rows;
@@ -35,7 +37,10 @@ pub(crate) fn install(state: &mut SessionState) {
     let mut planners = state.relation_planners().to_vec();
     planners.push(Arc::new(relations::Relations(state.catalog_list().clone())));
     let physical = state.physical_optimizers().iter().cloned();
-    let mut physical: Vec<_> = physical.map(filters_by_name::fence).collect();
+    let mut physical: Vec<_> = physical
+        .map(filters_by_name::fence)
+        .map(filtered_totals::fence)
+        .collect();
     physical.insert(0, Arc::new(grouping_set_constants::GroupingSetConstants));
     // The last rule of that name removes the requirement.
     if let Some(last) = (physical.iter()).rposition(|rule| rule.name() == "OutputRequirements") {
@@ -56,21 +61,22 @@ pub(crate) fn install(state: &mut SessionState) {
 #[cfg(test)]
 mod stock {
     use datafusion::arrow::util::display::array_value_to_string;
+    use datafusion::common::Result;
     use datafusion::prelude::{SessionConfig, SessionContext};
 
     use crate::{Options, accelerate};
 
     /// The first column of the last statement of `script`.
-    async fn answer(context: SessionContext, script: &str) -> String {
+    async fn answer(context: SessionContext, script: &str) -> Result<String> {
         let mut values = Vec::new();
         for sql in script.split(';') {
             values.clear();
-            for batch in context.sql(sql).await.unwrap().collect().await.unwrap() {
+            for batch in context.sql(sql).await?.collect().await? {
                 let value = |row| array_value_to_string(batch.column(0), row).unwrap();
                 values.extend((0..batch.num_rows()).map(value));
             }
         }
-        values.join(",")
+        Ok(values.join(","))
     }
 
     /// Asserts that `script` gives the `right` answer after [`accelerate`], and only then.
@@ -78,10 +84,10 @@ mod stock {
         let plain =
             || SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1));
         let corrected = accelerate(plain(), Options::default()).unwrap();
-        assert_eq!(answer(corrected, script).await, right, "{script}");
+        assert_eq!(answer(corrected, script).await.unwrap(), right, "{script}");
         assert_ne!(
-            answer(plain(), script).await,
-            right,
+            answer(plain(), script).await.ok().as_deref(),
+            Some(right),
             "DataFusion has mended this: {script}"
         );
     }

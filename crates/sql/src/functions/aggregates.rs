@@ -48,8 +48,8 @@ fn correct_call(mut expr: Expr, _: &DFSchema, _: &ConfigOptions) -> Result<Trans
         {
             call.params.order_by = vec![call.params.args[0].clone().sort(true, false)];
         }
-        // `min` and `max` can slide.
-        Expr::WindowFunction(call) if !call.params.window_frame.is_ever_expanding() => {
+        // `min` and `max` can slide, as a frame that only grows does once DataFusion has reversed its order.
+        Expr::WindowFunction(call) => {
             call.fun = match &call.fun {
                 Aggregate(own) if *own == bool_and_udaf() => Aggregate(min_udaf()),
                 Aggregate(own) if *own == bool_or_udaf() => Aggregate(max_udaf()),

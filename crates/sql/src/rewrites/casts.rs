@@ -99,8 +99,11 @@ fn preimage(value: &ScalarValue, from: &DataType, is_try: bool) -> Option<Scalar
     let to = value.data_type();
     let is_rescaled = |(from, to): ((_, i16), (_, i16))| from.1 <= to.1;
     // Coercion caps a decimal's precision, and the cast then fails for a value that compares as it should.
-    let is_coerced =
-        !is_try && to.is_decimal() && digits(from).zip(digits(&to)).is_some_and(is_rescaled);
+    let is_capped = matches!(
+        to,
+        DataType::Decimal32(9, _) | DataType::Decimal64(18, _) | DataType::Decimal128(38, _)
+    );
+    let is_coerced = !is_try && is_capped && digits(from).zip(digits(&to)).is_some_and(is_rescaled);
     if is_lossless(from, &to) || is_coerced {
         return try_cast_literal_to_type(value, from);
     }

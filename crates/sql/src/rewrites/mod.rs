@@ -72,6 +72,7 @@ fn fence_of(rule: &str) -> Fence {
         "replace_distinct_aggregate" => dependencies::replace_distinct,
         "eliminate_duplicated_expr" => dependencies::shorten_sort,
         "optimize_projections" => projections::optimize,
+        "optimize_unions" => projections::flatten_unions,
         "propagate_empty_relation" => projections::propagate_empty,
         "eliminate_group_by_constant" | "single_distinct_aggregation_to_group_by" => {
             projections::try_on_aggregate

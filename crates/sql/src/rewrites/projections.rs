@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, FunctionalDependencies};
+use datafusion::common::{DFSchema, FunctionalDependencies, Result};
 use datafusion::logical_expr::{
-    Expr, FetchType, Limit, LogicalPlan, LogicalPlanBuilder, Projection, SkipType,
+    Distinct, Expr, FetchType, Limit, LogicalPlan, LogicalPlanBuilder, Projection, SkipType,
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
@@ -132,6 +132,51 @@ impl OptimizerRule for PushDownOffset {
     }
 }
 
+/// `input` with the names of `schema`.
+fn renamed(input: &Arc<LogicalPlan>, schema: &DFSchema) -> Result<LogicalPlan> {
+    let columns = input.schema().columns().into_iter().zip(schema.columns());
+    let columns = columns.map(|(own, name)| match own == name {
+        true => Expr::Column(own),
+        false => Expr::Column(own).alias_qualified(name.relation, name.name),
+    });
+    Projection::try_new(columns.collect(), input.clone()).map(LogicalPlan::Projection)
+}
+
+/// DataFusion copies the projection of a nested union to each of its inputs, where the names may be those of other columns.
+pub(super) fn flatten_unions(
+    rule: &dyn OptimizerRule,
+    node: LogicalPlan,
+    config: &dyn OptimizerConfig,
+) -> Rewritten {
+    fn name_inputs(node: LogicalPlan, is_projected: bool) -> Rewritten {
+        match node {
+            LogicalPlan::Union(mut union) if is_projected => {
+                let mut has_changed = false;
+                for input in &mut union.inputs {
+                    let mut pairs = input.schema().fields().iter().zip(union.schema.fields());
+                    if pairs.any(|(own, field)| own.name() != field.name()) {
+                        (*input, has_changed) = (Arc::new(renamed(input, &union.schema)?), true);
+                    }
+                }
+                Ok(Transformed::new_transformed(
+                    LogicalPlan::Union(union),
+                    has_changed,
+                ))
+            }
+            LogicalPlan::Union(_) | LogicalPlan::Distinct(Distinct::All(_)) if !is_projected => {
+                node.map_children(|input| match input {
+                    LogicalPlan::Projection(_) => {
+                        input.map_children(|rows| name_inputs(rows, true))
+                    }
+                    _ => name_inputs(input, false),
+                })
+            }
+            _ => Ok(Transformed::no(node)),
+        }
+    }
+    name_inputs(node, false)?.transform_data(|node| rule.rewrite(node, config))
+}
+
 /// When one input of a union remains, DataFusion looks for the union's names in it.
 pub(super) fn propagate_empty(
     rule: &dyn OptimizerRule,
@@ -142,17 +187,7 @@ pub(super) fn propagate_empty(
         let is_empty = |input: &LogicalPlan| matches!(input, LogicalPlan::EmptyRelation(empty) if !empty.produce_one_row);
         let mut rest = union.inputs.iter().filter(|input| !is_empty(input));
         if let (Some(input), None) = (rest.next(), rest.next()) {
-            let columns = input
-                .schema()
-                .columns()
-                .into_iter()
-                .zip(union.schema.columns());
-            let renamed = columns.map(|(own, name)| match own == name {
-                true => Expr::Column(own),
-                false => Expr::Column(own).alias_qualified(name.relation, name.name),
-            });
-            let projection = Projection::try_new(renamed.collect(), input.clone())?;
-            return Ok(Transformed::yes(LogicalPlan::Projection(projection)));
+            return renamed(input, &union.schema).map(Transformed::yes);
         }
     }
     rule.rewrite(node, config)

@@ -1,12 +1,14 @@
-//! Gives each window node one set of keys, and columns to partition by.
+//! Gives each window node one set of keys, and columns to partition and sort by.
 //!
 //! DataFusion plans all calls of a node by the keys of the first. A rule that casts or moves a key may have changed only
 //! those of another. And it may sort by an expression that is equal to a computed key, and then not find that key in the order.
+//! Nor does it find a key whose range of values it fails to work out.
 
 use std::sync::Arc;
 
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, Result};
+use datafusion::logical_expr::expr::WindowFunctionParams;
 use datafusion::logical_expr::utils::generate_sort_key;
 use datafusion::logical_expr::{Expr, LogicalPlan, Projection, Window};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
@@ -52,14 +54,23 @@ impl OptimizerRule for SplitWindows {
     }
 }
 
-/// The keys that `calls` partition by, other than columns and literals.
+/// What a call partitions and sorts by. The cast of a sort key stays, since a `RANGE` frame is read through it.
+fn keys_of(call: &mut WindowFunctionParams) -> impl Iterator<Item = &mut Expr> {
+    let sort_keys = call.order_by.iter_mut().map(|sort| match &mut sort.expr {
+        Expr::Cast(cast) => &mut *cast.expr,
+        key => key,
+    });
+    call.partition_by.iter_mut().chain(sort_keys)
+}
+
+/// The keys of `calls`, other than columns and literals.
 fn computed_keys(calls: &[Expr]) -> Vec<Expr> {
     let mut keys = Vec::new();
     for call in calls {
-        if let Expr::WindowFunction(call) = call.clone().unalias_nested().data {
-            for key in call.params.partition_by {
-                if !matches!(key, Expr::Column(_) | Expr::Literal(..)) && !keys.contains(&key) {
-                    keys.push(key);
+        if let Expr::WindowFunction(mut call) = call.clone().unalias_nested().data {
+            for key in keys_of(&mut call.params) {
+                if !matches!(key, Expr::Column(_) | Expr::Literal(..)) && !keys.contains(key) {
+                    keys.push(key.clone());
                 }
             }
         }
@@ -72,7 +83,7 @@ fn stack(mut input: LogicalPlan, calls: &[Expr]) -> Result<LogicalPlan> {
     let keys = computed_keys(calls);
     let is_free = |name: &String| !input.schema().has_column_with_unqualified_name(name);
     let names = (1..)
-        .map(|number| format!("__partition_{number}"))
+        .map(|number| format!("__window_key_{number}"))
         .filter(is_free);
     let names: Vec<_> = names.take(keys.len()).collect();
     if !keys.is_empty() {
@@ -90,7 +101,7 @@ fn stack(mut input: LogicalPlan, calls: &[Expr]) -> Result<LogicalPlan> {
         let Expr::WindowFunction(mut window) = call.clone().unalias_nested().data else {
             return call.clone();
         };
-        for key in &mut window.params.partition_by {
+        for key in keys_of(&mut window.params) {
             if let Some(place) = keys.iter().position(|own| own == key) {
                 *key = Expr::Column(Column::new_unqualified(&names[place]));
             }

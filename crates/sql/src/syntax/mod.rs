@@ -7,6 +7,7 @@
 //! | `precedence` | The operators that `sqlparser` binds otherwise than PostgreSQL |
 //! | `parentheses`, `expansions`, `negation` | Forms that `sqlparser` or DataFusion would refuse |
 //! | `planning`, `namesakes`, `sort_keys` | Plans a statement whose names DataFusion would confuse |
+//! | `enclosing` | Keeps a query from taking names or types from its surroundings |
 //! | `copy`, `option_value` | The options of `COPY`, and the values of any options |
 //! | `parameters` | `$1` and `$name` |
 //! | `vector_tables` | The tables that `nearest` and `matmul` name |
@@ -15,6 +16,7 @@
 pub(crate) mod ast;
 pub(crate) mod copy;
 pub(crate) mod dialect;
+mod enclosing;
 mod expansions;
 mod namesakes;
 pub(crate) mod negation;

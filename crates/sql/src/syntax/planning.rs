@@ -1,21 +1,18 @@
 //! Hands a bound statement to DataFusion's planner, in a form that it reads rightly.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result, internal_err};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
     self, FromTable, Query, SetExpr, TableFactor, Visit, Visitor,
 };
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::Parser;
-use manylane_common::join;
 
 use super::ast::all_of;
+use super::enclosing::{Operands, enclose_inner_values, enclose_right_operands};
 use super::namesakes::rename_namesakes;
 use super::negation::{is_refused_minus, spell_negations};
 use super::sort_keys::{SortKeys, select_sort_keys};
@@ -25,9 +22,15 @@ pub(crate) async fn plan_tree(
     mut statement: Statement,
     state: &SessionState,
 ) -> Result<LogicalPlan> {
+    if inserts_plain_rows(&statement) {
+        spell_negations(&mut statement);
+        return state.statement_to_plan(statement).await;
+    }
+    enclose_inner_values(&mut statement);
+    enclose_right_operands(&mut statement, Operands::Sorted);
     match take_aliased_rows(&mut statement) {
         Some(rows) => plan_delete(statement, rows, state).await,
-        None => plan_with_own_values(statement, state).await,
+        None => plan_by_attempts(statement, state).await,
     }
 }
 
@@ -78,63 +81,26 @@ async fn plan_delete(
     Ok(plan.transform_up(restrict)?.data)
 }
 
-/// Plans the query of an `INSERT` apart, if it has a `VALUES` within it.
-async fn plan_with_own_values(
-    mut statement: Statement,
-    state: &SessionState,
-) -> Result<LogicalPlan> {
-    let Some(source) = insert_source(&mut statement) else {
-        return plan_by_attempts(statement, state).await;
+/// Whether `statement` inserts a list of rows without any query. It may be too long to copy for several attempts.
+fn inserts_plain_rows(statement: &Statement) -> bool {
+    let Statement::Statement(tree) = statement else {
+        return false;
     };
-    if matches!(*source.body, SetExpr::Values(_)) {
-        spell_negations(&mut statement);
-        return state.statement_to_plan(statement).await;
-    }
-    if source.visit(&mut FindValues).is_continue() {
-        return plan_by_attempts(statement, state).await;
-    }
-    // DataFusion would give the table's types to every `VALUES` within the query.
-    let query = Statement::Statement(Box::new(ast::Statement::Query(source.clone())));
-    let rows = plan_by_attempts(query, state).await?;
-    let places = 0..rows.schema().fields().len();
-    let nulls = join(places.map(|place| format!("NULL AS c{place}")), ", ");
-    *source =
-        (Parser::new(&GenericDialect).try_with_sql(&format!("SELECT {nulls}"))?).parse_query()?;
-    let LogicalPlan::Dml(mut insert) = state.statement_to_plan(statement).await? else {
-        return internal_err!("that was no INSERT");
+    let ast::Statement::Insert(insert) = &**tree else {
+        return false;
     };
-    let columns = rows.schema().columns().into_iter().enumerate();
-    let columns = columns.map(|(place, column)| Expr::Column(column).alias(format!("c{place}")));
-    let rows = LogicalPlanBuilder::from(rows).project(columns)?;
-    insert.input = Arc::new(rows.project(insert.input.expressions())?.build()?);
-    Ok(LogicalPlan::Dml(insert))
+    (insert.source.iter()).any(|source| {
+        matches!(&*source.body, SetExpr::Values(rows) if rows.visit(&mut FindQuery).is_continue())
+    })
 }
 
-fn insert_source(statement: &mut Statement) -> Option<&mut Box<Query>> {
-    match statement {
-        Statement::Statement(tree) => match &mut **tree {
-            ast::Statement::Insert(insert) => insert.source.as_mut(),
-            _ => None,
-        },
-        _ => None,
-    }
-}
+struct FindQuery;
 
-struct FindValues;
-
-impl Visitor for FindValues {
+impl Visitor for FindQuery {
     type Break = ();
 
-    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
-        let mut bodies = vec![&*query.body];
-        while let Some(body) = bodies.pop() {
-            match body {
-                SetExpr::Values(_) => return ControlFlow::Break(()),
-                SetExpr::SetOperation { left, right, .. } => bodies.extend([&**left, &**right]),
-                _ => {}
-            }
-        }
-        ControlFlow::Continue(())
+    fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+        ControlFlow::Break(())
     }
 }
 
@@ -160,6 +126,7 @@ async fn plan_by_attempts(mut statement: Statement, state: &SessionState) -> Res
             false => {
                 !std::mem::replace(&mut has_renamed, true)
                     && rename_namesakes(&mut statement, state)
+                        | enclose_right_operands(&mut statement, Operands::All)
             }
         };
         if !has_changed {

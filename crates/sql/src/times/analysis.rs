@@ -20,7 +20,7 @@ use super::casts::replace_cast;
 use super::comparisons::{Comparer, unify_sides};
 use super::keys::{by_length, rewrite_aggregate, rewrite_window};
 use super::operators;
-use super::types::{DEFAULT_PRECISION, common_timestamp, converted, type_of};
+use super::types::{DEFAULT_PRECISION, common_time, common_timestamp, converted, type_of};
 use crate::rewrite::{input_schema, keeping_names};
 use crate::subqueries::is_set_operation;
 
@@ -262,13 +262,13 @@ fn rewrite_keys(node: &mut LogicalPlan, comparer: &Comparer<'_>) -> Result<bool>
     })
 }
 
-/// The `inputs` of a set operation with one type for the dates and timestamps of each column, unless they have that.
+/// The `inputs` of a set operation with one type for the times of each column, unless they have that.
 fn unify_inputs(inputs: &[Arc<LogicalPlan>]) -> Result<Option<Vec<Arc<LogicalPlan>>>> {
     let common = |place: usize| {
         let fields = inputs
             .iter()
             .filter_map(|input| input.schema().fields().get(place));
-        common_timestamp(
+        common_time(
             &fields
                 .map(|field| field.data_type().clone())
                 .collect::<Vec<_>>(),

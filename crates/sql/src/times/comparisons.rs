@@ -20,7 +20,7 @@ use manylane_functions::time::{
 };
 
 use super::nested::refuse_nested;
-use super::types::{common_timestamp, converted, type_of};
+use super::types::{common_time, common_timestamp, converted, type_of};
 
 /// The functions that give one of their arguments, or all of them.
 const CHOICES: [&str; 6] = [
@@ -197,10 +197,7 @@ impl Comparer<'_> {
             .iter()
             .map(|expr| type_of(expr, self.schema))
             .collect();
-        let has_text = types.iter().any(DataType::is_string);
-        let Some(common) =
-            common_timestamp(&types).or((has_text && need_keys(&types)).then_some(INTERVAL))
-        else {
+        let Some(common) = common_time(&types) else {
             return false;
         };
         for (expr, ty) in results.iter_mut().zip(&types) {

@@ -7,7 +7,9 @@ use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::logical_expr::{Expr, cast};
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
-use manylane_functions::time::{UTC, decoded, is_date, is_dated, is_instant};
+use manylane_functions::time::{
+    INTERVAL, UTC, decoded, is_date, is_dated, is_instant, is_interval,
+};
 
 use crate::rewrite::data_type;
 
@@ -58,6 +60,16 @@ pub(super) fn converted(expr: Expr, from: &DataType, to: &DataType) -> Expr {
     } else {
         cast(expr, to.clone())
     }
+}
+
+/// The timestamp or the interval that holds values of all these `types`, if they differ. A difference of timestamps is a
+/// duration, which sorts by its number. Beside an interval it must be known for one before its keys are chosen.
+pub(super) fn common_time(types: &[DataType]) -> Option<DataType> {
+    let known = || types.iter().filter(|ty| !ty.is_null());
+    let mixes_intervals = known().find(|ty| is_interval(ty)).is_some_and(|first| {
+        known().any(|ty| ty != first) && known().all(|ty| is_interval(ty) || ty.is_string())
+    });
+    common_timestamp(types).or(mixes_intervals.then_some(INTERVAL))
 }
 
 /// The timestamp that holds values of all these `types`, if they differ and are timestamps, dates, text or NULL.

@@ -4,8 +4,10 @@
 //!
 //! | Module | Fault |
 //! |---|---|
+//! | `inner_values` | A `VALUES` within an `INSERT` takes the types of the table |
 //! | `parameter_casts` | `EXECUTE` converts its arguments by other rules than `CAST` |
 
+pub(crate) mod inner_values;
 pub(crate) mod parameter_casts;
 
 #[cfg(test)]

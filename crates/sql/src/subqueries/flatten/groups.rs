@@ -42,12 +42,15 @@ impl Flattener<'_> {
 
     /// The groups of `node` for each outer row. Without `GROUP BY`, an outer row that has no input lacks its one group.
     pub fn groups(&self, node: &Aggregate) -> Result<Flat> {
-        let exprs = [&node.group_expr[..], &node.aggr_expr].concat();
+        // A key that is repeated has one column.
+        let own_keys = grouping_set_to_exprlist(&node.group_expr)?;
+        let key_count = own_keys.len();
+        let exprs: Vec<_> = (own_keys.into_iter().chain(&node.aggr_expr).cloned()).collect();
         let (flat, exprs) = self.evaluating(self.flatten(&node.input)?, &exprs)?;
         let (flat, keys) = self.keyed(flat)?;
         let exprs = exprs.into_iter().zip(node.schema.columns());
         let mut groups: Vec<_> = exprs.map(|(expr, name)| named(expr, &name)).collect();
-        let mut calls = groups.split_off(node.group_expr.len());
+        let mut calls = groups.split_off(key_count);
         if !flat.order.is_empty() {
             let order = |part: Expr| match part {
                 Expr::AggregateFunction(mut call)
