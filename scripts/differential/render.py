@@ -123,7 +123,7 @@ class Renderer:
             keys = select.order.keys[: select.distinct_on]
             on = ", ".join(self._sorted_by(key, select.items) for key in keys)
             sql += f"DISTINCT ON ({on}) "
-        sql += ", ".join(f"{self.expr(i.expr)} AS {i.name}" for i in select.items)
+        sql += ", ".join(self._item(item) for item in select.items)
         if select.source:
             sql += f" FROM {self._source(select.source)}"
         sql += self._clause("WHERE", select.where)
@@ -131,6 +131,9 @@ class Renderer:
             sql += f" GROUP BY {self._grouping(select.grouping)}"
         sql += self._clause("HAVING", select.having)
         return sql + self._order(select.order, select.items)
+
+    def _item(self, item: Item) -> str:
+        return self.expr(item.expr) + (f" AS {item.name}" if item.has_alias else "")
 
     def _grouping(self, grouping: Grouping) -> str:
         keys = [self._typed(key) for key in grouping.keys]
@@ -167,7 +170,8 @@ class Renderer:
         names = [item.name for item in items]
         if key.key not in names:
             raise Undetermined
-        return key.key if key.direction else str(names.index(key.key) + 1)
+        place = names.index(key.key)
+        return key.key if key.direction and items[place].has_alias else str(place + 1)
 
     def _source(self, source: Source) -> str:
         match source:

@@ -16,13 +16,16 @@ from .tree import (
     Item,
     Leeway,
     Named,
+    Query,
     Read,
     Sampled,
     Select,
+    SetOperation,
     Statement,
     Type,
     Update,
     View,
+    With,
 )
 
 _SAMPLED = tuple(
@@ -63,7 +66,22 @@ def draw_statement(random: Random, database: Database) -> Statement:
         )
         draw.define(view.name, view.query)
         views.append(view)
-    return Read(draw.query(None, (), Leeway.SUMMED), tuple(views))
+    query = draw.query(None, (), Leeway.SUMMED)
+    return Read(_with_fewer_aliases(random, query), tuple(views))
+
+
+def _with_fewer_aliases(random: Random, query: Query) -> Query:
+    """Nothing reads the names of a statement's own results, and people often give none."""
+    match query:
+        case Select(items) if random.random() < 0.4:
+            bare = (replace(item, has_alias=random.random() < 0.2) for item in items)
+            return replace(query, items=tuple(bare))
+        case SetOperation(_, left, right):
+            left, right = (_with_fewer_aliases(random, q) for q in (left, right))
+            return replace(query, left=left, right=right)
+        case With(_, _, body):
+            return replace(query, body=_with_fewer_aliases(random, body))
+    return query
 
 
 def _change(draw: Queries, original: Named) -> Statement:

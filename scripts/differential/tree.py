@@ -134,6 +134,8 @@ class Item(Node):
     name: str
     expr: Expr
     leeway: Leeway = field(compare=False)
+    # Without its alias, it can be referred to only by its place.
+    has_alias: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use manylane_common::Plan;
 
-type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+use super::Rule;
 
 /// `rule`, corrected if it is the one that reads statistics.
 pub(super) fn fence(rule: Rule) -> Rule {

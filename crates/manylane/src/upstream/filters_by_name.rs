@@ -29,7 +29,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use manylane_common::{ExprRef, Plan};
 
-type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+use super::Rule;
 
 /// `rule`, corrected if it pushes filters.
 pub(super) fn fence(rule: Rule) -> Rule {

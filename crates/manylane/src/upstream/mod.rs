@@ -11,6 +11,7 @@
 //! | `filters_by_name` | A filter is pushed to another column of the same name |
 //! | `grouping_set_constants` | A key stays a constant after `ROLLUP` has made it NULL |
 //! | `result_order` | An expression above the last sort loses its order |
+//! | `unrecognised_orders` | A plan is refused as unsorted although it has the sort |
 
 mod filtered_totals;
 mod filters_by_name;
@@ -20,10 +21,14 @@ mod relations;
 mod result_order;
 pub(crate) mod stale_views;
 mod table_changes;
+mod unrecognised_orders;
 
 use std::sync::Arc;
 
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+
+type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
 
 /// Gives `state` these corrections, unless it has them. It comes after those of `manylane_sql`.
 pub(crate) fn install(state: &mut SessionState) {
@@ -40,6 +45,7 @@ pub(crate) fn install(state: &mut SessionState) {
     let mut physical: Vec<_> = physical
         .map(filters_by_name::fence)
         .map(filtered_totals::fence)
+        .map(unrecognised_orders::replace)
         .collect();
     physical.insert(0, Arc::new(grouping_set_constants::GroupingSetConstants));
     // The last rule of that name removes the requirement.

@@ -125,6 +125,7 @@ impl Binder<'_> {
             query.order_by.as_mut().map(|order| &mut order.kind)
         {
             for key in keys {
+                strip_parentheses(&mut key.expr);
                 match &mut key.expr {
                     Expr::Identifier(name)
                         if let Some(_) = find(&mut name.clone(), columns.iter())? =>
@@ -302,7 +303,23 @@ impl Binder<'_> {
             };
             hidden.retain(|alias| !is_key(alias));
         }
+        let mut distinct = select.distinct.take();
         self.exprs(select)?;
+        if let Some(Distinct::On(keys)) = &mut distinct {
+            for key in keys {
+                strip_parentheses(key);
+                // As in `ORDER BY`, a name alone is an alias before it is a key of a join.
+                let aliases = self.aliases[self.aliases.len() - 1].iter();
+                if let Expr::Identifier(name) = key
+                    && find(&mut name.clone(), aliases)?.is_some()
+                {
+                    self.path(std::slice::from_mut(name))?;
+                } else {
+                    self.exprs(key)?;
+                }
+            }
+        }
+        select.distinct = distinct;
         // What an aggregate reads is a column, whatever the aliases are.
         let bound = visit_expressions_mut(&mut late.0, |part| match part {
             Expr::Function(_) => self
@@ -315,11 +332,24 @@ impl Binder<'_> {
         let joined = &mut self.joined[place];
         let items = items.into_iter().flat_map(|item| joined.expand(item));
         (select.from, select.projection) = (from, items.collect());
-        // From here on an alias comes before a column, unless that is a key of the groups.
+        // In these two an alias comes before a column, unless that is a key of the groups.
+        let all_keys = joined.clone();
         joined.forget(&hidden);
         self.exprs(&mut late.0)?;
         self.exprs(&mut late.1)?;
         (select.having, select.qualify) = late;
+        self.joined[place] = all_keys;
         Ok(columns.into())
+    }
+}
+
+/// Takes the parentheses off a sort key that is only a name.
+fn strip_parentheses(key: &mut Expr) {
+    let mut inner = &*key;
+    while let Expr::Nested(next) = inner {
+        inner = next;
+    }
+    if matches!(inner, Expr::Identifier(_)) {
+        *key = inner.clone();
     }
 }

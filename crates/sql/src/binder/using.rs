@@ -17,17 +17,19 @@ use crate::syntax::ast;
 use crate::syntax::ast::call;
 
 /// The tables that a `FROM` shows, with the keys that they share. It is empty if no join goes by names.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct UsingJoins {
     tables: Vec<JoinedTable>,
     keys: Vec<UsingKey>,
 }
 
+#[derive(Clone)]
 struct JoinedTable {
     name: ObjectName,
     columns: BoundColumns,
 }
 
+#[derive(Clone)]
 struct UsingKey {
     name: String,
     value: Expr,

@@ -88,6 +88,19 @@ pub(super) fn exact(expr: &Expr) -> Option<Operand> {
     })
 }
 
+/// `expr` as a decimal, if it is a number in quotes.
+pub(super) fn quoted(expr: &Expr) -> Option<Operand> {
+    let text = expr.as_literal()?.try_as_str()??.trim();
+    let double: f64 = text.parse().ok()?;
+    let value = decimal_of(text).or_else(|| shortest(double))?;
+    let is_weak = fits_double(&value);
+    Some(Operand {
+        expr: lit(value),
+        is_weak,
+        is_long: !is_weak,
+    })
+}
+
 pub(super) fn exact_number() -> Arc<ScalarUDF> {
     Arc::new(ExactNumber.into())
 }

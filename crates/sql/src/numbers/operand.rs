@@ -9,7 +9,7 @@ use datafusion::logical_expr::binary::binary_numeric_coercion;
 use datafusion::logical_expr::{BinaryExpr, Cast, Expr, Operator, binary_expr, cast, lit};
 use manylane_functions::number::decimal::{Digits, MAX_DIGITS, is_long};
 
-use super::literal::{decimal_of, nearest_double};
+use super::literal::{decimal_of, nearest_double, quoted};
 use crate::rewrite::data_type;
 
 /// A decimal of so many digits comes back from a `DOUBLE` as it was.
@@ -239,12 +239,25 @@ pub(super) fn common_type(
     }
 }
 
+/// `operands`, with each quoted number read as it is written if they have a decimal. DataFusion would round it to that.
+fn with_quoted_numbers(operands: Vec<Operand>, schema: &DFSchema) -> Vec<Operand> {
+    let is_decimal = |own: &Operand| own.number_type(schema).is_some_and(|ty| ty.is_decimal());
+    if !operands.iter().any(|own| quoted(&own.expr).is_some()) || !operands.iter().any(is_decimal) {
+        return operands;
+    }
+    let number =
+        |own: &Operand| quoted(&own.expr).or_else(|| own.number_type(schema).map(|_| own.clone()));
+    let numbers: Option<Vec<_>> = operands.iter().map(number).collect();
+    numbers.unwrap_or(operands)
+}
+
 /// `operands` in the type that they have in common, and whether that is weak.
 pub(super) fn unify(
     operands: Vec<Operand>,
     purpose: Purpose,
     schema: &DFSchema,
 ) -> (Vec<Expr>, bool) {
+    let operands = with_quoted_numbers(operands, schema);
     let typed = (operands.iter()).map(|own| Some((own, own.number_type(schema)?)));
     let common = typed.collect::<Option<Vec<_>>>();
     let common = common.and_then(|typed| common_type(&typed, purpose));

@@ -1,8 +1,8 @@
 //! Makes the keys of an `ORDER BY` columns of its `SELECT`, and drops those after the sort.
 //!
 //! Within an expression, a name means a column of the tables before it means an alias. DataFusion 55 has that the other way
-//! round, and sorts `SELECT -k AS k ... ORDER BY k + 1` backwards. It also refuses `ORDER BY t.k` there, and a key of a
-//! grouping set that is not selected. In the `SELECT` list it reads them all rightly.
+//! round, and sorts `SELECT -k AS k ... ORDER BY k + 1` backwards. It also refuses `ORDER BY t.k` there, a key of a
+//! grouping set that is not selected, and the place of `max(k) + 1`. In the `SELECT` list it reads them all rightly.
 
 use std::convert::Infallible;
 use std::ops::ControlFlow;
@@ -54,13 +54,18 @@ impl VisitorMut for Selector {
         let is_closed = matches!(select.distinct, Some(Distinct::Distinct))
             || matches!(select.group_by, GroupByExpr::All(_))
             || select.into.is_some();
+        if self.keys == SortKeys::All && !is_on {
+            for place in keys.iter().filter_map(|key| position(&key.expr)) {
+                self.has_changed |= name_result(select, place);
+            }
+        }
         let mut hidden = Vec::new();
         for key in keys.iter_mut().map(|key| &mut key.expr) {
             // Under `DISTINCT ON`, DataFusion takes a position for the name of a column of the input.
             if is_on
                 && self.keys == SortKeys::All
-                && let Ok(place @ 1..) = key.to_string().parse::<usize>()
-                && let Some(item) = select.projection.iter().map_while(item_expr).nth(place - 1)
+                && let Some(place) = position(key)
+                && let Some(item) = select.projection.iter().map_while(item_expr).nth(place)
                 && !is_name_or_position(item)
             {
                 *key = item.clone();
@@ -73,6 +78,7 @@ impl VisitorMut for Selector {
                 let mut items = select.projection.iter().map_while(item_expr);
                 if let Some(place) = items.position(|item| item == key) {
                     *key = Expr::value(Value::Number((place + 1).to_string(), false));
+                    name_result(select, place);
                     self.has_changed = true;
                 }
                 continue;
@@ -106,6 +112,32 @@ impl VisitorMut for Selector {
         }
         ControlFlow::Continue(())
     }
+}
+
+/// The place, from 0, of the result that a key such as `2` stands for.
+fn position(key: &Expr) -> Option<usize> {
+    key.to_string().parse::<usize>().ok()?.checked_sub(1)
+}
+
+/// Names the result at `place` as it is written, unless it has a name. Above groups, DataFusion finds no other by its
+/// place. After a `*` it may be any. Returns whether `select` has changed.
+fn name_result(select: &mut Select, place: usize) -> bool {
+    let known = select.projection.iter().map_while(item_expr).count();
+    let places = if place < known {
+        place..place + 1
+    } else {
+        known..select.projection.len()
+    };
+    let mut has_changed = false;
+    for item in &mut select.projection[places] {
+        if let SelectItem::UnnamedExpr(expr) = item
+            && !matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
+        {
+            let (alias, expr) = (Ident::with_quote('"', expr.to_string()), expr.clone());
+            (*item, has_changed) = (SelectItem::ExprWithAlias { expr, alias }, true);
+        }
+    }
+    has_changed
 }
 
 fn is_name_or_position(key: &Expr) -> bool {
