@@ -9,13 +9,13 @@
 //! | `table_changes`, `matched_rows` | `UPDATE` and `DELETE` run under `EXPLAIN`, and cannot have a subquery |
 //! | `filtered_totals` | A total with a `FILTER` takes the value of another total below it |
 //! | `filters_by_name` | A filter is pushed to another column of the same name |
-//! | `grouping_set_constants` | A key stays a constant after `ROLLUP` has made it NULL |
+//! | `grouping_set_keys` | A key stays constant or sorted after `ROLLUP` has made it NULL |
 //! | `result_order` | An expression above the last sort loses its order |
 //! | `unrecognised_orders` | A plan is refused as unsorted although it has the sort |
 
 mod filtered_totals;
 mod filters_by_name;
-mod grouping_set_constants;
+mod grouping_set_keys;
 mod matched_rows;
 mod relations;
 mod result_order;
@@ -47,7 +47,7 @@ pub(crate) fn install(state: &mut SessionState) {
         .map(filtered_totals::fence)
         .map(unrecognised_orders::replace)
         .collect();
-    physical.insert(0, Arc::new(grouping_set_constants::GroupingSetConstants));
+    physical.insert(0, Arc::new(grouping_set_keys::GroupingSetKeys));
     // The last rule of that name removes the requirement.
     if let Some(last) = (physical.iter()).rposition(|rule| rule.name() == "OutputRequirements") {
         physical.insert(last, Arc::new(result_order::ResultOrder));

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `from`, `expr`, `wildcard` | Bind a `FROM` clause, an expression and `*` |
 //! | `using` | Rewrites `USING` and `NATURAL` joins with `ON` |
+//! | `sort_keys` | The keys that stand for a result |
 //! | `columns` | The columns in scope, and how a name matches one |
 //! | `nodes` | Reads names from the syntax tree |
 
@@ -16,6 +17,7 @@ mod columns;
 mod expr;
 mod from;
 mod nodes;
+mod sort_keys;
 mod using;
 mod wildcard;
 
@@ -34,6 +36,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use columns::{BoundColumn, BoundColumns, Scope, all, check_case_conflicts, column, find, renamed};
 use nodes::{last_part, spelling};
+use sort_keys::{spell_distinct_places, spell_place, strip_parentheses};
 use using::UsingJoins;
 use wildcard::wildcard;
 
@@ -138,6 +141,11 @@ impl Binder<'_> {
                         }
                     }
                     expr => self.exprs(expr)?,
+                }
+                if let SetExpr::Select(select) = &*query.body
+                    && matches!(select.distinct, Some(Distinct::On(_)))
+                {
+                    spell_place(&mut key.expr, &select.projection);
                 }
             }
         }
@@ -332,6 +340,7 @@ impl Binder<'_> {
         let joined = &mut self.joined[place];
         let items = items.into_iter().flat_map(|item| joined.expand(item));
         (select.from, select.projection) = (from, items.collect());
+        spell_distinct_places(select)?;
         // In these two an alias comes before a column, unless that is a key of the groups.
         let all_keys = joined.clone();
         joined.forget(&hidden);
@@ -340,16 +349,5 @@ impl Binder<'_> {
         (select.having, select.qualify) = late;
         self.joined[place] = all_keys;
         Ok(columns.into())
-    }
-}
-
-/// Takes the parentheses off a sort key that is only a name.
-fn strip_parentheses(key: &mut Expr) {
-    let mut inner = &*key;
-    while let Expr::Nested(next) = inner {
-        inner = next;
-    }
-    if matches!(inner, Expr::Identifier(_)) {
-        *key = inner.clone();
     }
 }

@@ -26,5 +26,5 @@ mod parentheses;
 pub(crate) mod parse;
 pub(crate) mod planning;
 mod precedence;
-mod sort_keys;
+pub(crate) mod sort_keys;
 pub(crate) mod vector_tables;

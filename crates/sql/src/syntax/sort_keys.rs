@@ -61,15 +61,6 @@ impl VisitorMut for Selector {
         }
         let mut hidden = Vec::new();
         for key in keys.iter_mut().map(|key| &mut key.expr) {
-            // Under `DISTINCT ON`, DataFusion takes a position for the name of a column of the input.
-            if is_on
-                && self.keys == SortKeys::All
-                && let Some(place) = position(key)
-                && let Some(item) = select.projection.iter().map_while(item_expr).nth(place)
-                && !is_name_or_position(item)
-            {
-                *key = item.clone();
-            }
             let is_wanted = self.keys == SortKeys::All || has_alias(key, select);
             if !is_wanted || is_name_or_position(key) {
                 continue;
@@ -115,8 +106,9 @@ impl VisitorMut for Selector {
 }
 
 /// The place, from 0, of the result that a key such as `2` stands for.
-fn position(key: &Expr) -> Option<usize> {
-    key.to_string().parse::<usize>().ok()?.checked_sub(1)
+pub(crate) fn position(key: &Expr) -> Option<usize> {
+    let Expr::Value(value) = key else { return None };
+    value.to_string().parse::<usize>().ok()?.checked_sub(1)
 }
 
 /// Names the result at `place` as it is written, unless it has a name. Above groups, DataFusion finds no other by its

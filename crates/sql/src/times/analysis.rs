@@ -251,13 +251,21 @@ fn rewrite_keys(node: &mut LogicalPlan, comparer: &Comparer<'_>) -> Result<bool>
             }
             has_changed
         }
-        LogicalPlan::Union(union) => match unify_inputs(&union.inputs)? {
-            Some(inputs) => {
+        LogicalPlan::Union(union) => {
+            // It keeps the types that its first input was planned with.
+            let mut fields = (union.schema.fields().iter()).zip(union.inputs[0].schema().fields());
+            let is_stale = fields.any(|(own, first)| {
+                let (own, first) = (own.data_type(), first.data_type());
+                own != first && own.is_temporal() && first.is_temporal()
+            });
+            let inputs = unify_inputs(&union.inputs)?;
+            let inputs = inputs.or_else(|| is_stale.then(|| union.inputs.clone()));
+            let has_changed = inputs.is_some();
+            if let Some(inputs) = inputs {
                 *union = Union::try_new_with_loose_types(inputs)?;
-                true
             }
-            None => false,
-        },
+            has_changed
+        }
         _ => false,
     })
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int8Array};
 use datafusion::arrow::compute::interleave;
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result, ScalarValue, exec_err};
@@ -62,6 +62,13 @@ fn quantified_types(types: &[DataType]) -> Option<(Vec<DataType>, DataType)> {
     };
     let common = match element_type(array) {
         Some(element) => common_type(value, element)?,
+        // The numbers in the text are not rounded to the value's scale.
+        None if array.is_string()
+            && let DataType::Decimal128(precision, scale @ 0..) = *decoded(value) =>
+        {
+            let room = DECIMAL128_MAX_PRECISION.saturating_sub(precision) as i8;
+            DataType::Decimal128(DECIMAL128_MAX_PRECISION, scale + room)
+        }
         None if array.is_null() || array.is_string() => decoded(value).clone(),
         None => return None,
     };

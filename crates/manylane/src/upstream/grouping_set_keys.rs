@@ -1,7 +1,7 @@
-//! Keeps DataFusion from taking a key for a constant once a grouping set has made it NULL.
+//! Keeps DataFusion from taking a key for constant or sorted once a grouping set has made it NULL.
 //!
 //! Version 55 carries what it knows of an aggregate's input through grouping sets too. After `WHERE k = 1 GROUP BY
-//! ROLLUP (k)` it would therefore leave `k` out of a sort.
+//! ROLLUP (k)` it would therefore leave `k` out of a sort. Over sorted rows, it would give a group twice.
 
 use std::sync::Arc;
 
@@ -11,7 +11,6 @@ use datafusion::config::ConfigOptions;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -20,15 +19,15 @@ use manylane_common::{ExprRef, Plan};
 
 /// Unites such an input with no rows, since DataFusion knows of a union only what holds for all its inputs.
 #[derive(Debug)]
-pub(super) struct GroupingSetConstants;
+pub(super) struct GroupingSetKeys;
 
-impl PhysicalOptimizerRule for GroupingSetConstants {
+impl PhysicalOptimizerRule for GroupingSetKeys {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
         Ok(plan.transform_up(forget)?.data)
     }
 
     fn name(&self) -> &str {
-        "manylane_grouping_set_constants"
+        "manylane_grouping_set_keys"
     }
 
     fn schema_check(&self) -> bool {
@@ -41,19 +40,8 @@ fn forget(node: Plan) -> Result<Transformed<Plan>> {
         return Ok(Transformed::no(node));
     };
     let (keys, input) = (aggregate.group_expr(), aggregate.input().clone());
-    let known = input.equivalence_properties();
-    let is_known = |place: usize| {
-        let key = &keys.expr()[place].0;
-        let is_equal = |(other, _): &(_, _)| known.eq_group().exprs_equal(key, other);
-        known.is_expr_constant(key).is_some()
-            || keys.expr().iter().filter(|other| is_equal(other)).count() > 1
-    };
-    let is_padded = |place: &usize| {
-        keys.groups()
-            .iter()
-            .any(|nulls| nulls.get(*place) == Some(&true))
-    };
-    if !(0..keys.expr().len()).filter(is_padded).any(is_known) {
+    // The input's order is not known yet: later rules add the sorts of its windows.
+    if !keys.groups().iter().flatten().any(|is_null| *is_null) {
         return Ok(Transformed::no(node));
     }
     // A key that reads no column would be a constant of any input, so it becomes a column.
@@ -105,5 +93,11 @@ mod tests {
     async fn datafusion_takes_a_rolled_up_key_for_a_constant() {
         let sql = "SELECT value FROM range(3) WHERE value = 1 GROUP BY ROLLUP (value) ORDER BY value NULLS LAST";
         assert_corrected(sql, "1,").await;
+    }
+
+    #[tokio::test]
+    async fn datafusion_takes_a_rolled_up_key_for_sorted() {
+        let sql = "SELECT count(*) FROM (SELECT k FROM (SELECT nullif(value, 0) AS k FROM range(2) ORDER BY k DESC LIMIT 2) GROUP BY CUBE (k)) GROUP BY k ORDER BY 1";
+        assert_corrected(sql, "1,2").await;
     }
 }
