@@ -52,6 +52,7 @@ fn is_bigint(expr: &Expr, input: &LogicalPlan) -> bool {
         _ => match expr {
             // Such a cast may have been put in to give the arms of a `CASE` one type.
             Expr::Cast(cast) if cast.field.name() == IMPLICIT => is_bigint(&cast.expr, input),
+            Expr::ScalarSubquery(own) => has_bigints(&own.subquery, 0),
             Expr::Column(column)
                 if let Some(place) = input.schema().maybe_index_of_column(column) =>
             {

@@ -2,13 +2,14 @@
 //!
 //! A join of version 55 has one way to compare NULLs for all its keys. Its rules mix the keys of `=` with those of
 //! `IS NOT DISTINCT FROM`, within a join and between the joins that they reorder. Reordering also loses a key such as
-//! `a.x + b.y = c.z`, if `c` comes to be joined before `b`.
+//! `a.x + b.y = c.z`, if `c` comes to be joined before `b`, and a key that has been simplified to a constant.
 
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinType, NullEquality, Result};
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, Projection};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, Operator, Projection, binary_expr};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
@@ -46,8 +47,29 @@ pub(super) fn reorder(
         let node = node.map_children(|side| Ok(Transformed::yes(projected(side))))?;
         Ok(node.update_data(projected))
     };
-    let plan = plan.transform_up_with_subqueries(isolate)?;
+    let plan = plan.transform_up_with_subqueries(|node| {
+        constant_keys_as_filter(node).transform_data(isolate)
+    })?;
     plan.transform_data(|plan| rule.rewrite(plan, config))
+}
+
+fn constant_keys_as_filter(mut node: LogicalPlan) -> Transformed<LogicalPlan> {
+    let is_constant =
+        |(left, right): &(Expr, Expr)| !left.any_column_refs() || !right.any_column_refs();
+    let LogicalPlan::Join(join) = &mut node else {
+        return Transformed::no(node);
+    };
+    if join.join_type != JoinType::Inner || !join.on.iter().any(is_constant) {
+        return Transformed::no(node);
+    }
+    let op = match join.null_equality {
+        NullEquality::NullEqualsNothing => Operator::Eq,
+        NullEquality::NullEqualsNull => Operator::IsNotDistinctFrom,
+    };
+    let constants = join.on.extract_if(.., |key| is_constant(key));
+    let conditions = constants.map(|(left, right)| binary_expr(left, op, right));
+    join.filter = conjunction(conditions.chain(join.filter.take()));
+    Transformed::yes(node)
 }
 
 fn projected(plan: LogicalPlan) -> LogicalPlan {
