@@ -11,6 +11,7 @@
 //! | `filters_by_name` | A filter is pushed to another column of the same name |
 //! | `grouping_set_keys` | A key stays constant or sorted after `ROLLUP` has made it NULL |
 //! | `result_order` | An expression above the last sort loses its order |
+//! | `unread_partitions` | A join's dynamic filter waits for ever |
 //! | `unrecognised_orders` | A plan is refused as unsorted although it has the sort |
 
 mod filtered_totals;
@@ -21,6 +22,7 @@ mod relations;
 mod result_order;
 pub(crate) mod stale_views;
 mod table_changes;
+mod unread_partitions;
 mod unrecognised_orders;
 
 use std::sync::Arc;
@@ -45,6 +47,7 @@ pub(crate) fn install(state: &mut SessionState) {
     let mut physical: Vec<_> = physical
         .map(filters_by_name::fence)
         .map(filtered_totals::fence)
+        .map(unread_partitions::fence)
         .map(unrecognised_orders::replace)
         .collect();
     physical.insert(0, Arc::new(grouping_set_keys::GroupingSetKeys));
