@@ -2,8 +2,6 @@
 //!
 //! DataFusion 55 passes over the first stage of such an aggregate, and takes the values of any other total below it.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::config::ConfigOptions;
@@ -11,38 +9,20 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use manylane_common::Plan;
 
-use super::Rule;
-
-/// `rule`, corrected if it is the one that reads statistics.
-pub(super) fn fence(rule: Rule) -> Rule {
-    match rule.name() {
-        "aggregate_statistics" => Arc::new(Fenced(rule)),
-        _ => rule,
-    }
-}
-
-#[derive(Debug)]
-struct Fenced(Rule);
-
-impl PhysicalOptimizerRule for Fenced {
-    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let is_filtered_total = |node: &Plan| {
-            Ok(node.downcast_ref::<AggregateExec>().is_some_and(|own| {
-                own.group_expr().is_empty() && own.filter_expr().iter().any(Option::is_some)
-            }))
-        };
-        match plan.exists(is_filtered_total)? {
-            true => Ok(plan),
-            false => self.0.optimize(plan, config),
-        }
-    }
-
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn schema_check(&self) -> bool {
-        self.0.schema_check()
+/// Runs the rule that reads statistics, unless `plan` has such an aggregate.
+pub(super) fn use_statistics(
+    rule: &dyn PhysicalOptimizerRule,
+    plan: Plan,
+    config: &ConfigOptions,
+) -> Result<Plan> {
+    let is_filtered_total = |node: &Plan| {
+        Ok(node.downcast_ref::<AggregateExec>().is_some_and(|own| {
+            own.group_expr().is_empty() && own.filter_expr().iter().any(Option::is_some)
+        }))
+    };
+    match plan.exists(is_filtered_total)? {
+        true => Ok(plan),
+        false => rule.optimize(plan, config),
     }
 }
 

@@ -29,50 +29,32 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use manylane_common::{ExprRef, Plan};
 
-use super::Rule;
-
-/// `rule`, corrected if it pushes filters.
-pub(super) fn fence(rule: Rule) -> Rule {
-    match rule.name().starts_with("FilterPushdown") {
-        true => Arc::new(Fenced(rule)),
-        false => rule,
+/// Runs a rule that pushes filters, with a barrier at each misleading name.
+pub(super) fn push_down(
+    rule: &dyn PhysicalOptimizerRule,
+    plan: Plan,
+    config: &ConfigOptions,
+) -> Result<Plan> {
+    let mut config = Cow::Borrowed(config);
+    if plan.exists(|node| Ok(has_several_totals(node)))? {
+        config
+            .to_mut()
+            .optimizer
+            .enable_aggregate_dynamic_filter_pushdown = false;
     }
-}
-
-#[derive(Debug)]
-struct Fenced(Rule);
-
-impl PhysicalOptimizerRule for Fenced {
-    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let mut config = Cow::Borrowed(config);
-        if plan.exists(|node| Ok(has_several_totals(node)))? {
-            config
-                .to_mut()
-                .optimizer
-                .enable_aggregate_dynamic_filter_pushdown = false;
-        }
-        let fenced = plan.transform_up(|input| {
-            let names = misleading_names(&input);
-            Ok(match names.is_empty() {
-                true => Transformed::no(input),
-                false => Transformed::yes(Arc::new(NameBarrierExec { input, names }) as Plan),
-            })
-        })?;
-        let plan = self.0.optimize(fenced.data, &config)?;
-        let plan = plan.transform_up(|node| match node.downcast_ref::<NameBarrierExec>() {
-            Some(barrier) => Ok(Transformed::yes(barrier.input.clone())),
-            None => Ok(Transformed::no(node)),
-        });
-        Ok(plan?.data)
-    }
-
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn schema_check(&self) -> bool {
-        self.0.schema_check()
-    }
+    let fenced = plan.transform_up(|input| {
+        let names = misleading_names(&input);
+        Ok(match names.is_empty() {
+            true => Transformed::no(input),
+            false => Transformed::yes(Arc::new(NameBarrierExec { input, names }) as Plan),
+        })
+    })?;
+    let plan = rule.optimize(fenced.data, &config)?;
+    let plan = plan.transform_up(|node| match node.downcast_ref::<NameBarrierExec>() {
+        Some(barrier) => Ok(Transformed::yes(barrier.input.clone())),
+        None => Ok(Transformed::no(node)),
+    });
+    Ok(plan?.data)
 }
 
 fn has_several_totals(node: &Plan) -> bool {

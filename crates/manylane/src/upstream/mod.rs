@@ -13,7 +13,10 @@
 //! | `result_order` | An expression above the last sort loses its order |
 //! | `unread_partitions` | A join's dynamic filter waits for ever |
 //! | `unrecognised_orders` | A plan is refused as unsorted although it has the sort |
+//!
+//! `fence` puts those that correct a physical rule in its place.
 
+mod fence;
 mod filtered_totals;
 mod filters_by_name;
 mod grouping_set_keys;
@@ -28,9 +31,6 @@ mod unrecognised_orders;
 use std::sync::Arc;
 
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-
-type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
 
 /// Gives `state` these corrections, unless it has them. It comes after those of `manylane_sql`.
 pub(crate) fn install(state: &mut SessionState) {
@@ -44,12 +44,7 @@ pub(crate) fn install(state: &mut SessionState) {
     let mut planners = state.relation_planners().to_vec();
     planners.push(Arc::new(relations::Relations(state.catalog_list().clone())));
     let physical = state.physical_optimizers().iter().cloned();
-    let mut physical: Vec<_> = physical
-        .map(filters_by_name::fence)
-        .map(filtered_totals::fence)
-        .map(unread_partitions::fence)
-        .map(unrecognised_orders::replace)
-        .collect();
+    let mut physical: Vec<_> = physical.map(fence::fenced).collect();
     physical.insert(0, Arc::new(grouping_set_keys::GroupingSetKeys));
     // The last rule of that name removes the requirement.
     if let Some(last) = (physical.iter()).rposition(|rule| rule.name() == "OutputRequirements") {

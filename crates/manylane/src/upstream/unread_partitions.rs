@@ -3,8 +3,6 @@
 //! In DataFusion 55 each partition of such a join waits until all have started. A partitioned join above it does not start
 //! those for which it has no rows of its own, and the query then hangs.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::config::ConfigOptions;
@@ -14,41 +12,23 @@ use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::repartition::RepartitionExec;
 use manylane_common::Plan;
 
-use super::Rule;
-
-/// `rule`, corrected if it is the one that makes dynamic filters.
-pub(super) fn fence(rule: Rule) -> Rule {
-    match rule.name() {
-        "FilterPushdown(Post)" => Arc::new(Fenced(rule)),
-        _ => rule,
+/// Runs the rule that makes dynamic filters, without those of joins if one could hang.
+pub(super) fn push_down(
+    rule: &dyn PhysicalOptimizerRule,
+    plan: Plan,
+    config: &ConfigOptions,
+) -> Result<Plan> {
+    let may_hang = |node: &Plan| {
+        Ok(node.downcast_ref::<HashJoinExec>().is_some_and(|join| {
+            *join.partition_mode() == PartitionMode::Partitioned && reads_join(join.right())
+        }))
+    };
+    if !plan.exists(may_hang)? {
+        return rule.optimize(plan, config);
     }
-}
-
-#[derive(Debug)]
-struct Fenced(Rule);
-
-impl PhysicalOptimizerRule for Fenced {
-    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let may_hang = |node: &Plan| {
-            Ok(node.downcast_ref::<HashJoinExec>().is_some_and(|join| {
-                *join.partition_mode() == PartitionMode::Partitioned && reads_join(join.right())
-            }))
-        };
-        if !plan.exists(may_hang)? {
-            return self.0.optimize(plan, config);
-        }
-        let mut config = config.clone();
-        config.optimizer.enable_join_dynamic_filter_pushdown = false;
-        self.0.optimize(plan, &config)
-    }
-
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn schema_check(&self) -> bool {
-        self.0.schema_check()
-    }
+    let mut config = config.clone();
+    config.optimizer.enable_join_dynamic_filter_pushdown = false;
+    rule.optimize(plan, &config)
 }
 
 /// Whether a partition of `node` reads that of a join, with nothing between them that starts all partitions.

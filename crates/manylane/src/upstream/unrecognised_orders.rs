@@ -3,13 +3,10 @@
 //! Version 55 works out the range of a key's values while it looks the key up in an order. Where that fails, as for
 //! `abs(n % 3)` or `length(s) > 1`, it takes the rows for unsorted and refuses its own plan.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::physical_expr::LexRequirement;
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::{
     check_finiteness_requirements, check_plan_sanity,
 };
@@ -18,41 +15,19 @@ use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{ChildSatisfactionOptions, ExecutionPlanProperties};
 use manylane_common::Plan;
 
-use super::Rule;
-
-/// `rule`, or its replacement if it is that check.
-pub(super) fn replace(rule: Rule) -> Rule {
-    match rule.name() == SanityCheck.name() {
-        true => Arc::new(SanityCheck),
-        false => rule,
-    }
-}
-
-#[derive(Debug)]
-struct SanityCheck;
-
-impl PhysicalOptimizerRule for SanityCheck {
-    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        plan.apply(|node| {
-            match check_plan_sanity(node, &config.optimizer) {
-                Err(_) if has_its_order(node)? => {
-                    check_finiteness_requirements(&**node, &config.optimizer)?;
-                    node.check_invariants(InvariantLevel::Executable)
-                }
-                checked => checked,
-            }?;
-            Ok(TreeNodeRecursion::Continue)
-        })?;
-        Ok(plan)
-    }
-
-    fn name(&self) -> &str {
-        "SanityCheckPlan"
-    }
-
-    fn schema_check(&self) -> bool {
-        true
-    }
+/// That check.
+pub(super) fn check(plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+    plan.apply(|node| {
+        match check_plan_sanity(node, &config.optimizer) {
+            Err(_) if has_its_order(node)? => {
+                check_finiteness_requirements(&**node, &config.optimizer)?;
+                node.check_invariants(InvariantLevel::Executable)
+            }
+            checked => checked,
+        }?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(plan)
 }
 
 /// Whether the one input of `node` has the keys and the partitions that `node` requires.

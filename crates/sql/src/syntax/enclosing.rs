@@ -69,26 +69,21 @@ impl VisitorMut for RightOperands {
     type Break = Infallible;
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Infallible> {
-        let mut body = &mut *query.body;
-        while let SetExpr::SetOperation { left, right, .. } = body {
-            self.visit_operand(right);
-            body = left;
-        }
+        self.visit_body(&mut query.body);
         ControlFlow::Continue(())
     }
 }
 
 impl RightOperands {
-    fn visit_operand(&mut self, operand: &mut SetExpr) {
-        // An `INTERSECT` binds tighter, and so is an operand without parentheses.
-        let mut body = &mut *operand;
+    fn visit_body(&mut self, mut body: &mut SetExpr) {
         while let SetExpr::SetOperation { left, right, .. } = body {
-            self.visit_operand(right);
+            // An `INTERSECT` binds tighter, and so is an operand without parentheses.
+            self.visit_body(right);
+            if self.operands == Operands::All || starts_sorted(right) {
+                enclose(right);
+                self.has_changed = true;
+            }
             body = left;
-        }
-        if self.operands == Operands::All || starts_sorted(operand) {
-            enclose(operand);
-            self.has_changed = true;
         }
     }
 }

@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::dialect::visit_statement;
-use super::namesakes::{item_expr, spelling};
+use super::namesakes::{is_column, item_expr, spelling};
 
 /// Which keys to select, of those that are not a name or a position alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,7 +123,7 @@ fn name_result(select: &mut Select, place: usize) -> bool {
     let mut has_changed = false;
     for item in &mut select.projection[places] {
         if let SelectItem::UnnamedExpr(expr) = item
-            && !matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
+            && !is_column(expr)
         {
             let (alias, expr) = (Ident::with_quote('"', expr.to_string()), expr.clone());
             (*item, has_changed) = (SelectItem::ExprWithAlias { expr, alias }, true);
