@@ -78,7 +78,8 @@ pub fn encode(plan: &Plan) -> Result<Vec<u8>> {
             None => error.context("the query cannot be sent to the cluster"),
         }
     };
-    let node = PhysicalPlanNode::try_from_physical_plan(wrap_stages(plan)?, &Codec::default());
+    let stages = wrap_stages(&engine::release_scans(plan.clone())?)?;
+    let node = PhysicalPlanNode::try_from_physical_plan(stages, &Codec::default());
     Ok(node.map_err(reword)?.encode_to_vec())
 }
 

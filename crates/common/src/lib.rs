@@ -5,6 +5,7 @@
 //! | [`encoding`] | The encodings that a column may have in place of its declared type |
 //! | [`memory`] | Reservations from DataFusion's pool, and the pool that `--memory` limits |
 //! | [`options`] | Sizes, the limit on threads, and where warnings go |
+//! | [`scan`] | Errors for damaged and changed files, and the guard around DataFusion's readers |
 //! | [`batch`], [`types`], [`names`], [`task`] | Helpers for batches, types, column names and tasks |
 //! | [`datetime`], [`hash`] | Definitions that two independent layers must agree on |
 //!
@@ -17,6 +18,7 @@ pub mod hash;
 pub mod memory;
 pub mod names;
 pub mod options;
+pub mod scan;
 pub mod task;
 pub mod types;
 

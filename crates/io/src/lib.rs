@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `access` | The files and URLs that a server's client may use |
 //! | `stores` | Where a file's bytes come from |
-//! | `formats` | Schema inference, readers and writers for CSV, JSON and Arrow. Parquet is DataFusion's. |
+//! | `formats` | Schema inference, readers and writers, and the checks of Parquet |
+//! | `folders` | Which files of a folder are not its rows |
 //! | `files` | Files, folders and globs as tables |
 //! | `copy` | `COPY ... TO`, whose output appears whole or not at all |
 //!
@@ -15,6 +16,7 @@
 mod access;
 mod copy;
 mod files;
+mod folders;
 mod formats;
 mod stores;
 #[cfg(test)]
@@ -24,7 +26,6 @@ pub use access::{Access, AccessError};
 pub use copy::CopyJob;
 pub use copy::parts::{PartWriter, Parts};
 pub use files::FileCatalog;
-pub use files::error_context::{is_corruption, name_files};
 pub use files::request::ReadRequest;
 pub use files::table::shared_bytes;
 pub use formats::cells::number::DecimalMark;
@@ -36,3 +37,5 @@ pub use formats::{FileKind, InferenceProgress, PathFormat};
 pub use stores::confined::{CONFINED_SCHEME, ConfinedStore};
 pub use stores::literal_url;
 pub use stores::remote::StoreRegistry;
+pub use stores::spill::disk_manager;
+pub use stores::temp_folder::remove_temp_folders;

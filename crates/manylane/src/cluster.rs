@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
+use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DataFusionError, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, ScalarUDF};
@@ -16,7 +16,6 @@ use manylane_common::hash::hash_steps;
 use manylane_common::options::Warnings;
 pub use manylane_engine::Series;
 use manylane_engine::{BoundedWindows, Devices, FusionRule, Settings, SortRule, Usage, usage_of};
-use manylane_io::name_files;
 pub use manylane_io::{PartWriter, Parts, PortableScan};
 
 pub use crate::remote::{Here, REMOTE_DEVICE};
@@ -107,16 +106,19 @@ pub fn reasons(node: &Plan, config: &ConfigOptions) -> Vec<String> {
     Settings::active(config).map(reasons).unwrap_or_default()
 }
 
-/// `error`, naming the files that `plan` reads if it comes from decoding one.
-pub fn blame(error: DataFusionError, plan: &Plan) -> DataFusionError {
-    name_files(error, plan)
+/// `plan` with scans that DataFusion can serialise. [`fuse_stage`] takes them up again.
+pub fn release_scans(plan: Plan) -> Result<Plan> {
+    let release = |node: Plan| {
+        Ok(PortableScan::release(&node).map_or(Transformed::no(node), Transformed::yes))
+    };
+    Ok(plan.transform_up(release)?.data)
 }
 
-/// `stage` with what the settings in `config` fuse, and with its scans taken up by this process. It has the same
+/// `stage` with what the settings in `state` fuse, and with its scans taken up by this process. It has the same
 /// partitions.
-pub fn fuse_stage(stage: Plan, config: &ConfigOptions) -> Result<Plan> {
+pub fn fuse_stage(stage: Plan, state: &SessionState) -> Result<Plan> {
     let adopt = |node: Plan| {
-        Ok(PortableScan::adopt(&node, config).map_or(Transformed::no(node), Transformed::yes))
+        Ok(PortableScan::adopt(&node, state)?.map_or(Transformed::no(node), Transformed::yes))
     };
-    manylane_engine::fuse_stage(stage.transform_up(adopt)?.data, config)
+    manylane_engine::fuse_stage(stage.transform_up(adopt)?.data, state.config_options())
 }

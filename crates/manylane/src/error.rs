@@ -7,7 +7,8 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, SchemaError};
 use datafusion::sql::sqlparser::parser::ParserError;
 use manylane_common::names::unknown_column;
-use manylane_io::{AccessError, is_corruption};
+use manylane_common::scan::is_corruption;
+use manylane_io::AccessError;
 use manylane_kernel::DeviceError;
 use object_store::Error as StoreError;
 
@@ -53,7 +54,7 @@ impl Cause {
             let cause = cause
                 .downcast_ref()
                 .or_else(|| cause.downcast_ref::<Arc<E>>().map(Arc::as_ref));
-            let starts = ["cannot read '", "cannot write '", "while reading '"];
+            let starts = ["cannot read '", "cannot write '"];
             matches!(cause, Some(E::Context(context, _)) if starts.iter().any(|start| context.starts_with(start)))
         };
         let mut causes = std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
@@ -98,8 +99,8 @@ fn describe(error: &DataFusionError) -> String {
                 .downcast_ref()
                 .map_or_else(|| cause.to_string(), describe),
             ArrowError::ParquetError(cause) | ArrowError::IpcError(cause) => damaged(cause),
-            ArrowError::ParseError(cause) if cause.starts_with("Arrow file") => damaged(cause),
             ArrowError::IoError(_, cause) if is_corruption(cause) => damaged(cause),
+            ArrowError::IoError(_, cause) => cause.to_string(),
             other => other.to_string(),
         },
         E::ParquetError(cause) => damaged(cause),
@@ -121,9 +122,6 @@ fn describe(error: &DataFusionError) -> String {
         E::Plan(text) if let Some(start) = text.find("No function matches") => {
             text[start..].to_owned()
         }
-        E::Internal(text) if text.starts_with("Failed to parse Arrow file") => {
-            damaged("it is not a whole Arrow file")
-        }
         E::Plan(text) | E::Execution(text) | E::Configuration(text) => text.clone(),
         E::ResourcesExhausted(text) => format!("out of memory: {text}"),
         E::SchemaError(cause, _) => match &**cause {
@@ -136,7 +134,7 @@ fn describe(error: &DataFusionError) -> String {
         E::ObjectStore(_) if let Some(refusal) = refusal(error) => refusal.to_string(),
         E::ObjectStore(cause) => match &**cause {
             StoreError::PermissionDenied { .. } | StoreError::Unauthenticated { .. } => format!(
-                "{cause}; credentials come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+                "{cause}; credentials come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or from ~/.aws"
             ),
             _ => cause.to_string(),
         },

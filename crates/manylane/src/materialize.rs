@@ -19,7 +19,6 @@ use datafusion::physical_plan::execute_stream;
 use futures::TryStreamExt;
 use manylane_common::Plan;
 use manylane_engine::physical_plan;
-use manylane_io::name_files;
 use manylane_sql::Materialized;
 
 /// Has the planner of `state` do so.
@@ -120,8 +119,7 @@ async fn run(
     let plan = physical_plan(state, query).await?;
     let mut stream = execute_stream(plan.clone(), state.task_ctx())?;
     let mut batches = Vec::new();
-    let blame = |error| name_files(error, &plan);
-    while let Some(batch) = stream.try_next().await.map_err(blame)? {
+    while let Some(batch) = stream.try_next().await? {
         for column in batch.columns() {
             reservation.try_grow(column.to_data().get_slice_memory_size()?)?;
         }

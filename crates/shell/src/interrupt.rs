@@ -1,10 +1,12 @@
-//! Ctrl-C, which cancels the statement so that its temporary files are removed.
+//! Ctrl-C and the other signals to end, which cancel the statement so that its temporary files are removed.
 
 use std::ffi::c_int;
 use std::io;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use futures::FutureExt;
+use futures::future::{BoxFuture, select_all};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal as listen};
 use tokio::sync::oneshot;
@@ -14,7 +16,10 @@ use crate::failure::Failure;
 /// How long a statement gets to stop. One that is in a driver's compiler, say, is not waited for.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
-const SIGINT: c_int = SignalKind::interrupt().as_raw_value();
+pub const SIGINT: c_int = SignalKind::interrupt().as_raw_value();
+pub const SIGTERM: c_int = SignalKind::terminate().as_raw_value();
+pub const SIGHUP: c_int = SignalKind::hangup().as_raw_value();
+
 const SIG_DFL: usize = 0;
 const SIG_IGN: usize = 1;
 
@@ -23,27 +28,36 @@ unsafe extern "C" {
     safe fn raise(number: c_int) -> c_int;
 }
 
+/// The signal that is ending the process.
+static RECEIVED: AtomicI32 = AtomicI32::new(SIGINT);
+
 /// Returns the disposition before.
-fn restore_default() -> usize {
+fn restore_default(number: c_int) -> usize {
     // SAFETY: the default disposition runs no code of this program's.
-    unsafe { signal(SIGINT, SIG_DFL) }
+    unsafe { signal(number, SIG_DFL) }
 }
 
-/// What resolves at Ctrl-C. The process ends [`SHUTDOWN_GRACE`] later, whatever it is doing.
-pub fn watch() -> io::Result<impl Future<Output = ()>> {
+/// What resolves at one of the signals `numbers`. The process ends [`SHUTDOWN_GRACE`] later, whatever it is doing.
+pub fn watch(numbers: &[c_int]) -> io::Result<impl Future<Output = ()> + use<>> {
     let (sender, receiver) = oneshot::channel();
-    if restore_default() == SIG_IGN {
-        // A shell has started this in the background, where Ctrl-C is not meant for it.
-        // SAFETY: ignoring a signal runs no code.
-        unsafe { signal(SIGINT, SIG_IGN) };
-    } else {
-        // The statement's own threads may all be too busy to notice.
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_io()
-            .build()?;
-        let mut signals = runtime.block_on(async { listen(SignalKind::interrupt()) })?;
+    // The statement's own threads may all be too busy to notice.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
+    let mut signals = Vec::new();
+    for &number in numbers {
+        if restore_default(number) == SIG_IGN {
+            // A shell has started this in the background, or `nohup` has, so the signal is not meant for it.
+            // SAFETY: ignoring a signal runs no code.
+            unsafe { signal(number, SIG_IGN) };
+        } else {
+            let mut own = runtime.block_on(async { listen(SignalKind::from_raw(number)) })?;
+            signals.push(async move { own.recv().map(|_| number).await }.boxed());
+        }
+    }
+    if !signals.is_empty() {
         std::thread::Builder::new().spawn(move || {
-            runtime.block_on(signals.recv());
+            RECEIVED.store(runtime.block_on(select_all(signals)).0, Ordering::SeqCst);
             let _ = sender.send(());
             std::thread::sleep(SHUTDOWN_GRACE);
             end();
@@ -81,8 +95,10 @@ pub fn run_interruptible(
     })
 }
 
-/// Raises SIGINT again with its default action, which tells a calling script to stop too.
+/// Raises the signal again with its default action, which tells a calling script to stop too.
 pub fn end() {
-    restore_default();
-    raise(SIGINT);
+    manylane::remove_temp_folders();
+    let number = RECEIVED.load(Ordering::SeqCst);
+    restore_default(number);
+    raise(number);
 }

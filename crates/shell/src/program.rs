@@ -10,6 +10,7 @@ use tokio::runtime::Runtime;
 
 use crate::arguments::{EngineArguments, ScriptArguments, ScriptOptions};
 use crate::failure::Failure;
+use crate::interrupt::{SIGHUP, SIGINT, SIGTERM};
 use crate::{interrupt, repl, script};
 
 unsafe extern "C" {
@@ -43,6 +44,8 @@ pub fn run_statements(
         ),
         None => {
             let runtime = runtime(engine.threads)?;
+            // Ctrl-C ends only the statement.
+            drop(interrupt::watch(&[SIGTERM, SIGHUP]).map_err(cannot_start)?);
             let ended = repl::run(&open()?, options, &runtime);
             runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE);
             ended
@@ -62,13 +65,13 @@ pub fn runtime(threads: Option<NonZeroUsize>) -> Result<Runtime, Failure> {
     builder.build().map_err(cannot_start)
 }
 
-/// Does `work` until it ends or Ctrl-C cancels it.
+/// Does `work` until it ends or a signal cancels it.
 pub fn block_on(
     engine: &EngineArguments,
     work: LocalBoxFuture<'_, Result<(), Failure>>,
 ) -> Result<(), Failure> {
     let runtime = runtime(engine.threads)?;
-    let interrupted = interrupt::watch().map_err(cannot_start)?;
+    let interrupted = interrupt::watch(&[SIGINT, SIGTERM, SIGHUP]).map_err(cannot_start)?;
     let result = runtime.block_on(async {
         tokio::select! {
             biased;
@@ -77,7 +80,7 @@ pub fn block_on(
         }
     });
     match result {
-        // Its tasks remove what they have spilled as they end.
+        // Its tasks undo what they have begun as they end.
         Err(Failure::Interrupted) => runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE),
         _ => runtime.shutdown_background(),
     }
@@ -105,6 +108,7 @@ fn finish(result: Result<(), Failure>) {
         let _ = io::stdout().flush();
         let _ = writeln!(io::stderr(), "error: {message}");
     }
+    manylane::remove_temp_folders();
     // A cancelled query may still be compiling in a GPU's driver, which exit handlers would crash.
     _exit(status);
 }

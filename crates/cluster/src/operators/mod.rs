@@ -40,7 +40,7 @@ pub fn make_runnable(stage: Plan, state: &SessionState) -> Result<Plan> {
             },
         ))
     };
-    engine::fuse_stage(stage.transform_up(expand)?.data, state.config_options())
+    engine::fuse_stage(stage.transform_up(expand)?.data, state)
 }
 
 /// The `not fused:` lines of a runnable stage.

@@ -13,7 +13,6 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PhysicalExpr, PlanProperties,
 };
 use futures::StreamExt;
-use manylane::cluster as engine;
 
 use super::only_child;
 use crate::common::Plan;
@@ -103,9 +102,7 @@ impl ExecutionPlan for TaskOutputExec {
         let batches = uncancellable_tasks::while_alive(input.execute(partition, context)?, task);
         let batches = batches.map(move |batch| match batch {
             Ok(batch) if compacts => compact(&batch),
-            batch => {
-                batch.map_err(|error| RemoteError::wrap(engine::blame(error, &input), &executor))
-            }
+            batch => batch.map_err(|error| RemoteError::wrap(error, &executor)),
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),

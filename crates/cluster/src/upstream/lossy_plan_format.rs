@@ -17,7 +17,6 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, ScalarValue, internal_err, plan_err};
-use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::ListingTable;
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::expr::WindowFunction;
@@ -105,7 +104,7 @@ fn check(node: &LogicalPlan) -> Result<()> {
         LogicalPlan::TableScan(scan)
             if let Some(table) =
                 source_as_provider(&scan.source)?.downcast_ref::<ListingTable>()
-                && !table.options().format.is::<ParquetFormat>() =>
+                && table.options().format.get_ext() != "parquet" =>
         {
             plan_err!(
                 "on a cluster, an external table must be of Parquet, and {} is not; make it a view of read_csv, read_json or read_arrow",

@@ -3,8 +3,6 @@
 //!
 //! Each file is opened as a scan of its own, which is told other types for those columns. DataFusion takes
 //! that for a file whose schema differs from the table's, so it prunes and filters as it always does.
-//!
-//! Files are read and not mapped, since a mapped file that another program shortens would kill the process.
 
 use std::sync::Arc;
 
@@ -26,6 +24,7 @@ use datafusion::physical_expr_adapter::{
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::batch::Batches;
 use manylane_common::encoding::decimals;
+use manylane_common::scan::{parquet_source, set_source};
 use manylane_common::{ExprRef, Plan};
 
 use super::late_materialisation::LateMaterialisation;
@@ -41,7 +40,7 @@ pub fn open_parquet(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -
         .downcast_ref::<DataSourceExec>()?
         .data_source()
         .downcast_ref()?;
-    let (source, declared): (&ParquetSource, _) = (scan.file_source.downcast_ref()?, plan.schema());
+    let (source, declared): (&ParquetSource, _) = (parquet_source(scan)?, plan.schema());
     let late = LateMaterialisation::of(source, &declared);
     let has_candidate = late.is_some()
         || (declared.fields().iter()).any(|field| compact_type(field.data_type()).is_some());
@@ -84,11 +83,11 @@ impl ParquetOpener {
         let is_rare =
             |late: &mut LateMaterialisation| first.iter().any(|batch| late.is_rare_in(batch));
         if self.late.take_if(is_rare).is_some()
-            && let Some(source) = self.scan.file_source.downcast_ref::<ParquetSource>()
+            && let Some(source) = parquet_source(&self.scan).cloned()
         {
             drop(batches);
             self.filters = true;
-            self.scan.file_source = Arc::new(source.clone().with_pushdown_filters(true));
+            set_source(&mut self.scan, Arc::new(source.with_pushdown_filters(true)));
             return self.open(file).await;
         }
         Ok(match first {
@@ -128,10 +127,7 @@ async fn compact(
     file: &PartitionedFile,
     partition: usize,
 ) -> Option<PartitionedFile> {
-    let source: &ParquetSource = scan
-        .file_source
-        .downcast_ref()
-        .filter(|_| file.arrow_schema.is_none())?;
+    let source = parquet_source(scan).filter(|_| file.arrow_schema.is_none())?;
     let factory = source.parquet_file_reader_factory()?;
     let reader = factory.create_reader(
         partition,
@@ -163,9 +159,8 @@ async fn compact(
     if fields[..] == stored.fields()[..] {
         return None;
     }
-    scan.file_source = source
-        .try_pushdown_projection(&ProjectionExprs::new(items))
-        .ok()??;
+    let projected = source.try_pushdown_projection(&ProjectionExprs::new(items));
+    set_source(scan, projected.ok()??);
     scan.expr_adapter_factory = Some(Arc::new(NoRoundTrip(())));
     Some(
         file.clone()

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::config::ConfigOptions;
-use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::functions::math::isnan;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal};
 use datafusion::physical_expr::{ScalarFunctionExpr, conjunction, split_conjunction};
+use manylane_common::scan::{parquet_source, set_source};
 use manylane_common::{ExprRef, Plan};
 
 use crate::plan::{cannot_fail, is_number};
@@ -29,7 +30,7 @@ pub(super) fn sparing_nan(
 ) -> Result<Option<Plan>> {
     let parts = plan.downcast_ref().and_then(|exec: &DataSourceExec| {
         let scan: &FileScanConfig = exec.data_source().downcast_ref()?;
-        let source: &ParquetSource = scan.file_source.downcast_ref()?;
+        let source = parquet_source(scan)?;
         Some((exec, scan, source, source.filter()?))
     });
     let Some((exec, scan, source, predicate)) = parts else {
@@ -61,7 +62,7 @@ pub(super) fn sparing_nan(
     let is_changed = !all.iter().eq(split_conjunction(&predicate));
     Ok(is_changed.then(|| {
         let mut scan = scan.clone();
-        scan.file_source = Arc::new(source.with_predicate(conjunction(all)));
+        set_source(&mut scan, Arc::new(source.with_predicate(conjunction(all))));
         Arc::new(exec.clone().with_data_source(Arc::new(scan))) as Plan
     }))
 }

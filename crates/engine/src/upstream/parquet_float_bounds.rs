@@ -12,12 +12,11 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Result, Statistics};
 use datafusion::config::ConfigOptions;
-use datafusion::datasource::physical_plan::{
-    FileGroup, FileScanConfig, FileScanConfigBuilder, ParquetSource,
-};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use manylane_common::Plan;
+use manylane_common::scan::parquet_source;
 
 /// It comes before every rule that reads statistics.
 #[derive(Debug)]
@@ -44,7 +43,7 @@ fn loosened(plan: &Plan) -> Option<Plan> {
     let scan: &FileScanConfig = exec.data_source().downcast_ref()?;
     let fields = scan.file_schema().fields();
     let has_floats = fields.iter().any(|field| field.data_type().is_floating());
-    if !has_floats || !scan.file_source.is::<ParquetSource>() {
+    if !has_floats || parquet_source(scan).is_none() {
         return None;
     }
     let loosen = |statistics: &Statistics| {

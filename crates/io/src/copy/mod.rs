@@ -3,12 +3,21 @@
 //! | Module | Job |
 //! |---|---|
 //! | `staging` | The hidden folder that is written to, and the move from there to the target |
+//! | `existing` | What `APPEND`, `OVERWRITE` and `OVERWRITE_PARTITIONS` delete or refuse |
+//! | `commit` | Changes many files of a folder in what readers see as one step |
+//! | `disk`, `upload` | The steps on a file system, and in a bucket |
+//! | `cancel` | Lets a cancelled `COPY` undo what it has begun |
 //! | `sink` | Writes CSV and JSON with manylane's own writers |
 //! | `parts` | Files that other processes write, in a cluster |
 
+mod cancel;
+mod commit;
+mod disk;
+mod existing;
 pub(crate) mod parts;
 mod sink;
 mod staging;
+mod upload;
 
 use std::collections::HashSet;
 use std::path::{Path, is_separator};
@@ -28,19 +37,12 @@ use manylane_common::names::find_column;
 use crate::files::FileCatalog;
 use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
+use existing::{FolderWrite, IfExists};
 use parts::Parts;
 use staging::Staging;
 
 /// The key of NULL until the folders are renamed. DataFusion writes NULL as nothing, and refuses Hive's name.
 const NULL_PLACEHOLDER: &str = "__MANYLANE_NULL_PARTITION__";
-
-/// What becomes of the files that a target folder has already.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum IfExists {
-    Refuse,
-    Overwrite,
-    Append,
-}
 
 /// One `COPY`, from its statement to its output. Dropping it before it is published discards what it has written.
 ///
@@ -118,18 +120,29 @@ impl CopyJob {
         copy.stored_as = Some(kind.name().to_owned());
         let mut flag =
             |name| take_option(copy, name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        let (overwrites, appends, escapes_formulas) =
-            (flag("overwrite"), flag("append"), flag("escape_formulas"));
+        let escapes_formulas = flag("escape_formulas");
+        let modes = [
+            ("append", IfExists::Append),
+            ("overwrite", IfExists::Overwrite),
+            ("overwrite_partitions", IfExists::OverwritePartitions),
+        ];
+        let modes = Vec::from_iter(modes.into_iter().filter(|(name, _)| flag(name)));
+        let name = target.rsplit(is_separator).next().unwrap_or(&target);
+        let is_partition = name.contains('=') && format.kind.is_none();
         let is_folder =
-            !keys.is_empty() || target.ends_with(is_separator) || Path::new(&target).is_dir();
-        let existing = match (overwrites, appends) {
-            (true, true) => return plan_err!("choose either OVERWRITE or APPEND"),
-            (_, true) if !is_folder => {
+            !keys.is_empty() || name.is_empty() || is_partition || Path::new(&target).is_dir();
+        let existing = match modes[..] {
+            [] => IfExists::Refuse,
+            [(_, IfExists::Append)] if !is_folder => {
                 return plan_err!("APPEND adds files to a folder, and '{target}' is a file");
             }
-            (true, _) => IfExists::Overwrite,
-            (_, true) => IfExists::Append,
-            _ => IfExists::Refuse,
+            [(_, IfExists::OverwritePartitions)] if keys.is_empty() => {
+                return plan_err!(
+                    "OVERWRITE_PARTITIONS needs PARTITION_BY; to replace one partition, name its folder and use OVERWRITE"
+                );
+            }
+            [(_, existing)] => existing,
+            _ => return plan_err!("choose one of APPEND, OVERWRITE and OVERWRITE_PARTITIONS"),
         };
         if escapes_formulas && kind != FileKind::Csv {
             return plan_err!("ESCAPE_FORMULAS is for CSV");
@@ -200,7 +213,12 @@ impl CopyJob {
         copy.options
             .insert("single_file_output".to_owned(), (!is_folder).to_string());
         if runs {
-            let staging = Staging::new(&self.target, self.existing, self.kind, state.runtime_env());
+            let write = self.existing.map(|existing| FolderWrite {
+                existing,
+                kind: self.kind,
+                keys: copy.partition_by.clone(),
+            });
+            let staging = Staging::new(&self.target, write, state.runtime_env());
             let staging = staging.await.map_err(|error| self.with_path(error))?;
             if is_folder {
                 std::fs::create_dir(staging.path())?;
@@ -294,8 +312,9 @@ impl CopyJob {
         let Some(staging) = self.staging.take() else {
             return Ok(());
         };
-        let key = staging.key.clone();
-        let published = staging.publish(self.parts.as_deref()).await;
+        let key = staging.key().clone();
+        let parts = self.parts.as_deref().map(Parts::chosen).unwrap_or_default();
+        let published = cancel::to_its_end(|cancelled| staging.publish(parts, cancelled)).await;
         if let Some(parts) = &self.parts {
             parts.discard().await;
         }

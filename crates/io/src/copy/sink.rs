@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::csv::QuoteStyle;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::parsers::CompressionTypeVariant;
@@ -13,6 +14,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::file_format::csv::CsvSink;
+use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::datasource::file_format::json::JsonSink;
 use datafusion::datasource::file_format::write::ObjectWriterBuilder;
 use datafusion::datasource::file_format::write::demux::DemuxedStreamReceiver;
@@ -23,12 +25,13 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
 use manylane_common::task::spawn;
-use object_store::ObjectStore;
 use object_store::path::Path;
-use tokio::io::AsyncWriteExt;
+use object_store::{ObjectStore, ObjectStoreExt};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc::Receiver;
 
-use crate::formats::csv::write::CsvWriter;
+use crate::formats::csv::marks::{ExtraQuotes, SAMPLE_ROWS};
+use crate::formats::csv::write::{CsvWriter, Header};
 use crate::formats::json::write::json_lines;
 
 /// What is held for each file on a disk before it is written. A bucket keeps the writer's default of 10 MB, since that is
@@ -42,10 +45,9 @@ struct TextSink {
     compression: (CompressionTypeVariant, Option<u32>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum LineFormat {
-    /// With whether there is a header.
-    Csv(CsvWriter, bool),
+    Csv(CsvWriter, Header),
     Json,
 }
 
@@ -89,13 +91,33 @@ impl TextSink {
             null: given.null().to_owned(),
             time_formats: formats.map(|format| format.map(str::to_owned)),
             escapes_formulas,
-            marks_null_rows: true,
+            extra_quotes: Some(ExtraQuotes::default()),
         };
         Some(Self {
             config: csv.config().clone(),
-            lines: Arc::new(LineFormat::Csv(writer, given.header())),
+            lines: Arc::new(LineFormat::Csv(
+                writer,
+                if given.header() {
+                    Header::Earlier
+                } else {
+                    Header::Never
+                },
+            )),
             compression: (options.compression, options.compression_level),
         })
+    }
+
+    fn create(
+        &self,
+        path: &Path,
+        store: &Arc<dyn ObjectStore>,
+    ) -> Result<Box<dyn AsyncWrite + Send + Unpin>> {
+        let (compression, level) = self.compression;
+        let is_on_disk = (self.config.table_paths.iter()).all(|url| url.scheme() == "file");
+        ObjectWriterBuilder::new(compression.into(), path, store.clone())
+            .with_buffer_size(is_on_disk.then_some(DISK_BUFFER_BYTES))
+            .with_compression_level(level)
+            .build()
     }
 
     /// Writes one file, and returns its rows.
@@ -105,32 +127,100 @@ impl TextSink {
         store: Arc<dyn ObjectStore>,
         threads: usize,
     ) -> Result<u64> {
-        let (compression, level) = self.compression;
-        let is_on_disk = (self.config.table_paths.iter()).all(|url| url.scheme() == "file");
-        let mut file = ObjectWriterBuilder::new(compression.into(), &path, store)
-            .with_buffer_size(is_on_disk.then_some(DISK_BUFFER_BYTES))
-            .with_compression_level(level)
-            .build()?;
-        let start = |(place, batch): (usize, RecordBatch)| {
-            let lines = self.lines.clone();
-            spawn(async move { Ok((lines.of(&batch, place == 0)?, batch.num_rows())) })
+        let mut first = Vec::new();
+        while first.iter().map(RecordBatch::num_rows).sum::<usize>() < SAMPLE_ROWS
+            && let Some(batch) = batches.recv().await
+        {
+            first.push(batch);
+        }
+        let (lines, headers) = self.lines.starting_with(&first)?;
+        let (lines, mut file) = (Arc::new(lines), self.create(&path, &store)?);
+        file.write_all(headers.written.as_bytes()).await?;
+        let start = |batch: RecordBatch| {
+            let lines = lines.clone();
+            spawn(async move { Ok((lines.of(&batch)?, batch.num_rows())) })
         };
-        let batches = futures::stream::poll_fn(move |context| batches.poll_recv(context));
-        let (mut parts, mut total) = (batches.enumerate().map(start).buffered(threads + 1), 0);
-        while let Some((text, rows)) = parts.try_next().await? {
+        let later = futures::stream::poll_fn(move |context| batches.poll_recv(context));
+        let mut parts =
+            (futures::stream::iter(first).chain(later).map(start)).buffered(threads + 1);
+        let (mut total, mut needs_marks) = (0, false);
+        while let Some(((text, needs), rows)) = parts.try_next().await? {
             file.write_all(&text).await?;
-            total += rows as u64;
+            (total, needs_marks) = (total + rows as u64, needs_marks || needs);
         }
         file.shutdown().await?;
+        if needs_marks && headers.marked != headers.written {
+            self.replace_header(&path, &store, &headers).await?;
+        }
         Ok(total)
+    }
+
+    /// Writes the file again, for the rare one that shows only late that it needs a marked header.
+    async fn replace_header(
+        &self,
+        path: &Path,
+        store: &Arc<dyn ObjectStore>,
+        headers: &Headers,
+    ) -> Result<()> {
+        let again = Path::parse(format!("{path}.marked")).map_err(object_store::Error::from)?;
+        let packed = store
+            .get(path)
+            .await?
+            .into_stream()
+            .map_err(Into::into)
+            .boxed();
+        let mut parts = FileCompressionType::from(self.compression.0).convert_stream(packed)?;
+        let (mut file, mut to_skip) = (self.create(&again, store)?, headers.written.len());
+        file.write_all(headers.marked.as_bytes()).await?;
+        while let Some(part) = parts.try_next().await? {
+            let skipped = to_skip.min(part.len());
+            file.write_all(&part[skipped..]).await?;
+            to_skip -= skipped;
+        }
+        file.shutdown().await?;
+        Ok(store.rename(&again, path).await?)
     }
 }
 
+/// A file's first line as its first rows want it, and as later ones may.
+#[derive(Default)]
+struct Headers {
+    written: String,
+    marked: String,
+}
+
 impl LineFormat {
-    fn of(&self, batch: &RecordBatch, is_first: bool) -> Result<Vec<u8>> {
+    /// The format of a file that starts with these batches.
+    fn starting_with(&self, first: &[RecordBatch]) -> Result<(Self, Headers)> {
+        let (Self::Csv(writer, Header::Earlier), Some(any)) = (self, first.first()) else {
+            return Ok((self.clone(), Headers::default()));
+        };
+        let head = |batch: &RecordBatch| batch.slice(0, batch.num_rows().min(SAMPLE_ROWS));
+        let sample = head(&concat_batches(
+            any.schema_ref(),
+            &Vec::from_iter(first.iter().map(head)),
+        )?);
+        let with = |must_mark| -> Result<_> {
+            let mut writer = writer.clone();
+            writer.extra_quotes = Some(ExtraQuotes::choose(&sample, must_mark)?);
+            Ok((writer.lines(&sample.slice(0, 0), Header::Here)?.0, writer))
+        };
+        let (written, writer) = with(writer.lines(&sample, Header::Earlier)?.1)?;
+        let marked = with(true)?.0;
+        Ok((
+            Self::Csv(writer, Header::Earlier),
+            Headers { written, marked },
+        ))
+    }
+
+    /// The lines of `batch`, and whether they need a marked header.
+    fn of(&self, batch: &RecordBatch) -> Result<(Vec<u8>, bool)> {
         Ok(match self {
-            Self::Csv(writer, has_header) => writer.write(batch, *has_header && is_first)?.into(),
-            Self::Json => json_lines(batch)?,
+            Self::Csv(writer, header) => {
+                let (lines, needs_marks) = writer.lines(batch, *header)?;
+                (lines.into(), needs_marks)
+            }
+            Self::Json => (json_lines(batch)?, false),
         })
     }
 }

@@ -3,15 +3,20 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
+use datafusion::common::{DataFusionError, Result, exec_err, plan_datafusion_err, plan_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use futures::TryStreamExt;
 use glob::{MatchOptions, Pattern};
+use manylane_common::options::Warnings;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
+use crate::folders::Entries;
+use crate::folders::journal::{self, Journal};
+use crate::folders::table_formats::{LOG_FOLDERS, TableRoots};
 use crate::formats::{FileKind, PathFormat};
 use crate::stores::literal_url;
+use crate::stores::remote::real_key;
 
 /// As in a shell, `*` stays within one folder and passes over hidden names.
 const AS_A_SHELL: MatchOptions = MatchOptions {
@@ -28,7 +33,7 @@ pub(super) struct Location {
     pub url: ListingTableUrl,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct ListedFile {
     pub meta: ObjectMeta,
     /// Its path, starting as the user's did.
@@ -36,6 +41,9 @@ pub(super) struct ListedFile {
     /// Those in `name`.
     pub folders: Vec<String>,
 }
+
+/// A folder that keeps changing is listed at most so often.
+const MAX_LISTINGS: usize = 20;
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
@@ -78,11 +86,19 @@ impl Location {
     }
 
     /// At least one file, in the order of their paths.
-    async fn list(&self, store: &Arc<dyn ObjectStore>) -> Result<Vec<ListedFile>> {
-        let mut files = match find(&self.url, store).await {
-            Err(object_store::Error::NotFound { .. }) => Vec::new(),
-            found => found?,
-        };
+    async fn list(
+        &self,
+        store: &Arc<dyn ObjectStore>,
+        warnings: &Warnings,
+    ) -> Result<Vec<ListedFile>> {
+        let (files, is_interrupted) = find(&self.url, store).await?;
+        if is_interrupted {
+            warnings.send(&format!(
+                "a COPY to '{}' has not finished; the files that it has left are not read here, but other \
+                 programs would read them, until a later COPY to that folder deletes them",
+                self.path
+            ));
+        }
         if files.is_empty() && self.url.scheme() != "file" {
             return plan_err!("no file matches it");
         } else if files.is_empty() {
@@ -92,7 +108,6 @@ impl Location {
                 here.display()
             );
         }
-        files.sort_by(|a, b| a.location.cmp(&b.location));
         let root = match self.url.get_glob() {
             Some(_) => root_of(&self.path).to_owned(),
             None => format!("{}/", self.path.trim_end_matches('/')),
@@ -102,7 +117,7 @@ impl Location {
             let parts: Vec<&str> = parts.filter(|part| !part.is_empty()).collect();
             let name = match parts.is_empty() {
                 true => self.path.clone(),
-                false => format!("{root}{}", parts.join("/")),
+                false => format!("{root}{}", real_key(&parts.join("/"))),
             };
             let path = match name.starts_with("http") && name.contains("://") {
                 true => name.split('?').next().unwrap_or_default(),
@@ -125,11 +140,12 @@ pub(super) async fn list(
     locations: &[Location],
     store: &Arc<dyn ObjectStore>,
     given: Option<FileKind>,
+    warnings: &Warnings,
 ) -> Result<(FileKind, Vec<ListedFile>)> {
     let (mut kind, mut files, mut seen) = (given, Vec::<ListedFile>::new(), HashSet::new());
     for location in locations {
         let admit = async {
-            for file in location.list(store).await? {
+            for file in location.list(store, warnings).await? {
                 let Some(own) = given.or(PathFormat::of(file.meta.location.as_ref()).kind) else {
                     return plan_err!(
                         "the name '{}' does not tell its format, as .parquet, .csv, .json or .arrow would; \
@@ -159,54 +175,105 @@ pub(super) async fn list(
     Ok((kind.expect("each location has a file"), files))
 }
 
+/// The files of `url` in the order of their paths, and whether any are left out since their `COPY` seems to have died.
 async fn find(
     url: &ListingTableUrl,
     store: &Arc<dyn ObjectStore>,
-) -> object_store::Result<Vec<ObjectMeta>> {
-    let glob = url.get_glob().as_ref();
-    let mut files = match glob.map(|glob| glob.as_str()) {
-        None if !url.is_collection() => match store.head(url.prefix()).await {
-            // A bucket has no folders, but only names that start alike.
-            Err(object_store::Error::NotFound { .. }) if url.scheme().starts_with("s3") => {
-                store.list(Some(url.prefix())).try_collect().await?
-            }
-            found => return Ok(vec![found?]),
-        },
-        Some(glob) if !glob.contains("**") => {
-            at_depth(store, url.prefix(), glob.matches('/').count()).await?
+) -> Result<(Vec<ObjectMeta>, bool)> {
+    let (is_bucket, mut alone) = (url.scheme().starts_with("s3"), Vec::new());
+    if url.get_glob().is_none() && !url.is_collection() {
+        match store.head(url.prefix()).await {
+            Err(object_store::Error::NotFound { .. }) => {}
+            found => alone.push(found?),
         }
-        _ => store.list(Some(url.prefix())).try_collect().await?,
+        // A bucket has no folders, but only names that start alike. Some stores show an empty object for them.
+        if !is_bucket || alone.iter().any(|file| file.size > 0) {
+            return Ok((alone, false));
+        }
+    }
+    let mut earlier: Option<(Vec<ObjectMeta>, bool)> = None;
+    for _ in 0..MAX_LISTINGS {
+        let Some(found) = current_files(url, store).await? else {
+            continue;
+        };
+        // A whole COPY may pass while a disk is listed, so two listings must agree.
+        let paths = found.0.iter().map(|file| &file.location);
+        let agrees =
+            |earlier: &(Vec<ObjectMeta>, _)| earlier.0.iter().map(|it| &it.location).eq(paths);
+        if url.scheme() != "file" || earlier.as_ref().is_some_and(agrees) {
+            return Ok(if found.0.is_empty() {
+                (alone, found.1)
+            } else {
+                found
+            });
+        }
+        earlier = Some(found);
+    }
+    earlier.map_or_else(
+        || exec_err!("other statements keep changing the folder"),
+        Ok,
+    )
+}
+
+/// The same for a folder or a glob. They are absent if the listing has gone stale.
+async fn current_files(
+    url: &ListingTableUrl,
+    store: &Arc<dyn ObjectStore>,
+) -> Result<Option<(Vec<ObjectMeta>, bool)>> {
+    let (glob, root) = (url.get_glob().as_ref(), url.prefix());
+    let mut entries = match glob.map(|glob| glob.as_str()) {
+        Some(glob) if !glob.contains("**") => {
+            down_to(store, root, glob.matches('/').count()).await?
+        }
+        _ => Entries {
+            files: store.list(Some(root)).try_collect().await?,
+            folders: Vec::new(),
+        },
     };
-    files.retain(|file| {
-        let parts: Vec<&str> = url
-            .strip_prefix(&file.location)
-            .into_iter()
-            .flatten()
-            .collect();
-        let chosen = match glob {
+    let is_chosen = |file: &&ObjectMeta| {
+        let parts = Vec::from_iter(url.strip_prefix(&file.location).into_iter().flatten());
+        let is_named = match glob {
             Some(glob) => glob.matches_with(&parts.join("/"), AS_A_SHELL),
             None => !parts.iter().any(|part| part.starts_with('.')),
         };
-        chosen && !parts.into_iter().any(is_bookkeeping)
-    });
-    Ok(files)
+        is_named && !parts.into_iter().any(is_bookkeeping)
+    };
+    let mut files = Vec::from_iter(entries.files.iter().filter(is_chosen).cloned());
+    entries
+        .add_surroundings(&**store, url.get_url(), root)
+        .await?;
+    // A listing of all files shows no empty folder.
+    let logs = LOG_FOLDERS.map(|(log, _)| root.clone().join(log));
+    let is_on_disk =
+        |log: &Path| url.scheme() == "file" && std::path::Path::new(&format!("/{log}")).is_dir();
+    entries.folders.extend(logs.into_iter().filter(is_on_disk));
+    let tables = TableRoots::among(entries.paths());
+    let whole = glob.is_none().then_some(root);
+    (whole
+        .into_iter()
+        .chain(files.iter().map(|file| &file.location)))
+    .try_for_each(|path| tables.refuse(path))?;
+    let Some(journals) = Journal::all(&**store, entries.paths()).await? else {
+        return Ok(None);
+    };
+    let stopped = journal::hidden(journals.iter().filter(|it| it.is_alive() != Some(true)))?;
+    let is_interrupted = files.iter().any(|file| stopped.contains(&file.location));
+    let hidden = journal::hidden(&journals)?;
+    files.retain(|file| !hidden.contains(&file.location));
+    files.sort_by(|a, b| a.location.cmp(&b.location));
+    Ok(Some((files, is_interrupted)))
 }
 
-/// The files that lie `depth` folders below `root`. The tree under them may be huge.
-async fn at_depth(
-    store: &Arc<dyn ObjectStore>,
-    root: &Path,
-    depth: usize,
-) -> object_store::Result<Vec<ObjectMeta>> {
-    let (mut files, mut pending) = (Vec::new(), vec![(root.clone(), depth)]);
+/// What lies at most `depth` folders below `root`. The tree under that may be huge.
+async fn down_to(store: &Arc<dyn ObjectStore>, root: &Path, depth: usize) -> Result<Entries> {
+    let (mut entries, mut pending) = (Entries::default(), vec![(root.clone(), depth)]);
     while let Some((folder, depth)) = pending.pop() {
         let listed = store.list_with_delimiter(Some(&folder)).await?;
-        match depth.checked_sub(1) {
-            Some(depth) => pending.extend(listed.common_prefixes.into_iter().map(|f| (f, depth))),
-            None => files.extend(listed.objects),
-        }
+        let below = listed.common_prefixes.iter().cloned();
+        pending.extend(below.zip(depth.checked_sub(1).into_iter().cycle()));
+        entries.add(listed);
     }
-    Ok(files)
+    Ok(entries)
 }
 
 /// Whether a file or folder is a writer's own, as Spark's `_SUCCESS` and `_temporary` are.

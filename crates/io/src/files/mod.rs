@@ -4,21 +4,20 @@
 //! |---|---|
 //! | `request` | The options of `read_csv` and its like |
 //! | `listing`, `partition_keys` | The files that a name stands for, and their `key=value` folders |
+//! | `spool` | Local copies of pipes, and of downloads that allow no ranges |
 //! | `table`, `schema_cache` | Those files as a table, and their inferred schemas |
-//! | `intervals` | Refuses the intervals that Parquet's reader would cut |
-//! | `error_context` | Names a Parquet file in an error |
 
-pub(crate) mod error_context;
-mod intervals;
 mod listing;
 pub(crate) mod partition_keys;
 pub(crate) mod request;
 pub(crate) mod schema_cache;
+mod spool;
 pub(crate) mod table;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use datafusion::catalog::{
@@ -30,17 +29,19 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::prelude::SessionContext;
 use manylane_common::names::is_path;
 
-use crate::formats::InferenceProgress;
+use crate::formats::{InferenceProgress, registered};
 use crate::stores::confined::ConfinedStore;
 use crate::stores::local::LocalStore;
-use crate::stores::spool::Spool;
 use request::ReadRequest;
 use schema_cache::SchemaCache;
+use spool::Spool;
 use table::FileTable;
 
 tokio::task_local! {
     /// The files of the statement that is being planned, by the names that it now has for them.
     static OPENED: RefCell<HashMap<String, Arc<dyn TableProvider>>>;
+    /// A number that only the running statement has.
+    static STATEMENT: u64;
 }
 
 /// Resolves the name of a table that does not exist as a file, a folder or a glob.
@@ -57,15 +58,12 @@ pub struct FileCatalog {
 
 impl FileCatalog {
     /// Makes `context` look for a file where it has no table of that name.
-    pub fn enable(context: &SessionContext) -> Arc<Self> {
+    pub fn enable(context: &SessionContext) -> Result<Arc<Self>> {
+        registered::register(&mut context.state_ref().write())?;
         let local = ObjectStoreUrl::local_filesystem();
         context.register_object_store(local.as_ref(), Arc::new(LocalStore::default()));
-        Self::over(
-            context,
-            context.state().catalog_list().clone(),
-            Arc::default(),
-            None,
-        )
+        let tables = context.state().catalog_list().clone();
+        Ok(Self::over(context, tables, Arc::default(), None))
     }
 
     /// The same for a connection's `context`, which shares this catalog's tables and schema cache, and reads local
@@ -129,6 +127,13 @@ impl FileCatalog {
     /// Runs `planning`, within which [`open_as`](Self::open_as) may be called.
     pub async fn scope<T>(planning: impl Future<Output = T>) -> T {
         OPENED.scope(RefCell::default(), planning).await
+    }
+
+    /// Runs `statement`, whose scans read their files as it first found them. Any other scan lists its files afresh.
+    pub async fn snapshot<T>(statement: impl Future<Output = T>) -> T {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        STATEMENT.scope(number, statement).await
     }
 }
 

@@ -16,14 +16,17 @@ fn decode(text: &str) -> String {
         .into_owned()
 }
 
+/// The keys and values that the names of `folders` have.
+pub(crate) fn pairs<'a>(
+    folders: impl Iterator<Item = &'a str>,
+) -> impl Iterator<Item = (String, Option<String>)> {
+    let pairs = folders.filter_map(|folder| folder.split_once('='));
+    pairs.map(|(key, value)| (decode(key), (value != NULL_KEY).then(|| decode(value))))
+}
+
 /// Those above `file`, but for any that the files have as `columns`.
 fn keys(file: &ListedFile, columns: &Schema) -> Vec<(String, Option<String>)> {
-    let pairs = file
-        .folders
-        .iter()
-        .filter_map(|folder| folder.split_once('='));
-    let pairs = pairs.map(|(key, value)| (decode(key), (value != NULL_KEY).then(|| decode(value))));
-    pairs
+    pairs(file.folders.iter().map(String::as_str))
         .filter(|(key, _)| columns.column_with_name(key).is_none())
         .collect()
 }

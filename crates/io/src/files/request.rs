@@ -14,6 +14,10 @@ pub struct ReadRequest {
     pub options: ReadOptions,
     /// Whether a column gives each row's file.
     pub has_filename: bool,
+    /// Whether Parquet's byte arrays without a type are text. If absent, DataFusion's setting decides.
+    pub binary_as_string: Option<bool>,
+    /// The unit of Parquet's INT96 timestamps, as `ns` or `us`.
+    pub int96_unit: Option<String>,
 }
 
 impl ReadRequest {

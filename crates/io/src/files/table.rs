@@ -1,23 +1,19 @@
-//! Files, folders and globs as a table. Each scan lists the files afresh.
+//! Files, folders and globs as a table. The statement that opens one reads the files that it has found then, and each
+//! later scan, as of a view, lists them afresh.
 //!
 //! DataFusion's `ListingTable` leaves out subfolders and files of another extension without a word,
 //! mixes up the columns of CSV files whose headers differ, and gives a `LIMIT` any of the files.
-//! Parquet files are still read by DataFusion's scan, with its pruning and its cache of footers.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::parsers::CompressionTypeVariant;
-use datafusion::common::{
-    DFSchema, Result, ScalarValue, Statistics, internal_datafusion_err, plan_err,
-};
-use datafusion::datasource::file_format::FileFormat;
+use datafusion::common::{DFSchema, Result, ScalarValue, Statistics, plan_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::listing::helpers::{expr_applicable_for_cols, filter_partitioned_file};
-use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::SessionState;
@@ -27,17 +23,17 @@ use datafusion::physical_plan::project_schema;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
 use manylane_common::options::Warnings;
+use manylane_common::scan::FileName;
 use manylane_common::types::sql_type;
-use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore};
+use object_store::ObjectStore;
 
-use super::intervals::refuse_months;
 use super::listing::{ListedFile, Location, list};
 use super::request::ReadRequest;
 use super::schema_cache::SchemaCache;
-use super::{FileCatalog, partition_keys};
+use super::{FileCatalog, STATEMENT, partition_keys};
 use crate::formats::input::InputFile;
 use crate::formats::options::ReadOptions;
+use crate::formats::parquet::ParquetFiles;
 use crate::formats::source::ReaderSource;
 use crate::formats::{FileKind, InferredSchema, PathFormat, unite};
 
@@ -51,8 +47,9 @@ pub(super) struct FileTable {
     /// The files' columns, then one for each of `keys`, and then perhaps the file's name.
     schema: TableSchema,
     keys: Vec<Field>,
-    /// The files that `schema` was taken from.
-    opened: HashMap<Path, ObjectMeta>,
+    /// The files that `schema` was taken from, and the statement that has listed them.
+    opened: Vec<ListedFile>,
+    statement: Option<u64>,
     /// Whether any is this process's own copy, as of standard input.
     is_spooled: bool,
 }
@@ -60,8 +57,8 @@ pub(super) struct FileTable {
 /// The size of the files of `table`, if it has any, and other processes could read them.
 pub fn shared_bytes(table: &dyn TableProvider) -> Option<u64> {
     let table = table.downcast_ref::<FileTable>();
-    let files = table.filter(|table| !table.is_spooled)?.opened.values();
-    Some(files.map(|file| file.size).sum())
+    let files = table.filter(|table| !table.is_spooled)?.opened.iter();
+    Some(files.map(|file| file.meta.size).sum())
 }
 
 #[derive(Debug)]
@@ -71,7 +68,7 @@ struct FileReader {
     options: Arc<ReadOptions>,
     schemas: Arc<SchemaCache>,
     /// Present for Parquet.
-    parquet: Option<Arc<dyn FileFormat>>,
+    parquet: Option<ParquetFiles>,
 }
 
 impl FileReader {
@@ -104,16 +101,8 @@ impl FileReader {
             self.schemas.add_to_progress(self.kind, &input);
             inferences.push(async move {
                 let inferred = match &self.parquet {
-                    Some(parquet) => {
-                        let schema = parquet.infer_schema(
-                            state,
-                            &self.store,
-                            std::slice::from_ref(&input.meta),
-                        );
-                        schema
-                            .await
-                            .map(|schema| Arc::new(InferredSchema::Typed(schema)))
-                    }
+                    Some(parquet) => (parquet.schema(&input.meta).await)
+                        .map(|schema| Arc::new(InferredSchema::Typed(schema))),
                     None => self.schemas.get_or_infer(self.kind, &input).await,
                 };
                 let inferred = inferred
@@ -141,9 +130,7 @@ impl FileReader {
         let unknown = Statistics::new_unknown(columns);
         match (&self.parquet, &**inferred) {
             (Some(parquet), InferredSchema::Typed(own)) if state.config().collect_statistics() => {
-                let known = parquet
-                    .infer_stats(state, &self.store, own.clone(), &input.meta)
-                    .await?;
+                let known = parquet.statistics(&input.meta, own).await?;
                 Ok(if own == columns {
                     known
                 } else {
@@ -197,18 +184,22 @@ impl FileTable {
             .map_err(|error| first.with_path(error))?;
         let confined = files.confined.clone().filter(|_| is_local);
         let store = confined.map_or(store, |confined| confined as _);
-        let (kind, found) = list(&locations, &store, request.kind).await?;
+        let warnings = Warnings::of(state.config_options());
+        let (kind, found) = list(&locations, &store, request.kind, &warnings).await?;
         let parquet = || {
-            let factory = state.get_file_format_factory(kind.name());
-            (factory.ok_or_else(|| internal_datafusion_err!("no reader of Parquet"))?)
-                .create(state, &HashMap::new())
+            let mut options = state.default_table_options().parquet;
+            let own = &mut options.global;
+            own.binary_as_string = request.binary_as_string.unwrap_or(own.binary_as_string);
+            own.coerce_int96 = request.int96_unit.or(own.coerce_int96.take());
+            ParquetFiles::new(store.clone(), options, state.runtime_env())
         };
+        let parquet = (kind == FileKind::Parquet).then(parquet).transpose()?;
         let reader = FileReader {
             kind,
             store,
             options: Arc::new(request.options),
             schemas: files.schemas.clone(),
-            parquet: (kind == FileKind::Parquet).then(parquet).transpose()?,
+            parquet,
         };
         let schemas = reader.infer_schemas(&found, state).await?;
         let columns = InferredSchema::unite(&schemas, &reader.options)
@@ -233,9 +224,6 @@ impl FileTable {
             return plan_err!("it has a column {FILENAME} of its own")
                 .map_err(|error| first.with_path(error));
         }
-        let metas = found
-            .iter()
-            .map(|file| (file.meta.location.clone(), file.meta.clone()));
         let keys = partition_keys::fields(&found, &columns);
         let filename = request
             .has_filename
@@ -249,15 +237,26 @@ impl FileTable {
                 .with_table_partition_cols(added)
                 .build(),
             keys,
-            opened: metas.collect(),
+            opened: found,
+            statement: STATEMENT.try_get().ok(),
             is_spooled,
         })
     }
 
+    async fn list_again(&self, state: &dyn Session) -> Result<Vec<ListedFile>> {
+        let (store, warnings) = (&self.reader.store, Warnings::of(state.config_options()));
+        let (kind, found) = list(&self.locations, store, self.given_kind, &warnings).await?;
+        let checked = match kind == self.reader.kind {
+            true => self.check_changes(&found, state).await,
+            false => plan_err!("the files have changed format; create the view again"),
+        };
+        (checked.map(|()| found)).map_err(|error| self.locations[0].with_path(error))
+    }
+
     /// Refuses files that have changed under a view, if its columns no longer hold their values.
     async fn check_changes(&self, found: &[ListedFile], state: &dyn Session) -> Result<()> {
-        let is_known = |file: &ListedFile| self.opened.get(&file.meta.location) == Some(&file.meta);
-        if found.iter().all(is_known) {
+        let opened = self.opened.iter().map(|file| &file.meta);
+        if opened.eq(found.iter().map(|file| &file.meta)) {
             return Ok(());
         }
         let now = InferredSchema::unite(
@@ -302,13 +301,11 @@ impl FileTable {
         filters: &[Expr],
         state: &dyn Session,
     ) -> Result<(Vec<ListedFile>, Vec<PartitionedFile>)> {
-        let (kind, found) = list(&self.locations, &self.reader.store, self.given_kind).await?;
         let with_path = |error| self.locations[0].with_path(error);
-        if kind != self.reader.kind {
-            return plan_err!("the files have changed format; create the view again")
-                .map_err(with_path);
-        }
-        self.check_changes(&found, state).await.map_err(with_path)?;
+        let found = match self.statement.is_some() && self.statement == STATEMENT.try_get().ok() {
+            true => self.opened.clone(),
+            false => self.list_again(state).await?,
+        };
         let filters: Vec<Expr> = filters.iter().filter(|f| self.prunes(f)).cloned().collect();
         let added = DFSchema::try_from(Schema::new(self.schema.table_partition_cols().clone()))?;
         let mut kept = Vec::new();
@@ -318,7 +315,9 @@ impl FileTable {
             if added.fields().len() > values.len() {
                 values.push(ScalarValue::Utf8View(Some(file.name.clone())));
             }
-            let part = PartitionedFile::from(file.meta.clone()).with_partition_values(values);
+            let part = PartitionedFile::from(file.meta.clone())
+                .with_partition_values(values)
+                .with_extension(FileName(file.name.clone()));
             kept.extend(filter_partitioned_file(part, &filters, &added)?.map(|part| (file, part)));
         }
         Ok(kept.into_iter().unzip())
@@ -368,13 +367,17 @@ impl TableProvider for FileTable {
         }
         let (schemas, mut files) = (self.reader.infer_schemas(&found, state).await?, Vec::new());
         for (part, inferred) in parts.into_iter().zip(&schemas) {
-            if self.reader.parquet.is_some() {
-                refuse_months(&inferred.0, &read).await?;
-            }
-            let statistics = self
-                .reader
-                .statistics(inferred, self.schema.file_schema(), state)
-                .await?;
+            let statistics = async {
+                if let Some(parquet) = &self.reader.parquet {
+                    parquet.refuse_months(&inferred.0.meta, &read).await?;
+                }
+                self.reader
+                    .statistics(inferred, self.schema.file_schema(), state)
+                    .await
+            };
+            let statistics = statistics
+                .await
+                .map_err(|error| error.context(format!("cannot read '{}'", inferred.0.name)))?;
             files.push(part.with_statistics(Arc::new(statistics)));
         }
         let statistics = self.statistics_of(files.iter())?;
@@ -384,7 +387,7 @@ impl TableProvider for FileTable {
             Ok(group.with_statistics(Arc::new(statistics)))
         });
         let source = match &self.reader.parquet {
-            Some(parquet) => parquet.file_source(self.schema.clone()),
+            Some(parquet) => parquet.source(ParquetSource::new(self.schema.clone())),
             None => Arc::new(ReaderSource::new(
                 self.reader.kind,
                 self.schema.clone(),
@@ -396,9 +399,6 @@ impl TableProvider for FileTable {
             .with_statistics(statistics)
             .with_projection_indices(projection.cloned())?
             .with_limit(limit);
-        match &self.reader.parquet {
-            Some(parquet) => parquet.create_physical_plan(state, scan.build()).await,
-            None => Ok(DataSourceExec::from_data_source(scan.build())),
-        }
+        Ok(DataSourceExec::from_data_source(scan.build()))
     }
 }

@@ -5,18 +5,14 @@ use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::{Buf, Bytes};
 use datafusion::common::Result;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
-use datafusion::object_store;
-use datafusion::object_store::{GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt};
-use futures::StreamExt;
-use futures::stream::BoxStream;
+use datafusion::object_store::{ObjectMeta, ObjectStore};
 use manylane_common::options::Warnings;
-use tokio::runtime::Handle;
 
 use super::InferenceProgress;
 use super::options::ReadOptions;
+use crate::stores::pinned::PinnedFile;
 
 #[derive(Clone, Debug)]
 pub(crate) struct InputFile {
@@ -32,47 +28,19 @@ pub(crate) struct InputFile {
 }
 
 impl InputFile {
+    pub(crate) fn pinned(&self) -> PinnedFile {
+        PinnedFile::new(self.store.clone(), self.meta.clone())
+    }
+
     /// The bytes that the file had when it was listed. Reading may block.
     pub(super) async fn reader(&self) -> Result<Box<dyn Read + Send>> {
-        let reader: Box<dyn Read + Send> = match self.store.get(&self.meta.location).await?.payload
-        {
-            GetResultPayload::File(file, _) => Box::new(file),
-            GetResultPayload::Stream(parts) => Box::new(DownloadReader {
-                parts,
-                part: Bytes::new(),
-                runtime: Handle::current(),
-            }),
-        };
-        Ok(Box::new(CountingReader(
-            reader.take(self.meta.size),
-            self.progress.clone(),
-        )))
+        let reader = self.pinned().reader().await?;
+        Ok(Box::new(CountingReader(reader, self.progress.clone())))
     }
 
     pub(super) fn warn(&self, warning: std::fmt::Arguments<'_>) {
         self.warnings
             .send(&format!("in '{}', {warning}", self.name));
-    }
-}
-
-struct DownloadReader {
-    parts: BoxStream<'static, object_store::Result<Bytes>>,
-    part: Bytes,
-    runtime: Handle,
-}
-
-impl Read for DownloadReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.part.is_empty() {
-            match self.runtime.block_on(self.parts.next()) {
-                Some(part) => self.part = part?,
-                None => {
-                    self.parts = futures::stream::empty().boxed();
-                    break;
-                }
-            }
-        }
-        (&mut self.part).reader().read(buffer)
     }
 }
 

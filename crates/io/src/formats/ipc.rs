@@ -1,55 +1,226 @@
-//! Arrow's file and stream formats. DataFusion's reader goes by the positions of columns, and not by their names.
+//! Arrow's file and stream formats. Arrow's own readers reserve whatever length a file states, and DataFusion's goes by the
+//! positions of columns, and not by their names. So the messages are found and checked here, and Arrow decodes them.
 
-use std::io::{BufReader, Cursor, Read, Seek};
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchReader, new_null_array};
+use bytes::Bytes;
+use datafusion::arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use datafusion::arrow::buffer::Buffer;
 use datafusion::arrow::compute::CastOptions;
 use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
-use datafusion::arrow::ipc::reader::{FileReader, StreamReader};
-use datafusion::common::Result;
+use datafusion::arrow::ipc::convert::fb_to_schema;
+use datafusion::arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
+use datafusion::arrow::ipc::{self, CompressionType, Message};
 use datafusion::common::nested_struct::cast_column;
-use datafusion::object_store::{GetResultPayload, ObjectStoreExt};
+use datafusion::common::{DataFusionError, Result, exec_err};
 use futures::StreamExt;
 use manylane_common::batch::{Batches, record_batch};
+use manylane_common::scan::{contain, damaged};
 use manylane_common::task::blocking;
 
-use super::input::InputFile;
+use super::expansion::{self, check_expansion};
+use crate::stores::pinned::{DiskFile, PinnedFile};
 
-type IpcReader = Box<dyn RecordBatchReader + Send>;
+const MAGIC: &[u8] = b"ARROW1";
 
-/// A file in an object store is fetched whole.
-async fn open(input: &InputFile) -> Result<IpcReader> {
-    fn reader(mut bytes: impl Read + Seek + Send + 'static) -> Result<IpcReader> {
-        let mut magic = [0; 6];
-        bytes.read_exact(&mut magic)?;
-        bytes.rewind()?;
-        Ok(match &magic {
-            b"ARROW1" => Box::new(FileReader::try_new(bytes, None)?),
-            _ => Box::new(StreamReader::try_new(bytes, None)?),
+/// The footer's length, and the magic again.
+const TRAILER_BYTES: u64 = 10;
+
+/// It stands before a message's length, except in files from before Arrow 0.15.
+const CONTINUATION: i32 = -1;
+
+/// A column of NULLs takes no bytes, so nothing else bounds its length.
+const MAX_ARRAY_LEN: i64 = u32::MAX as i64;
+
+enum Contents {
+    Disk(DiskFile),
+    Fetched(Bytes),
+}
+
+struct IpcFile {
+    contents: Contents,
+    len_bytes: u64,
+    /// Where the next part starts.
+    at: u64,
+}
+
+fn undecodable(part: &str) -> DataFusionError {
+    damaged(format!("{part} cannot be decoded as Arrow"))
+}
+
+impl IpcFile {
+    fn range(&mut self, range: Range<u64>) -> Result<Bytes> {
+        match &mut self.contents {
+            _ if range.end > self.len_bytes => Err(damaged("it points past its own end")),
+            Contents::Disk(file) => file.range(range),
+            Contents::Fetched(all) => Ok(all.slice(range.start as usize..range.end as usize)),
+        }
+    }
+
+    fn take(&mut self, len_bytes: i64) -> Result<Bytes> {
+        let start = self.at;
+        self.at = start.saturating_add(len_bytes.try_into().unwrap_or(u64::MAX));
+        self.range(start..self.at)
+    }
+
+    fn take_length(&mut self) -> Result<i32> {
+        Ok(bytes::Buf::get_i32_le(&mut self.take(4)?))
+    }
+
+    /// The next message, without its body. It is absent at the end of a stream.
+    fn take_message(&mut self) -> Result<Option<Bytes>> {
+        if self.at == self.len_bytes {
+            return Ok(None);
+        }
+        let len = match self.take_length()? {
+            CONTINUATION => self.take_length()?,
+            len => len,
+        };
+        match len {
+            0 if self.len_bytes - self.at < 8 => Ok(None),
+            0 => Err(damaged("it goes on after the end of its stream")),
+            _ => self.take(len.into()).map(Some),
+        }
+    }
+}
+
+struct IpcReader {
+    file: IpcFile,
+    schema: SchemaRef,
+    /// The starts of the messages yet to be read. A stream has no such list.
+    starts: Option<std::vec::IntoIter<i64>>,
+    dictionaries: HashMap<i64, ArrayRef>,
+}
+
+fn message(bytes: &[u8]) -> Result<Message<'_>> {
+    ipc::root_as_message(bytes).map_err(|_| undecodable("a message"))
+}
+
+fn decode_schema(schema: Option<ipc::Schema<'_>>) -> Result<SchemaRef> {
+    let schema = schema.ok_or_else(|| undecodable("its schema"))?;
+    match schema.endianness().equals_to_target_endianness() {
+        true => Ok(Arc::new(fb_to_schema(schema))),
+        false => exec_err!("its numbers have another byte order than this machine's"),
+    }
+}
+
+impl IpcReader {
+    /// A file in an object store is fetched whole.
+    async fn open(file: &PinnedFile) -> Result<Self> {
+        let len_bytes = file.meta.size;
+        let contents = match file.on_disk().await? {
+            Some(file) => Contents::Disk(file),
+            None => Contents::Fetched(file.range(0..len_bytes).await?),
+        };
+        let file = IpcFile {
+            contents,
+            len_bytes,
+            at: 0,
+        };
+        blocking(|| contain(|| Self::new(file))).await
+    }
+
+    fn new(mut file: IpcFile) -> Result<Self> {
+        let (schema, starts) = match file.range(0..MAGIC.len() as u64)? == MAGIC {
+            true => {
+                let end = file.len_bytes.saturating_sub(TRAILER_BYTES);
+                let trailer = file.range(end..end + TRAILER_BYTES)?;
+                let start = (trailer[..].try_into().ok())
+                    .and_then(|trailer| read_footer_length(trailer).ok())
+                    .and_then(|len| end.checked_sub(len as u64));
+                let footer = file.range(start.ok_or_else(|| undecodable("its end"))?..end)?;
+                let footer = ipc::root_as_footer(&footer).map_err(|_| undecodable("its footer"))?;
+                let batches = (footer.recordBatches()).ok_or_else(|| undecodable("its footer"))?;
+                let blocks = footer.dictionaries().into_iter().flatten().chain(batches);
+                let starts = Vec::from_iter(blocks.map(|block| block.offset()));
+                (decode_schema(footer.schema())?, Some(starts.into_iter()))
+            }
+            false => {
+                let first = file.take_message()?.unwrap_or_default();
+                (decode_schema(message(&first)?.header_as_schema())?, None)
+            }
+        };
+        Ok(Self {
+            file,
+            schema,
+            starts,
+            dictionaries: HashMap::new(),
         })
     }
-    let found = input.store.get(&input.meta.location).await?;
-    match found.payload {
-        GetResultPayload::File(file, _) => blocking(|| reader(BufReader::new(file))).await,
-        GetResultPayload::Stream(_) => reader(Cursor::new(found.bytes().await?)),
+
+    fn next(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            match self.starts.as_mut().map(Iterator::next) {
+                Some(Some(start)) => self.file.at = start as u64,
+                Some(None) => return Ok(None),
+                None => {}
+            }
+            let bytes = match self.file.take_message()? {
+                None if self.starts.is_none() => return Ok(None),
+                bytes => bytes.unwrap_or_default(),
+            };
+            let message = message(&bytes)?;
+            let (body, version) = (self.file.take(message.bodyLength())?, message.version());
+            let (body, known) = (Buffer::from(body), &mut self.dictionaries);
+            if let Some(batch) = message.header_as_record_batch() {
+                check_lengths(batch, &body)?;
+                let batch =
+                    read_record_batch(&body, batch, self.schema.clone(), known, None, &version);
+                return batch.map(Some).map_err(|error| damaged(error.to_string()));
+            }
+            let dictionary = message.header_as_dictionary_batch();
+            let (dictionary, values) = (dictionary.zip(dictionary.and_then(|it| it.data())))
+                .ok_or_else(|| undecodable("a message"))?;
+            check_lengths(values, &body)?;
+            read_dictionary(&body, dictionary, &self.schema, known, &version)
+                .map_err(|error| damaged(error.to_string()))?;
+        }
     }
 }
 
-pub(super) async fn schema(input: &InputFile) -> Result<SchemaRef> {
-    Ok(open(input).await?.schema())
+fn check_lengths(batch: ipc::RecordBatch<'_>, body: &[u8]) -> Result<()> {
+    let lengths = batch
+        .nodes()
+        .into_iter()
+        .flatten()
+        .map(|node| node.length());
+    if !(lengths.chain([batch.length()])).all(|len| (0..=MAX_ARRAY_LEN).contains(&len)) {
+        return Err(damaged("a batch states a length that it cannot have"));
+    }
+    let ratio = batch.compression().map(|it| match it.codec() {
+        CompressionType::LZ4_FRAME => expansion::LZ4,
+        _ => expansion::ZSTD,
+    });
+    for buffer in batch.buffers().into_iter().flatten() {
+        let bytes = (body.get(buffer.offset() as usize..))
+            .and_then(|rest| rest.get(..buffer.length() as usize))
+            .ok_or_else(|| damaged("a buffer lies outside its batch"))?;
+        // A negative length says that the buffer is not compressed.
+        if let Some((ratio, (stated, packed))) = ratio.zip(bytes.split_first_chunk())
+            && let Ok(stated) = i64::from_le_bytes(*stated).try_into()
+        {
+            check_expansion(packed.len(), stated, ratio)?;
+        }
+    }
+    Ok(())
 }
 
-/// The rows of `input`, with the columns of `schema`.
-pub(super) async fn read(input: &InputFile, schema: SchemaRef) -> Result<Batches> {
+pub(super) async fn schema(file: &PinnedFile) -> Result<SchemaRef> {
+    Ok(IpcReader::open(file).await?.schema)
+}
+
+/// The rows of `file`, with the columns of `schema`.
+pub(super) async fn read(file: &PinnedFile, schema: SchemaRef) -> Result<Batches> {
     let next = move |mut reader: IpcReader| {
         let schema = Arc::clone(&schema);
-        blocking(move || match reader.next() {
-            Some(batch) => Ok(Some((adapt(&batch?, &schema)?, reader))),
+        blocking(move || match contain(|| reader.next())? {
+            Some(batch) => Ok(Some((adapt(&batch, &schema)?, reader))),
             None => Ok(None),
         })
     };
-    Ok(futures::stream::try_unfold(open(input).await?, next).boxed())
+    Ok(futures::stream::try_unfold(IpcReader::open(file).await?, next).boxed())
 }
 
 fn adapt(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {

@@ -1,4 +1,4 @@
-//! Reads and writes CSV, JSON and Arrow files. Parquet is DataFusion's.
+//! Reads and writes CSV, JSON, Parquet and Arrow files.
 //!
 //! CSV and JSON have readers of manylane's own, since DataFusion's take types from the first rows and know one
 //! spelling of a number. A text file is read twice. Schema inference looks at every row, so that a column's type holds
@@ -10,18 +10,24 @@
 //! | `options` | What the user gives in place of detection |
 //! | `input`, `chunks` | A file's bytes, and its text in chunks of whole rows |
 //! | `cells` | Numbers, dates and booleans as people write them |
-//! | `csv`, `json`, `ipc` | The formats |
+//! | `csv`, `json`, `parquet`, `ipc` | The formats |
+//! | `expansion` | What compressed bytes can unpack to |
+//! | `registered`, `converting_sink` | DataFusion's formats with these checks, and the types that they write |
 //! | `unite` | One schema for files whose columns differ |
 //! | `source`, `portable` | The scan, and the same for another process |
 
 pub(crate) mod cells;
 mod chunks;
+mod converting_sink;
 pub(crate) mod csv;
+mod expansion;
 pub(crate) mod input;
 mod ipc;
 pub(crate) mod json;
 pub(crate) mod options;
+pub(crate) mod parquet;
 pub(crate) mod portable;
+pub(crate) mod registered;
 pub(crate) mod source;
 pub(crate) mod unite;
 
@@ -50,7 +56,7 @@ pub enum FileKind {
     Csv,
     /// Objects, one after another or in one array.
     Json,
-    /// Apache Parquet, through DataFusion's reader and writer.
+    /// Apache Parquet, through DataFusion's decoder and writer.
     Parquet,
     /// Arrow's IPC file or stream format.
     Arrow,
@@ -168,7 +174,7 @@ impl InferredSchema {
         Ok(match kind {
             FileKind::Csv => CsvSchema::of(input).await?.map_or(Self::Empty, Self::Csv),
             FileKind::Json => JsonSchema::of(input).await?.map_or(Self::Empty, Self::Json),
-            _ => Self::Typed(ipc::schema(input).await?),
+            _ => Self::Typed(ipc::schema(&input.pinned()).await?),
         })
     }
 

@@ -17,6 +17,8 @@ pub struct ReadOptions {
     pub quote: Option<Option<u8>>,
     /// The byte before a quote within quotes, if that is not doubled.
     pub escape: Option<u8>,
+    /// The byte that starts a line which is no row. The inner `None` says that there are no such lines.
+    pub comment: Option<Option<u8>>,
     /// Whether the first row names the columns.
     pub header: Option<bool>,
     /// The lines above the table.

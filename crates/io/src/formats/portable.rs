@@ -6,12 +6,13 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::common::parsers::CompressionTypeVariant;
-use datafusion::config::ConfigOptions;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::table_schema::TableSchema;
+use datafusion::execution::SessionState;
 use manylane_common::Plan;
 use manylane_common::options::Warnings;
+use manylane_common::scan::{parquet_source, unguarded};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore};
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::csv::inference::FormatHints;
 use super::input::InputFile;
 use super::options::ReadOptions;
+use super::parquet::ParquetFiles;
 use super::source::ReaderSource;
 use super::{FileKind, InferredSchema};
 
@@ -36,6 +38,8 @@ pub struct PortableScan {
 struct PortableFile {
     location: String,
     size: u64,
+    /// In nanoseconds since 1970.
+    modified: i64,
     name: String,
     compression: String,
     #[serde(with = "shared")]
@@ -51,6 +55,7 @@ impl PortableScan {
         let file = |(input, inferred): &(InputFile, Arc<InferredSchema>)| PortableFile {
             location: input.meta.location.to_string(),
             size: input.meta.size,
+            modified: (input.meta.last_modified.timestamp_nanos_opt()).unwrap_or_default(),
             name: input.name.clone(),
             compression: input.compression.get_variant().to_string(),
             inferred: inferred.clone(),
@@ -80,7 +85,7 @@ impl PortableScan {
                 store: store.clone(),
                 meta: ObjectMeta {
                     location: Path::parse(file.location).map_err(object_store::Error::from)?,
-                    last_modified: Default::default(),
+                    last_modified: chrono::DateTime::from_timestamp_nanos(file.modified),
                     size: file.size,
                     e_tag: None,
                     version: None,
@@ -100,20 +105,42 @@ impl PortableScan {
         Ok(Arc::new(source))
     }
 
-    /// `node`, if it is such a scan, with the threads and the handler of warnings that `config` has.
+    /// `node` as DataFusion can serialise it, if it is a scan of Parquet.
     #[doc(hidden)]
-    pub fn adopt(node: &Plan, config: &ConfigOptions) -> Option<Plan> {
-        let scan = node.downcast_ref::<DataSourceExec>()?.data_source();
-        let mut scan = scan.downcast_ref::<FileScanConfig>()?.clone();
-        let mut source = scan.file_source.downcast_ref::<ReaderSource>()?.clone();
-        let threads = (config.execution.target_partitions).div_ceil(scan.file_groups.len().max(1));
-        let warnings = Warnings::of(config);
-        for (input, _) in Arc::make_mut(&mut source.files).values_mut() {
-            (input.threads, input.warnings) = (threads, warnings.clone());
-        }
-        scan.file_source = Arc::new(source);
+    pub fn release(node: &Plan) -> Option<Plan> {
+        let mut scan = file_scan(node)
+            .filter(|it| parquet_source(it).is_some())?
+            .clone();
+        scan.file_source = unguarded(&scan).clone();
         Some(DataSourceExec::from_data_source(scan))
     }
+
+    /// `node`, if it is a scan of files, with the readers, the threads and the handler of warnings that `state` has.
+    #[doc(hidden)]
+    pub fn adopt(node: &Plan, state: &SessionState) -> Result<Option<Plan>> {
+        let Some(mut scan) = file_scan(node).cloned() else {
+            return Ok(None);
+        };
+        let (config, runtime) = (state.config_options(), state.runtime_env());
+        if let Some(source) = parquet_source(&scan) {
+            let store = runtime.object_store(&scan.object_store_url)?;
+            let files = ParquetFiles::new(store, source.table_parquet_options().clone(), runtime)?;
+            scan.file_source = files.source(source.clone());
+        } else if let Some(mut source) = scan.file_source.downcast_ref::<ReaderSource>().cloned() {
+            let threads =
+                (config.execution.target_partitions).div_ceil(scan.file_groups.len().max(1));
+            let warnings = Warnings::of(config);
+            for (input, _) in Arc::make_mut(&mut source.files).values_mut() {
+                (input.threads, input.warnings) = (threads, warnings.clone());
+            }
+            scan.file_source = Arc::new(source);
+        }
+        Ok(Some(DataSourceExec::from_data_source(scan)))
+    }
+}
+
+fn file_scan(node: &Plan) -> Option<&FileScanConfig> {
+    (node.downcast_ref::<DataSourceExec>()?.data_source()).downcast_ref()
 }
 
 pub(super) fn no_columns() -> SchemaRef {

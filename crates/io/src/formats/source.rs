@@ -72,8 +72,10 @@ impl FileOpener for ReaderOpener {
                 InferredSchema::Csv(inferred) => {
                     CsvSchema::read(inferred, &input, schema, hints, batch_rows).await
                 }
-                InferredSchema::Json(_) => JsonSchema::read(&input, schema, batch_rows).await,
-                InferredSchema::Typed(_) => ipc::read(&input, schema).await,
+                InferredSchema::Json(inferred) => {
+                    JsonSchema::read(inferred, &input, schema, batch_rows).await
+                }
+                InferredSchema::Typed(_) => ipc::read(&input.pinned(), schema).await,
                 InferredSchema::Empty => Ok(futures::stream::empty().boxed()),
             }
         };

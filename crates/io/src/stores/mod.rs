@@ -3,16 +3,19 @@
 //! | Module | Job |
 //! |---|---|
 //! | `local` | The disk |
-//! | `staging_folder` | The hidden folder on the disk that a `COPY` writes to |
+//! | `pinned` | Reads a file as it was when it was listed |
+//! | `temp_folder`, `staged_file` | The hidden folders that a statement writes to, and the files in them |
+//! | `spill` | The files that operators spill to |
 //! | `confined` | The part of the disk that a connection may use |
 //! | `remote` | S3 and web servers |
-//! | `spool` | Local copies of pipes, and of downloads that allow no ranges |
 
 pub(crate) mod confined;
 pub(crate) mod local;
+pub(crate) mod pinned;
 pub(crate) mod remote;
-pub(crate) mod spool;
-pub(crate) mod staging_folder;
+pub(crate) mod spill;
+mod staged_file;
+pub(crate) mod temp_folder;
 
 use std::path::Path;
 

@@ -12,7 +12,6 @@ use futures::{StreamExt, TryStreamExt};
 use manylane_common::task::ahead;
 use manylane_common::{Plan, lock};
 use manylane_engine::usage_of;
-use manylane_io::name_files;
 
 use super::LoaderState;
 use super::layout::RowChunk;
@@ -122,7 +121,7 @@ impl RangeReader {
         let mut work = lock(&self.shared.work);
         work.transform += computed;
         work.read += started.elapsed().saturating_sub(computed);
-        batch.map_err(|error| name_files(error, &self.plan))
+        batch
     }
 
     /// Of a query that is one split, each shard gets a row in turn.

@@ -13,9 +13,7 @@ use datafusion::common::{Result, Statistics, config_err, exec_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
-use datafusion::datasource::physical_plan::{
-    FileGroup, FileScanConfig, FileScanConfigBuilder, ParquetSource,
-};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, lit};
@@ -30,11 +28,11 @@ use datafusion::physical_plan::unnest::UnnestExec;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
 use manylane_common::encoding::decoded;
+use manylane_common::scan::parquet_source;
 use manylane_common::task::spawn;
 use manylane_engine::{
     DeviceName, Devices, FusedExec, Settings, TableScan, all_in_order, unordered_plan, with_input,
 };
-use manylane_io::name_files;
 use object_store::ObjectStoreExt;
 use twox_hash::XxHash64;
 
@@ -184,7 +182,7 @@ impl Splits {
             let plan = counter.plan(split, &self.state).await?;
             let rows = plan.execute(0, self.context())?;
             let total = rows.try_fold(0, async |total, batch| Ok(total + batch.num_rows()));
-            spawn(total).await.map_err(|error| name_files(error, &plan))
+            spawn(total).await
         };
         let counts = futures::stream::iter(0..self.len()).map(count);
         counts.buffered(self.threads).try_collect().await
@@ -282,8 +280,9 @@ impl SplitPlan {
                 .map(|start| TABLE_SPLIT_ROWS.min(total - start))
                 .collect();
             split_plan.source = Some(SplitSource::Table(node, batches));
-        } else if let Some((scan, source)) =
-            scan.and_then(|scan| scan.downcast_to_file_source::<ParquetSource>())
+        } else if let Some(scan) =
+            scan.and_then(|it| it.data_source().downcast_ref::<FileScanConfig>())
+            && let Some(source) = parquet_source(scan)
             && let Some(factory) = source.parquet_file_reader_factory()
         {
             let files: Vec<_> = scan

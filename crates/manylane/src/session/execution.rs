@@ -14,7 +14,6 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use manylane_common::Plan;
 use manylane_engine::{FusedExec, Usage, is_unfused, usage_of};
-use manylane_io::name_files;
 
 use crate::remote::REMOTE_DEVICE;
 use crate::verify::Agreement;
@@ -140,12 +139,7 @@ impl Stream for Execution {
     type Item = Result<RecordBatch>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.rows
-            .poll_next_unpin(context)
-            .map_err(|error| match &self.plan {
-                Some(plan) => name_files(error, plan),
-                None => error,
-            })
+        self.rows.poll_next_unpin(context)
     }
 }
 

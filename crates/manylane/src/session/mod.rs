@@ -46,7 +46,7 @@ use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::pool::LimitedPool;
 use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, physical_plan};
-use manylane_io::{CopyJob, FileCatalog, StoreRegistry};
+use manylane_io::{CopyJob, FileCatalog, StoreRegistry, disk_manager};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_row_tests,
     expand_vector_tables, intervals_as_durations, into_time_zone, plan_statement,
@@ -119,6 +119,7 @@ impl Session {
         let runtime = RuntimeEnvBuilder::new()
             .with_object_list_cache_limit(0)
             .with_object_store_registry(Arc::new(StoreRegistry::default()))
+            .with_disk_manager_builder(disk_manager())
             .with_memory_pool(Arc::new(LimitedPool::default()))
             .build_arc()?;
         let context = accelerate(SessionContext::new_with_config_rt(config, runtime), options)?;
@@ -127,7 +128,7 @@ impl Session {
         if let Some(catalog) = context.catalog("datafusion") {
             catalog.register_schema("public", Arc::new(DefaultSchema::default()))?;
         }
-        let files = FileCatalog::enable(&context);
+        let files = FileCatalog::enable(&context)?;
         let initial = context.copied_config().options().clone();
         Ok(Self {
             context,
@@ -186,7 +187,7 @@ impl Session {
 
     /// Starts `statement`. One that has no result has ended when this returns.
     pub fn execute(&self, statement: Statement) -> BoxFuture<'_, Result<Execution>> {
-        Box::pin(self.start(statement, false))
+        Box::pin(FileCatalog::snapshot(self.start(statement, false)))
     }
 
     /// Starts a query in DataFusion's own SQL that reads `tables` and no others. No other statement sees them.
@@ -225,7 +226,7 @@ impl Session {
     /// too, and fails if the answers differ by more than an [`Agreement`](crate::Agreement) allows.
     /// Both answers are held in memory.
     pub fn verify(&self, statement: Statement) -> BoxFuture<'_, Result<Execution>> {
-        Box::pin(self.start(statement, true))
+        Box::pin(FileCatalog::snapshot(self.start(statement, true)))
     }
 
     /// Plans a query without running it. Any other statement has ended when this returns, and its rows are kept.

@@ -18,7 +18,6 @@ use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::hold_all;
 use manylane_common::task::ahead;
 use manylane_engine::{physical_plan, without_ordered_merge};
-use manylane_io::name_files;
 use manylane_sql::{Statement, statements};
 
 use super::Session;
@@ -109,10 +108,7 @@ impl Query {
             let pool = &self.state.runtime_env().memory_pool;
             let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
             let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;
-            Ok((
-                plan.schema(),
-                batches.map_err(|error| name_files(error, &plan))?,
-            ))
+            Ok((plan.schema(), batches?))
         })
     }
 
@@ -127,7 +123,7 @@ impl Query {
                 plan.schema(),
                 execute_stream(plan.clone(), self.state.task_ctx())?,
             );
-            let rows = rows.map_err(move |error| name_files(error, &plan)).boxed();
+            let rows = rows.boxed();
             Ok((schema, ahead(rows, BATCHES_AHEAD)))
         })
     }

@@ -11,6 +11,8 @@ use manylane_sql::{ManylaneDialect, OptionValue, chrono_format, named_type};
 
 const COMMON_OPTIONS: [&str; 1] = ["filename"];
 
+const PARQUET_OPTIONS: [&str; 2] = ["binary_as_string", "int96_unit"];
+
 const TEXT_OPTIONS: [&str; 7] = [
     "types",
     "all_varchar",
@@ -21,10 +23,11 @@ const TEXT_OPTIONS: [&str; 7] = [
     "compression",
 ];
 
-const CSV_OPTIONS: [&str; 12] = [
+const CSV_OPTIONS: [&str; 13] = [
     "delimiter",
     "quote",
     "escape",
+    "comment",
     "header",
     "skip",
     "names",
@@ -127,6 +130,7 @@ fn set(
     };
     let known = (CSV_OPTIONS.iter().filter(|_| kind == FileKind::Csv))
         .chain(TEXT_OPTIONS.iter().filter(|_| kind.is_text()))
+        .chain(PARQUET_OPTIONS.iter().filter(|_| kind == FileKind::Parquet))
         .chain(&COMMON_OPTIONS);
     let options = &mut request.options;
     match known
@@ -136,6 +140,8 @@ fn set(
         .unwrap_or_default()
     {
         "filename" => request.has_filename = value.boolean()?,
+        "binary_as_string" => request.binary_as_string = Some(value.boolean()?),
+        "int96_unit" => request.int96_unit = Some(value.text()?),
         "types" => {
             for (column, ty) in value.pairs()? {
                 let ty = Parser::new(&ManylaneDialect)
@@ -161,6 +167,7 @@ fn set(
         "delimiter" => options.delimiter = Some(value.delimiter()?),
         "quote" => options.quote = Some(value.character()?),
         "escape" => options.escape = value.character()?.filter(|&escape| escape != b'"'),
+        "comment" => options.comment = Some(value.character()?),
         "header" => options.header = Some(value.boolean()?),
         "skip" => options.skip = Some(value.count()?),
         "names" => options.names = value.texts()?,

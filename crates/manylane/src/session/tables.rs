@@ -18,7 +18,6 @@ use manylane_common::memory::{MemoryCounter, hold_all};
 use manylane_common::names::check_names;
 use manylane_common::{Plan, lock};
 use manylane_engine::{MemoryTable, unordered_plan};
-use manylane_io::name_files;
 
 use super::{BATCH_ROWS, Session};
 
@@ -54,8 +53,7 @@ pub(super) async fn create(
     on_start(&plan);
     let consumer = MemoryConsumer::new(format!("{TABLE_CONSUMER}{name}"));
     let reservation = Arc::new(consumer.register(&state.runtime_env().memory_pool));
-    let rows = hold_all(&plan, &state.task_ctx(), &reservation).await;
-    let rows = rows.map_err(|error| name_files(error, &plan))?;
+    let rows = hold_all(&plan, &state.task_ctx(), &reservation).await?;
     let (schema, defaults) = (
         query.schema().inner().clone(),
         table.column_defaults.into_iter().collect(),

@@ -29,7 +29,6 @@ use datafusion::physical_plan::collect;
 use manylane_common::Plan;
 use manylane_common::options::Warnings;
 use manylane_engine::{Devices, Settings, physical_plan};
-use manylane_io::name_files;
 use manylane_kernel::DeviceError;
 
 use crate::error::message;
@@ -80,10 +79,8 @@ pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> 
     let is_random = has(&optimized, is_volatile);
     let answer = async {
         let plan = physical_plan(state, &optimized).await?;
-        match collect(plan.clone(), state.task_ctx()).await {
-            Ok(batches) => Ok((plan, batches)),
-            Err(error) => Err(name_files(error, &plan)),
-        }
+        let batches = collect(plan.clone(), state.task_ctx()).await?;
+        Result::<_>::Ok((plan, batches))
     };
     let reference = Reference::new(state);
     let (plan, batches) = match answer.await {

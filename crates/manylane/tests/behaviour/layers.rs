@@ -27,7 +27,7 @@ const LAYERS: [Layer; 18] = [
     layer("cpu", "kernel", NO_DATAFUSION, ""),
     layer("gpu", "kernel", NO_DATAFUSION, ""),
     layer("placement", "kernel cpu gpu", NO_DATAFUSION, ""),
-    layer("common", "kernel cpu", NO_GPU, "datafusion::sql sqlparser object_store"),
+    layer("common", "kernel cpu", NO_GPU, "datafusion::sql sqlparser"),
     layer("io", "common", NO_GPU, ""),
     layer("functions", "common kernel cpu", NO_GPU, "datafusion::sql sqlparser ExecutionPlan object_store"),
     layer("sql", "common functions", NO_GPU, "physical_plan ExecutionPlan object_store"),

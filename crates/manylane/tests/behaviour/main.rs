@@ -8,6 +8,7 @@ mod expressions;
 mod faults;
 mod layers;
 mod limits;
+mod lossless_text;
 mod names;
 mod ordering;
 mod parquet;

@@ -38,7 +38,7 @@ pub(crate) fn outcome(files: &[(&str, &[u8])], sql: &str) -> (Result<String, Str
     )
 }
 
-fn read(text: impl AsRef<[u8]>, options: &str) -> (Result<String, String>, String) {
+pub(crate) fn read(text: impl AsRef<[u8]>, options: &str) -> (Result<String, String>, String) {
     outcome(
         &[("t.csv", text.as_ref())],
         &format!("FROM read_csv('@t.csv'{options})"),
@@ -46,7 +46,7 @@ fn read(text: impl AsRef<[u8]>, options: &str) -> (Result<String, String>, Strin
 }
 
 #[track_caller]
-fn table(text: impl AsRef<[u8]>, options: &str) -> String {
+pub(crate) fn table(text: impl AsRef<[u8]>, options: &str) -> String {
     let (table, warnings) = read(text, options);
     assert_eq!(warnings, "");
     table.unwrap()
@@ -61,7 +61,7 @@ pub(crate) fn assert_has(text: &str, parts: &[&str]) {
 }
 
 #[track_caller]
-fn refused(text: impl AsRef<[u8]>, options: &str, parts: &[&str]) {
+pub(crate) fn refused(text: impl AsRef<[u8]>, options: &str, parts: &[&str]) {
     assert_has(&read(text, options).0.unwrap_err(), parts);
 }
 

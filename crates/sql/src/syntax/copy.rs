@@ -83,7 +83,7 @@ impl CopyOptions {
                     copy.partitioned_by = value.texts()?;
                     continue;
                 }
-                "overwrite" | "append" | "escape_formulas" => {
+                "overwrite" | "overwrite_partitions" | "append" | "escape_formulas" => {
                     (&*value.0, value.boolean()?.to_string())
                 }
                 "header" => ("has_header", value.boolean()?.to_string()),
@@ -96,8 +96,8 @@ impl CopyOptions {
                 "row_group_size" => ("max_row_group_size", value.count()?.max(1).to_string()),
                 name => {
                     return plan_err!(
-                        "COPY has no option {name}; it has FORMAT, PARTITION_BY, OVERWRITE, APPEND, COMPRESSION, \
-                         ROW_GROUP_SIZE, HEADER, DELIMITER, QUOTE, NULLSTR, DATEFORMAT, TIMESTAMPFORMAT and \
+                        "COPY has no option {name}; it has FORMAT, PARTITION_BY, APPEND, OVERWRITE, \
+                         OVERWRITE_PARTITIONS, COMPRESSION, ROW_GROUP_SIZE, HEADER, DELIMITER, QUOTE, NULLSTR, DATEFORMAT, TIMESTAMPFORMAT and \
                          ESCAPE_FORMULAS"
                     );
                 }

@@ -12,7 +12,6 @@ mod tests;
 mod writer;
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use datafusion::common::Result;
 use datafusion::datasource::listing::ListingTableUrl;
@@ -20,15 +19,12 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::dml::CopyTo;
 use manylane_common::lock;
 use object_store::path::Path as Key;
-use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::task::block_in_place;
+use tokio::runtime::Handle;
 
+use super::cancel::WaitOnDrop;
 use crate::formats::FileKind;
 use folder::PartsFolder;
 pub use writer::PartWriter;
-
-/// How long a cancelled `COPY` waits for a bucket.
-const DISCARD_WAIT: Duration = Duration::from_secs(5);
 
 /// An extension of the configuration that such a `COPY` is planned with. A planner is free to ignore it.
 #[derive(Debug)]
@@ -91,15 +87,11 @@ impl Parts {
         let Some(runtime) = Handle::try_current().ok().filter(|_| self.is_in_bucket()) else {
             return;
         };
-        let (running, ended) = std::sync::mpsc::channel::<()>();
+        let (running, _wait) = WaitOnDrop::new();
         runtime.spawn(async move {
             self.discard().await;
             drop(running);
         });
-        // On another runtime, the task starts only once this has returned.
-        if runtime.runtime_flavor() == RuntimeFlavor::MultiThread {
-            let _ = block_in_place(|| ended.recv_timeout(DISCARD_WAIT));
-        }
     }
 
     fn is_in_bucket(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What an attempt leaves behind, by when and how it ends.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use datafusion::arrow::array::{Int64Array, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
@@ -16,7 +17,7 @@ use tokio::task::JoinHandle;
 use super::*;
 use crate::FileCatalog;
 use crate::stores::literal_url;
-use crate::stores::staging_folder::StagingFolder;
+use crate::stores::temp_folder::TempFolder;
 
 /// An attempt that has begun, and waits for rows.
 struct Attempt {
@@ -28,7 +29,7 @@ struct Attempt {
 impl Attempt {
     async fn start(root: ListingTableUrl, kind: FileKind) -> Result<Self> {
         let context = SessionContext::new();
-        FileCatalog::enable(&context);
+        FileCatalog::enable(&context).unwrap();
         context.register_object_store(bucket().as_ref(), Arc::new(InMemory::new()));
         let state = context.state();
         let parts = Parts::new(root, kind, false, &state)?;
@@ -81,7 +82,7 @@ async fn objects(parts: &Parts) -> usize {
 async fn an_attempt_that_outlasts_its_copy_leaves_nothing_on_a_disk() -> Result<()> {
     for kind in KINDS {
         let parent = tempfile::tempdir()?;
-        let staging = StagingFolder::new_in(parent.path())?;
+        let staging = TempFolder::new_in(parent.path())?;
         let root = literal_url(&staging.path().join("parts"), true)?;
         let attempt = Attempt::start(root, kind).await?;
         drop(staging);

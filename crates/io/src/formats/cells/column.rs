@@ -8,13 +8,14 @@ use datafusion::arrow::array::{
     StringViewBuilder,
 };
 use datafusion::arrow::compute::cast;
-use datafusion::arrow::compute::kernels::cast::parse_string_to_decimal_native;
-use datafusion::arrow::datatypes::{DataType, Decimal128Type};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, plan_err};
 use manylane_common::datetime::{DateTime, NANOS_PER_SECOND};
 use manylane_common::types::{is_text, per_second};
 
 use super::datetime::{read_datetime, time_of_day};
+use super::digits::{Decimal, Fit};
+use super::lookalike::Amount;
 use super::number::DecimalMark;
 use super::plain::with_digits;
 use super::{boolean, is_null_word, number, plain};
@@ -27,6 +28,26 @@ pub(crate) struct CellFormat {
     pub day_first: Option<bool>,
     /// Tried before the usual spellings.
     pub date_formats: Vec<String>,
+    /// Whether the user has given the type. Then it may round, and takes amounts.
+    pub is_given: bool,
+    /// Whether a number that a `DOUBLE` would change does not fit one. Inference may have ruled that out already.
+    pub checks_doubles: bool,
+}
+
+impl CellFormat {
+    fn number(&self, cell: &str, plain: &mut String) -> Option<Decimal> {
+        if number::read(cell, self.mark, plain).is_some() {
+            return Decimal::of(plain);
+        }
+        let amount = Amount::of(cell).filter(|_| self.is_given)?;
+        let number =
+            number::read(&amount.number, self.mark, plain).and_then(|_| Decimal::of(plain))?;
+        Some(if amount.is_percent {
+            number.percent()
+        } else {
+            number
+        })
+    }
 }
 
 pub(crate) struct ColumnBuilder {
@@ -123,6 +144,7 @@ impl ColumnBuilder {
             }
             TypedBuilder::Floats(values)
                 if self.cell_format.mark == DecimalMark::Point
+                    && !self.cell_format.checks_doubles
                     && let Some(value) = plain::float(cell, rest) =>
             {
                 values.append_value(value);
@@ -150,22 +172,27 @@ impl ColumnBuilder {
                 _ => boolean(cell)?,
             }),
             TypedBuilder::Integers(values, range) => {
-                number::read(cell, cell_format.mark, plain)?;
-                let (whole, fraction) = plain.split_once('.').unwrap_or((plain, ""));
-                let is_whole = fraction.bytes().all(|digit| digit == b'0');
-                let value = whole.parse().ok().filter(|value| range.contains(value));
+                let (value, is_whole) = cell_format.number(cell, plain)?.scaled(0)?;
+                let value = value.try_into().ok().filter(|value| range.contains(value));
                 values.append_value(value.filter(|_| is_whole)?);
             }
             TypedBuilder::Decimals(values, range, scale) => {
-                number::read(cell, cell_format.mark, plain)?;
-                let value = parse_string_to_decimal_native::<Decimal128Type>(plain, *scale).ok();
-                values.append_value(value.filter(|value| range.contains(value))?);
+                let (value, is_exact) = cell_format.number(cell, plain)?.scaled(*scale)?;
+                let fits = range.contains(&value) && (is_exact || cell_format.is_given);
+                values.append_value(fits.then_some(value)?);
+            }
+            TypedBuilder::Floats(_)
+                if cell_format.checks_doubles && Fit::of(cell, cell.as_bytes()) == Fit::Lost =>
+            {
+                return None;
             }
             TypedBuilder::Floats(values) => {
                 let direct = (cell_format.mark == DecimalMark::Point)
                     .then(|| plain::float(cell, cell.as_bytes()));
-                let spelled =
-                    || number::read(cell, cell_format.mark, plain).and_then(|_| plain.parse().ok());
+                let spelled = || match number::read(cell, cell_format.mark, plain) {
+                    Some(_) => plain.parse().ok().filter(|value: &f64| value.is_finite()),
+                    None => cell_format.number(cell, plain)?.double(),
+                };
                 let value = direct.flatten().or_else(spelled);
                 values.append_value(value.or_else(|| number::special(cell))?);
             }
@@ -174,7 +201,10 @@ impl ColumnBuilder {
                 values.append_value(datetime.day(cell_format.day_first)?.into());
             }
             TypedBuilder::Timestamps(values, per_second) => {
-                values.append_value(datetime()?.ticks(cell_format.day_first, *per_second)?);
+                let is_cut =
+                    |it: &DateTime| it.nanos.unwrap_or(0) % (NANOS_PER_SECOND / *per_second) != 0;
+                let datetime = datetime().filter(|it| cell_format.is_given || !is_cut(it));
+                values.append_value(datetime?.ticks(cell_format.day_first, *per_second)?);
             }
             TypedBuilder::Times(values) => {
                 let with_seconds = || time_of_day(&format!("{cell}:00"));

@@ -19,7 +19,11 @@ pub(super) struct WrittenNumber {
     pub is_whole: bool,
     /// Before the mark.
     pub digits: usize,
-    pub has_leading_zero: bool,
+    /// After the mark.
+    pub decimals: usize,
+    pub exponent: Option<i32>,
+    /// Whether no program would write a quantity so: `007`, or `4821E907`.
+    pub is_code: bool,
 }
 
 /// Reads `cell`, and leaves it in `plain` as a program would write it.
@@ -50,7 +54,8 @@ pub(super) fn read(cell: &str, mark: DecimalMark, plain: &mut String) -> Option<
             digits += 3;
         }
     }
-    let (mut is_whole, mut fraction) = (true, "");
+    let (mut is_whole, mut fraction, mut power) = (true, "", None);
+    let mut is_code = first.len() > 1 && first.starts_with('0');
     if let Some(after) = rest.strip_prefix(mark) {
         (is_whole, rest) = (false, after);
         fraction = take_digits(&mut rest);
@@ -58,6 +63,8 @@ pub(super) fn read(cell: &str, mark: DecimalMark, plain: &mut String) -> Option<
         plain.push_str(fraction);
     }
     if let Some(exponent) = rest.strip_prefix(['e', 'E']) {
+        is_code |= is_whole && first.len() > 2 && !exponent.starts_with(['-', '+']);
+        power = exponent.parse().ok();
         (is_whole, rest) = (false, exponent.strip_prefix(['-', '+']).unwrap_or(exponent));
         // More digits are those of a hexadecimal code.
         Some(take_digits(&mut rest)).filter(|digits| (1..=3).contains(&digits.len()))?;
@@ -67,7 +74,9 @@ pub(super) fn read(cell: &str, mark: DecimalMark, plain: &mut String) -> Option<
     (rest.is_empty() && digits + fraction.len() > 0).then_some(WrittenNumber {
         is_whole,
         digits,
-        has_leading_zero: first.len() > 1 && first.starts_with('0'),
+        decimals: fraction.len(),
+        exponent: power,
+        is_code,
     })
 }
 

@@ -8,13 +8,15 @@ use manylane_common::datetime::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::datetime::{read_datetime, time_of_day};
+use super::digits::DoubleFit;
+use super::lookalike::{Amount, is_like_date};
 use super::number::DecimalMark;
-use super::plain::{Digits, INTEGER_DIGITS, with_digits};
+use super::plain::{Digits, EXACT_DIGITS, INTEGER_DIGITS, with_digits};
 use super::{boolean, is_null_word, number, plain};
 use crate::formats::options::ReadOptions;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct ObservedTypes(u32);
+pub(crate) struct ObservedTypes(u128);
 
 macro_rules! flags {
     ($($(#[$doc:meta])* $name:ident = $bit:literal,)*) => {
@@ -39,9 +41,10 @@ flags! {
     COMMA_FRACTION = 11,
     HAS_POINT = 12,
     HAS_COMMA = 13,
-    /// Beyond 64 bits, and beyond a decimal.
+    /// Beyond 64 bits.
     WIDE = 14,
-    HUGE = 15,
+    /// It has so many digits, or such an exponent, that [`DoubleFit`](super::digits::DoubleFit) must look at it.
+    LONG = 15,
     NOT_DAY_FIRST = 16,
     NOT_MONTH_FIRST = 17,
     /// It has two readings.
@@ -50,7 +53,21 @@ flags! {
     ZONED = 20,
     UNZONED = 21,
     NANOS = 22,
+    /// A date that a timestamp in nanoseconds cannot hold.
+    FAR = 23,
+    /// A double would change a value.
+    NOT_DOUBLE = 24,
+    /// Text that looks like an amount or a date.
+    LOOKALIKE = 25,
+    LIKE_DATE = 26,
 }
+
+/// From these bits on, there is one for each count of digits before the point, and one for each count after it.
+const WHOLE_BITS: u32 = 32;
+const SCALE_BITS: u32 = 80;
+
+/// The days that nanoseconds since 1970 reach in either direction.
+const NANOS_DAYS: i32 = 106_750;
 
 const MAX_DIGITS: u8 = 38;
 
@@ -80,6 +97,38 @@ impl ObservedTypes {
 
     fn only_if(self, holds: bool) -> Self {
         Self(if holds { self.0 } else { 0 })
+    }
+
+    /// A number with so many digits before its point and after it.
+    #[inline(always)]
+    fn digits(whole: usize, scale: usize) -> Self {
+        let bit = |count: usize| u128::from(1_u64 << count.min(usize::from(MAX_DIGITS) + 1));
+        Self(bit(whole) << WHOLE_BITS | bit(scale) << SCALE_BITS)
+    }
+
+    /// The set of such counts from the bit `start` on.
+    fn counts(self, start: u32) -> u64 {
+        (self.0 >> start) as u64 & ((1 << (SCALE_BITS - WHOLE_BITS)) - 1)
+    }
+
+    pub(crate) fn has_many_scales(self) -> bool {
+        self.counts(SCALE_BITS).count_ones() > 1
+    }
+
+    pub(crate) fn with_fit(self, fit: DoubleFit) -> Self {
+        self | Self::NOT_DOUBLE.only_if(!fit.holds())
+    }
+
+    /// The same as if every fraction came after a point and every date had one reading, so that files can be united.
+    pub(crate) fn respelled(self, mark: DecimalMark) -> Self {
+        let spelling = Self::NOT_POINT | Self::POINT_FRACTION | Self::NOT_DAY_FIRST;
+        let fraction = match mark {
+            DecimalMark::Point => Self::POINT_FRACTION,
+            DecimalMark::Comma => Self::COMMA_FRACTION,
+        };
+        Self(self.0 & !spelling.0)
+            | Self::POINT_FRACTION.only_if(self.has(fraction))
+            | Self::TEXT.only_if(self.data_type(mark) == DataType::Utf8View)
     }
 
     /// Whether the cells are all booleans, all numbers, all dates or all times.
@@ -116,19 +165,35 @@ impl ObservedTypes {
             cell if let Some(datetime) = read_datetime(cell) => Self::of_datetime(datetime),
             cell if number::special(cell).is_some() => Self::SPECIAL,
             cell if time_of_day(cell).is_some() => Self::TIME,
-            cell => Self::of_number(cell),
+            cell => Self::of_number(cell).or_lookalike(cell),
+        }
+    }
+
+    fn or_lookalike(self, cell: &str) -> Self {
+        match self == Self::TEXT
+            && cell.len() <= 64
+            && cell.contains(|it: char| it.is_ascii_digit())
+        {
+            true if is_like_date(cell) => self | Self::LOOKALIKE | Self::LIKE_DATE,
+            true if Amount::of(cell).is_some() => self | Self::LOOKALIKE,
+            _ => self,
         }
     }
 
     #[inline(always)]
     fn of_digits(digits: Digits<'_>) -> Option<Self> {
         let (whole, has_zero) = (digits.whole, digits.starts_with_zero());
-        let of_fraction = Self::NUMBER | Self::HAS_POINT | Self::POINT_FRACTION;
+        let number = Self::NUMBER
+            | Self::digits(whole, digits.fraction)
+            | Self::LONG.only_if(whole + digits.fraction > EXACT_DIGITS);
+        let of_fraction = number | Self::HAS_POINT | Self::POINT_FRACTION;
         match digits.fraction {
             _ if has_zero & (whole > 1) => None,
-            0 => (whole <= INTEGER_DIGITS).then_some(Self::NUMBER),
+            0 => (whole <= INTEGER_DIGITS).then_some(number),
             // The point may separate thousands.
-            3 if (1..=3).contains(&whole) && !has_zero => Some(of_fraction | Self::EITHER),
+            3 if (1..=3).contains(&whole) && !has_zero => {
+                Some(of_fraction | Self::EITHER | Self::digits(whole + 3, 0))
+            }
             _ => Some(of_fraction | Self::NOT_COMMA),
         }
     }
@@ -140,14 +205,21 @@ impl ObservedTypes {
             (DecimalMark::Comma, Self::NOT_COMMA, Self::COMMA_FRACTION),
         ];
         for (mark, refuted, fraction) in marks {
-            observed |= match number::read(cell, mark, &mut plain) {
+            let read = number::read(cell, mark, &mut plain);
+            if let Some(read) = &read {
+                let moved = |count: usize, by: i32| count.saturating_add_signed(by as isize);
+                let power = read.exponent.unwrap_or(0);
+                observed |= Self::digits(moved(read.digits, power), moved(read.decimals, -power))
+                    | Self::LONG
+                        .only_if(read.digits + read.decimals > EXACT_DIGITS || power.abs() > 280);
+            }
+            observed |= match read {
                 None => refuted,
-                Some(read) if read.has_leading_zero => return Self::CODE,
+                Some(read) if read.is_code => return Self::CODE,
                 Some(read) if !read.is_whole => fraction,
                 Some(read) if cell.starts_with('+') && read.digits >= TELEPHONE_DIGITS => {
                     return Self::CODE;
                 }
-                Some(read) if read.digits > MAX_DIGITS.into() => Self::HUGE,
                 Some(_) => Self::WIDE.only_if(plain.parse::<i64>().is_err()),
             };
         }
@@ -163,6 +235,30 @@ impl ObservedTypes {
                 .only_if(!observed.has(Self::NOT_POINT | Self::NOT_COMMA))
     }
 
+    /// Of a JSON number, which has one spelling and is never a code.
+    #[inline]
+    pub(crate) fn of_json_number(text: &str) -> Self {
+        let of_digits = |digits: Digits<'_>| {
+            let is_long = digits.whole + digits.fraction > EXACT_DIGITS;
+            let observed =
+                Self::digits(digits.whole, digits.fraction) | Self::LONG.only_if(is_long);
+            (digits.fraction > 0 || digits.whole <= INTEGER_DIGITS).then_some(
+                observed | Self::NUMBER | Self::POINT_FRACTION.only_if(digits.fraction > 0),
+            )
+        };
+        with_digits(text, text.as_bytes(), of_digits).unwrap_or_else(|| {
+            let signed = text
+                .replace('E', "e")
+                .replace('e', "e+")
+                .replace("++", "+")
+                .replace("+-", "-");
+            match number::special(text) {
+                Some(_) => Self::NUMBER | Self::SPECIAL,
+                None => Self::of_number(&signed),
+            }
+        })
+    }
+
     /// Of a JSON string, which is a date only if its year comes first.
     pub(crate) fn of_string(text: &str) -> Self {
         let datetime = (text.as_bytes().get(4) == Some(&b'-')).then(|| read_datetime(text));
@@ -176,6 +272,11 @@ impl ObservedTypes {
             | Self::NOT_MONTH_FIRST.only_if(days[1].is_none())
             | Self::EITHER
                 .only_if(matches!(days, [Some(a), Some(b)] if a != b && !datetime.is_dotted))
+            | Self::FAR.only_if(
+                days[0]
+                    .or(days[1])
+                    .is_some_and(|day| day.abs() > NANOS_DAYS),
+            )
             | Self::CLOCK.only_if(nanos.is_some())
             | Self::ZONED.only_if(datetime.offset.is_some())
             | Self::UNZONED.only_if(datetime.offset.is_none())
@@ -189,17 +290,26 @@ impl ObservedTypes {
             DecimalMark::Comma => (Self::NOT_COMMA, Self::COMMA_FRACTION),
         };
         let both = |a, b| self.has(a) && self.has(b);
+        let [whole, scale] =
+            [WHOLE_BITS, SCALE_BITS].map(|start| self.counts(start).max(1).ilog2());
+        let decimal = match whole + scale <= MAX_DIGITS.into() && !self.has(Self::SPECIAL) {
+            true => {
+                DataType::Decimal128(MAX_DIGITS, if self.has(fraction) { scale as i8 } else { 0 })
+            }
+            false => DataType::Utf8View,
+        };
         match self.class() {
             Self::NONE => DataType::Null,
             Self::BOOLEAN => DataType::Boolean,
             Self::TIME => DataType::Time64(TimeUnit::Nanosecond),
             Self::NUMBER if self.has(refuted) => DataType::Utf8View,
+            Self::NUMBER if both(fraction | Self::SPECIAL, Self::NOT_DOUBLE) => decimal,
             Self::NUMBER if self.has(fraction | Self::SPECIAL) => DataType::Float64,
-            Self::NUMBER if self.has(Self::HUGE) => DataType::Utf8View,
-            Self::NUMBER if self.has(Self::WIDE) => DataType::Decimal128(MAX_DIGITS, 0),
+            Self::NUMBER if self.has(Self::WIDE) => decimal,
             Self::NUMBER => DataType::Int64,
             Self::DATE if both(Self::NOT_DAY_FIRST, Self::NOT_MONTH_FIRST) => DataType::Utf8View,
             Self::DATE if both(Self::ZONED, Self::UNZONED) => DataType::Utf8View,
+            Self::DATE if both(Self::NANOS, Self::FAR) => DataType::Utf8View,
             Self::DATE if self.has(Self::CLOCK) => DataType::Timestamp(
                 match self.has(Self::NANOS) {
                     true => TimeUnit::Nanosecond,

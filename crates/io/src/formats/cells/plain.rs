@@ -4,7 +4,7 @@ use chrono::NaiveDate;
 use manylane_common::datetime::{DateTime, NANOS_PER_SECOND};
 
 /// So many digits make a whole number that a double holds exactly.
-const EXACT_DIGITS: usize = 15;
+pub(super) const EXACT_DIGITS: usize = 15;
 
 /// So many always fit an `i64`.
 pub(super) const INTEGER_DIGITS: usize = 18;
@@ -131,6 +131,33 @@ impl Digits<'_> {
         let size = (self.fraction == 0 && self.whole <= INTEGER_DIGITS)
             .then(|| self.append(0, 0, self.whole))? as i64;
         Some(if self.is_negative { -size } else { size })
+    }
+
+    /// Whether some double, rounded to as many decimals, gives these digits. It may deny what is so.
+    #[inline]
+    pub(super) fn is_surely_double(self) -> bool {
+        let (whole, fraction) = (self.whole, self.fraction);
+        let text = &self.room[..whole + fraction + usize::from(fraction > 0)];
+        let zeros = text.iter().take_while(|&&byte| byte <= b'0').count();
+        let count = whole + fraction - (zeros - usize::from(zeros > whole));
+        if !(EXACT_DIGITS + 1..=INTEGER_DIGITS + 1).contains(&count) {
+            return count <= EXACT_DIGITS;
+        }
+        let all = self.append(self.append(0, 0, whole), whole + 1, fraction);
+        if fraction == 0 {
+            return all as f64 as u64 == all;
+        }
+        // This is `mantissa / 2^shift`, and at most a few steps from the nearest double.
+        let power = 10_i128.pow(fraction as u32);
+        let near = (all as f64 / power as f64).to_bits();
+        let (mantissa, shift) = (near & ((1 << 52) - 1) | 1 << 52, 1075 - (near >> 52) as i64);
+        if shift < 1 || !(1 << 52..(1 << 53) - 2).contains(&(mantissa - 2)) {
+            return false;
+        }
+        // Both sides are in units of `1 / (power * 2^shift)`. Their high bits cancel.
+        let miss =
+            (i128::from(all) << shift).wrapping_sub(i128::from(mantissa).wrapping_mul(power));
+        (-2..=2).any(|step| (miss - step * power).abs() < 1 << (shift - 1))
     }
 
     #[inline(always)]

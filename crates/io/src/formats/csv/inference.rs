@@ -1,9 +1,12 @@
 //! Infers one column's type, and the format of its numbers and dates, from its cells.
 
 use datafusion::arrow::datatypes::DataType;
+use manylane_common::types::sql_type;
 use serde::{Deserialize, Serialize};
 
 use crate::formats::cells::column::CellFormat;
+use crate::formats::cells::digits::DoubleFit;
+use crate::formats::cells::lookalike::Amount;
 use crate::formats::cells::number::DecimalMark;
 use crate::formats::cells::observed::ObservedTypes;
 use crate::formats::excerpt;
@@ -17,8 +20,15 @@ pub(super) struct ColumnInference {
     pub observed: ObservedTypes,
     typed: u64,
     words: u64,
-    /// The first cell that is text, and the first with two readings. Each is quoted, with its line.
+    /// Those of the words that look like amounts or dates.
+    lookalikes: u64,
+    fit: DoubleFit,
+    /// Whether the user has made it a column of numbers.
+    pub takes_amounts: bool,
+    /// The first cell that is a word, a lookalike, changed by a double, or has two readings. Each is quoted, with its line.
     first_word: Option<String>,
+    first_lookalike: Option<String>,
+    first_long: Option<String>,
     first_ambiguous: Option<String>,
 }
 
@@ -54,6 +64,14 @@ fn proved<T>(observed: ObservedTypes, [first, second]: [(ObservedTypes, T); 2]) 
 }
 
 impl ColumnInference {
+    /// `given` is the type that the user has given the column.
+    pub(super) fn new(given: Option<DataType>) -> Self {
+        Self {
+            takes_amounts: given.is_some_and(|ty| ty.is_numeric()),
+            ..Self::default()
+        }
+    }
+
     #[inline(always)]
     pub(super) fn is_settled(&self) -> bool {
         self.words > self.typed + SURELY_TEXT
@@ -66,26 +84,59 @@ impl ColumnInference {
         cell: &str,
         rest: &[u8],
         options: &ReadOptions,
-        line: impl FnOnce() -> u64,
+        line: impl Fn() -> u64,
     ) {
         let observed = ObservedTypes::of(cell, rest, options);
-        self.observed |= observed;
-        self.typed += u64::from(!observed.has(ObservedTypes::TEXT | ObservedTypes::NULL_WORD));
-        if observed.has(ObservedTypes::TEXT | ObservedTypes::EITHER) {
-            self.words += u64::from(observed.has(ObservedTypes::TEXT));
-            let first = if observed.has(ObservedTypes::TEXT) {
-                &mut self.first_word
-            } else {
-                &mut self.first_ambiguous
-            };
-            first.get_or_insert_with(|| format!("{} on line {}", excerpt(cell), line()));
+        if observed.has(ObservedTypes::TEXT | ObservedTypes::EITHER | ObservedTypes::LONG) {
+            return self.add_unusual(observed, cell, rest, line);
         }
+        self.observed |= observed;
+        self.typed += u64::from(!observed.has(ObservedTypes::NULL_WORD));
+    }
+
+    #[inline]
+    fn add_unusual(
+        &mut self,
+        mut observed: ObservedTypes,
+        cell: &str,
+        rest: &[u8],
+        line: impl Fn() -> u64,
+    ) {
+        if self.takes_amounts
+            && observed.has(ObservedTypes::LOOKALIKE)
+            && let Some(amount) = Amount::of(cell)
+        {
+            observed = ObservedTypes::of_number(&amount.number);
+        }
+        self.observed |= observed;
+        self.words += u64::from(observed.has(ObservedTypes::TEXT));
+        self.typed += u64::from(!observed.has(ObservedTypes::TEXT));
+        self.lookalikes += u64::from(observed.has(ObservedTypes::LOOKALIKE));
+        let first = match observed {
+            _ if observed.has(ObservedTypes::LOOKALIKE) => &mut self.first_lookalike,
+            _ if observed.has(ObservedTypes::TEXT) => &mut self.first_word,
+            _ if observed.has(ObservedTypes::EITHER) => &mut self.first_ambiguous,
+            _ if observed.has(ObservedTypes::LONG) && self.fit.add(cell, rest) => {
+                &mut self.first_long
+            }
+            _ => return,
+        };
+        first.get_or_insert_with(|| format!("{} on line {}", excerpt(cell), line()));
+    }
+
+    /// Takes a cell that its file marks as text.
+    pub(super) fn add_marked(&mut self) {
+        self.observed |= ObservedTypes::CODE;
     }
 
     pub(super) fn merge(&mut self, later: Self) {
         self.observed |= later.observed;
         (self.typed, self.words) = (self.typed + later.typed, self.words + later.words);
         self.first_word = self.first_word.take().or(later.first_word);
+        self.lookalikes += later.lookalikes;
+        self.fit.merge(later.fit);
+        self.first_lookalike = self.first_lookalike.take().or(later.first_lookalike);
+        self.first_long = self.first_long.take().or(later.first_long);
         self.first_ambiguous = self.first_ambiguous.take().or(later.first_ambiguous);
     }
 
@@ -131,21 +182,56 @@ impl ColumnInference {
             mark: mark.unwrap_or_default(),
             day_first,
             date_formats: options.date_formats.clone(),
+            ..CellFormat::default()
         };
         (cell_format, ambiguity)
     }
 
-    /// Why the column is text, if most of it looks otherwise.
-    pub(super) fn why_text(&self, mark: DecimalMark) -> Option<String> {
-        let is_unexpected_text = self.observed.data_type(mark) == DataType::Utf8View
-            && self.typed >= 2 * self.words
-            && !self.observed.has(ObservedTypes::CODE | ObservedTypes::HUGE)
-            && (self.first_word.is_some()
-                || !self.observed.has(ObservedTypes::NOT_POINT)
-                || self.observed.has(ObservedTypes::HAS_COMMA));
-        is_unexpected_text.then(|| match &self.first_word {
-            Some(cell) => format!("it has {cell}"),
-            None => "it mixes kinds or spellings of values".to_owned(),
-        })
+    /// All that the cells show.
+    pub(super) fn settled(&self) -> ObservedTypes {
+        self.observed.with_fit(self.fit)
+    }
+
+    /// A warning, to follow the column's name, if it has another type than it looks to have.
+    pub(super) fn surprise(&self, mark: DecimalMark, name: &str) -> Option<String> {
+        let (observed, ty) = (self.settled(), self.settled().data_type(mark));
+        let as_type = |ty: &str| {
+            format!(
+                "read_csv(..., types => {{'{}': '{ty}'}})",
+                name.replace('\'', "''")
+            )
+        };
+        let long = self.first_long.as_deref().unwrap_or("a number");
+        let is_typed = self.typed + self.lookalikes >= 2 * (self.words - self.lookalikes);
+        let why = match &self.first_word {
+            _ if ty.is_decimal() && observed.has_many_scales() && observed.has(ObservedTypes::NOT_DOUBLE) && !matches!(ty, DataType::Decimal128(_, 0)) => {
+                let (ty, double) = (sql_type(&ty), as_type("DOUBLE"));
+                return Some(format!("is read as {ty}, since DOUBLE would change {long}; {double} rounds it"));
+            }
+            _ if ty != DataType::Utf8View || !is_typed || observed.has(ObservedTypes::CODE) => return None,
+            _ if let Some(cell) = &self.first_lookalike => match observed.has(ObservedTypes::LIKE_DATE) {
+                true => format!(
+                    "{cell} is no date in a known spelling; read_csv has dateformat, as in dateformat => \
+                     '%d-%m-%y', and nullstr for what stands for no date"
+                ),
+                false => format!(
+                    "{cell} is no plain number; {} reads amounts without their currency, and 5% as 0.05",
+                    as_type("DOUBLE")
+                ),
+            },
+            Some(cell) => format!("it has {cell}; read_csv has nullstr for words that mean NULL, and types"),
+            None if observed.is_typed() && observed.has(ObservedTypes::NOT_DOUBLE | ObservedTypes::WIDE) => format!(
+                "neither DOUBLE nor DECIMAL holds all its digits, as in {long}; {} rounds them",
+                as_type("DOUBLE")
+            ),
+            None if observed.has(ObservedTypes::NANOS) && observed.has(ObservedTypes::FAR) => format!(
+                "no timestamp holds both its nanoseconds and its years; {} cuts it to microseconds",
+                as_type("TIMESTAMP")
+            ),
+            // Points alone are those of addresses or versions.
+            None if observed.has(ObservedTypes::NOT_POINT) && !observed.has(ObservedTypes::HAS_COMMA) => return None,
+            None => "it mixes kinds or spellings of values; read_csv has nullstr for words that mean NULL, and types".to_owned(),
+        };
+        Some(format!("is read as text, since {why}"))
     }
 }

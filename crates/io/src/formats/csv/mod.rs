@@ -2,38 +2,46 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `layout` | The dialect, the header, and what lies above it |
+//! | `sample`, `layout` | The dialect, the header, and what lies above it |
 //! | `records`, `rows` | Fields, and the rows that fit the header |
 //! | `inference` | A column's type and spelling |
-//! | `write` | Writes what reads back the same |
+//! | `decode` | Rows as batches |
+//! | `write`, `marks` | Writes what reads back the same |
 
+mod decode;
 pub(crate) mod inference;
 mod layout;
+pub(crate) mod marks;
 mod records;
 mod rows;
+mod sample;
 pub(crate) mod write;
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{DataFusionError, Result, exec_err};
 use futures::{StreamExt, TryStreamExt};
-use manylane_common::batch::{Batches, record_batch};
+use manylane_common::batch::Batches;
+use manylane_common::join;
 use manylane_common::task::blocking;
 use serde::{Deserialize, Serialize};
 
-use super::cells::column::{CellFormat, ColumnBuilder};
+use super::cells::column::CellFormat;
+use super::cells::number::DecimalMark;
 use super::cells::observed::ObservedTypes;
 use super::chunks::{TextChunk, TextReader};
 use super::input::InputFile;
 use super::options::ReadOptions;
-use super::{type_mismatch, unite};
+use decode::{CsvDecoder, rest};
 use inference::{ColumnInference, FormatHints};
 use layout::CsvLayout;
 use rows::{OmittedRows, RowReader};
+use write::spans_rows;
+
+/// Any more are only named.
+const MAX_WARNED_COLUMNS: usize = 5;
 
 /// What schema inference has found in a CSV file.
 #[derive(Debug, Deserialize, Serialize)]
@@ -52,14 +60,34 @@ struct ChunkInference {
     columns: Vec<ColumnInference>,
     empty: OmittedRows,
     bad: OmittedRows,
+    comments: OmittedRows,
+    /// Where a quoted field first has both tabs and line ends, as it would if its quotes were text in different rows.
+    swallowing_line: Option<u64>,
 }
 
 impl ChunkInference {
     fn of(chunk: &TextChunk, layout: &CsvLayout, options: &ReadOptions) -> Result<Self> {
         let (mut rows, mut count) = (RowReader::new(chunk, layout, options)?, 0);
-        let mut columns = vec![ColumnInference::default(); layout.names.len()];
+        let column = |name: &String| ColumnInference::new(options.type_of(name));
+        let (mut columns, mut swallowing_line) =
+            (Vec::from_iter(layout.names.iter().map(column)), None);
+        let may_swallow =
+            layout.dialect.delimiter == b'\t' && !layout.marks.has_null_rows && !layout.quotes_all;
+        let is_marked = |index: usize| layout.marks.text_columns.get(index) == Some(&true);
         while rows.advance()? {
-            for (column, &field) in columns.iter_mut().zip(&rows.fields) {
+            for (index, (column, &field)) in columns.iter_mut().zip(&rows.fields).enumerate() {
+                if field.is_quoted && !field.is_empty() {
+                    if may_swallow
+                        && swallowing_line.is_none()
+                        && spans_rows(&layout.dialect.value(rows.text, field))
+                    {
+                        swallowing_line = Some(chunk.line(field.start as usize));
+                    }
+                    if is_marked(index) && !column.takes_amounts {
+                        column.add_marked();
+                        continue;
+                    }
+                }
                 if field.is_empty() || column.is_settled() {
                     continue;
                 }
@@ -77,6 +105,8 @@ impl ChunkInference {
             columns,
             empty: rows.empty,
             bad: rows.bad,
+            comments: rows.comments,
+            swallowing_line,
         })
     }
 
@@ -86,21 +116,87 @@ impl ChunkInference {
             .for_each(|(column, later)| column.merge(later));
         self.empty.add(later.empty);
         self.bad.add(later.bad);
+        self.comments.add(later.comments);
+        self.swallowing_line = self.swallowing_line.or(later.swallowing_line);
     }
 }
 
 impl CsvSchema {
     /// Absent if the file has nothing in it.
     pub(super) async fn of(input: &InputFile) -> Result<Option<Self>> {
-        let (mut text, own) = (TextReader::open(input).await?, input.clone());
-        let find = move || {
-            let layout = CsvLayout::find(&mut text, &own)?;
-            text.skip(layout.as_ref().map_or(0, |layout| layout.start))?;
-            Ok(layout.map(|layout| (text, Arc::new(layout))))
-        };
-        let Some((text, layout)) = blocking(find).await? else {
+        let given = &*input.options;
+        let Some((text, layout)) = Self::open(input, given.clone()).await? else {
             return Ok(None);
         };
+        let first = Self::infer(text, layout.clone(), input).await;
+        // Quotes may come only after the rows that the dialect is from.
+        let may_unquote = layout.dialect.delimiter == b'\t' && given.quote.is_none();
+        let swallowing_line = (first.as_ref().ok()).and_then(|it| it.found.swallowing_line);
+        let (tries_escape, tries_unquoted) = match &first {
+            Ok(_) => (
+                false,
+                may_unquote
+                    && swallowing_line.is_some()
+                    && !given.pads_rows
+                    && !given.skips_bad_rows,
+            ),
+            Err(DataFusionError::Execution(message)) => (
+                message.contains(" quote") && layout.dialect.escape.is_none(),
+                may_unquote && layout.is_unquoted,
+            ),
+            Err(_) => (false, false),
+        };
+        let others = [
+            tries_escape.then(|| ReadOptions {
+                escape: Some(b'\\'),
+                ..given.clone()
+            }),
+            tries_unquoted.then(|| ReadOptions {
+                quote: Some(None),
+                ..given.clone()
+            }),
+        ];
+        let mut inferred = first;
+        for mut options in others.into_iter().flatten() {
+            options.delimiter = Some(layout.dialect.delimiter);
+            if let Ok(Some((text, layout))) = Self::open(input, options).await
+                && let Ok(other) = Self::infer(text, layout, input).await
+            {
+                inferred = Ok(other);
+                break;
+            }
+        }
+        let inferred = inferred?;
+        match (swallowing_line.filter(|_| may_unquote), inferred.layout.dialect.quote) {
+            (Some(line), None) => input.warn(format_args!(
+                "quotes are read as plain text, since the one on line {line} would make one field of whole \
+                 rows; read_csv(..., quote => '') or '\"' settles it"
+            )),
+            (Some(line), Some(_)) if !tries_unquoted => input.warn(format_args!(
+                "the quote on line {line} makes one field of what may be rows; read_csv(..., quote => '') \
+                 or '\"' settles it"
+            )),
+            _ => {}
+        }
+        inferred.warn(input);
+        Ok(Some(inferred))
+    }
+
+    /// The text from its first row on.
+    async fn open(
+        input: &InputFile,
+        options: ReadOptions,
+    ) -> Result<Option<(TextReader, Arc<CsvLayout>)>> {
+        let mut text = TextReader::open(input).await?;
+        blocking(move || {
+            let layout = CsvLayout::find(&mut text, options)?;
+            text.skip(layout.as_ref().map_or(0, |layout| layout.start))?;
+            Ok(layout.map(|layout| (text, Arc::new(layout))))
+        })
+        .await
+    }
+
+    async fn infer(text: TextReader, layout: Arc<CsvLayout>, input: &InputFile) -> Result<Self> {
         let (shared, options, dialect) = (layout.clone(), input.options.clone(), layout.dialect);
         let look = move |chunk: &TextChunk| ChunkInference::of(chunk, &shared, &options);
         let mut parts = text.map(
@@ -127,14 +223,12 @@ impl CsvSchema {
         found
             .columns
             .truncate(layout.named.max(last_used.map_or(1, |last| last + 1)));
-        let inferred = Self {
+        Ok(Self {
             hints: FormatHints::of(found.columns.iter()),
             layout,
             found,
             is_whole,
-        };
-        inferred.warn(input);
-        Ok(Some(inferred))
+        })
     }
 
     pub(super) fn rows(&self) -> u64 {
@@ -146,7 +240,16 @@ impl CsvSchema {
     }
 
     fn warn(&self, input: &InputFile) {
-        let (options, ChunkInference { empty, bad, .. }) = (&input.options, &self.found);
+        let (
+            options,
+            ChunkInference {
+                empty,
+                bad,
+                comments,
+                ..
+            },
+        ) = (&input.options, &self.found);
+        (self.layout.warnings.iter()).for_each(|warning| input.warn(format_args!("{warning}")));
         if empty.0 > 0 && options.keeps_empty_rows.is_none() {
             input.warn(format_args!(
                 "rows without values are left out, {} from line {} on; read_csv(..., keep_empty_rows => \
@@ -160,14 +263,27 @@ impl CsvSchema {
                 bad.0, bad.1
             ));
         }
-        let text_columns = self.columns().filter_map(|(name, column)| {
-            let why = column.why_text(column.cell_format([self.hints; 2], options).0.mark)?;
-            options.type_of(name).is_none().then_some((name, why))
-        });
-        for (name, why) in text_columns.take(5) {
+        if comments.0 > 0 && options.comment.is_none() {
             input.warn(format_args!(
-                "column {name} is read as text, since {why}; read_csv has nullstr for words that mean \
-                 NULL, and types"
+                "lines that start with # are left out, {} from line {} on; read_csv(..., comment => '#') \
+                 or '' settles it",
+                comments.0, comments.1
+            ));
+        }
+        let inferred = self
+            .columns()
+            .filter(|(name, _)| options.type_of(name).is_none());
+        let mut surprises = inferred.filter_map(|(name, column)| {
+            let mark = column.cell_format([self.hints; 2], options).0.mark;
+            Some((name, column.surprise(mark, name)?))
+        });
+        for (name, surprise) in surprises.by_ref().take(MAX_WARNED_COLUMNS) {
+            input.warn(format_args!("column {name} {surprise}"));
+        }
+        let others = join(surprises.map(|(name, _)| name), ", ");
+        if !others.is_empty() {
+            input.warn(format_args!(
+                "more columns have another type than they seem to, which types can give: {others}"
             ));
         }
     }
@@ -179,22 +295,21 @@ impl CsvSchema {
     /// The columns of all files, matched by name in any letter case.
     pub(super) fn unite(schemas: &[&Self], options: &ReadOptions) -> Result<Schema> {
         let (hints, mut places) = (Self::hints(schemas), HashMap::new());
-        let mut columns: Vec<(&String, DataType)> = Vec::new();
+        let mut columns: Vec<(&String, ObservedTypes)> = Vec::new();
         for inferred in schemas {
             for (name, column) in inferred.columns() {
-                let ty = (column.observed)
-                    .data_type(column.cell_format([inferred.hints, hints], options).0.mark);
+                let mark = column.cell_format([inferred.hints, hints], options).0.mark;
+                let own = column.settled().respelled(mark);
                 let place = *places.entry(name.to_lowercase()).or_insert(columns.len());
                 match columns.get_mut(place) {
-                    Some((_, wide)) => {
-                        *wide = unite::widen(wide, &ty).unwrap_or(DataType::Utf8View)
-                    }
-                    None => columns.push((name, ty)),
+                    Some((_, all)) => *all |= own,
+                    None => columns.push((name, own)),
                 }
             }
         }
         options.check_types(columns.iter().map(|column| column.0))?;
-        let field = |(name, ty): (&String, DataType)| {
+        let field = |(name, observed): (&String, ObservedTypes)| {
+            let ty = observed.data_type(DecimalMark::Point);
             let found = if ty.is_null() { DataType::Utf8View } else { ty };
             Field::new(name, options.type_of(name).unwrap_or(found), true)
         };
@@ -223,7 +338,12 @@ impl CsvSchema {
                 (_, Some(ambiguity)) if !field.data_type().is_string() => {
                     exec_err!("in column {}, {ambiguity}", field.name())
                 }
-                (cell_format, _) => Ok((index, cell_format)),
+                (mut cell_format, _) => {
+                    cell_format.is_given = input.options.type_of(field.name()).is_some();
+                    cell_format.checks_doubles = !cell_format.is_given
+                        && (!self.is_whole || column.settled().has(ObservedTypes::NOT_DOUBLE));
+                    Ok((index, cell_format))
+                }
             }
         };
         let decoder = CsvDecoder {
@@ -256,78 +376,5 @@ impl CsvSchema {
             Ok(futures::stream::iter(batches).map(Ok))
         });
         Ok(parts.try_flatten().boxed())
-    }
-}
-
-/// The text from the start of a field's value on.
-#[inline(always)]
-#[expect(
-    clippy::ptr_arg,
-    reason = "an owned value has been unescaped, so it does not lie in the text"
-)]
-fn rest<'a>(text: &'a str, start: u32, value: &'a Cow<'_, str>) -> &'a [u8] {
-    match value {
-        Cow::Borrowed(_) => &text.as_bytes()[start as usize..],
-        Cow::Owned(value) => value.as_bytes(),
-    }
-}
-
-struct CsvDecoder {
-    layout: Arc<CsvLayout>,
-    options: Arc<ReadOptions>,
-    schema: SchemaRef,
-    /// For each column of `schema`, its field in a row and its spelling.
-    sources: Vec<(usize, CellFormat)>,
-    batch_rows: usize,
-}
-
-impl CsvDecoder {
-    fn decode(&self, chunk: &TextChunk) -> Result<(Vec<RecordBatch>, OmittedRows)> {
-        let (layout, options) = (&*self.layout, &*self.options);
-        let columns = self.schema.fields().iter().zip(&self.sources);
-        let column = |(field, (index, cell_format)): (&Arc<Field>, &(usize, CellFormat))| {
-            Ok((
-                *index,
-                ColumnBuilder::new(field.data_type(), cell_format.clone())?,
-            ))
-        };
-        let mut columns = columns.map(column).collect::<Result<Vec<_>>>()?;
-        let (mut rows, mut batches) = (RowReader::new(chunk, layout, options)?, Vec::new());
-        loop {
-            let mut count = 0;
-            while count < self.batch_rows && rows.advance()? {
-                for (index, column) in &mut columns {
-                    let field = rows.fields.get(*index).copied();
-                    let field = field
-                        .filter(|field| !field.is_empty() || field.is_quoted && !layout.quotes_all);
-                    let cell =
-                        field.map(|field| (field.start, layout.dialect.value(rows.text, field)));
-                    match cell {
-                        Some((at, cell)) if !options.nulls.iter().any(|null| *null == cell) => {
-                            if !column.push_within(&cell, rest(rows.text, at, &cell)) {
-                                let line = chunk.line(at as usize);
-                                return type_mismatch(
-                                    line,
-                                    &layout.names[*index],
-                                    &cell,
-                                    column.data_type(),
-                                );
-                            }
-                        }
-                        _ => column.push_null(),
-                    }
-                }
-                count += 1;
-            }
-            if count == 0 {
-                return Ok((batches, rows.bad));
-            }
-            let arrays = columns.iter_mut().map(|(_, column)| column.finish());
-            batches.push(record_batch(
-                &self.schema,
-                arrays.collect::<Result<_>>()?,
-                count,
-            )?);
-        }
     }
 }

@@ -16,6 +16,34 @@ pub(super) struct CsvDialect {
     pub escape: Option<u8>,
     /// Whether spaces around a field are dropped.
     pub trims: bool,
+    pub comments: Comments,
+}
+
+/// The lines that are no rows, whatever they hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(super) enum Comments {
+    None,
+    /// Those that start with `# `. A row may start with `#`, as a colour does.
+    Spaced,
+    Starting(u8),
+}
+
+impl Comments {
+    #[inline(always)]
+    pub(super) fn has(self, line: &[u8]) -> bool {
+        match self {
+            Self::None => false,
+            Self::Spaced => matches!(line, [b'#'] | [b'#', b' ' | b'\r' | b'\n', ..]),
+            Self::Starting(byte) => line.first() == Some(&byte),
+        }
+    }
+}
+
+pub(super) fn next_line(bytes: &[u8], at: usize) -> usize {
+    match memchr2(b'\n', b'\r', &bytes[at..]).map(|found| at + found) {
+        Some(end) => end + 1 + usize::from(bytes[end..].starts_with(b"\r\n")),
+        None => bytes.len(),
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +92,8 @@ impl CsvDialect {
 
     /// The length of the whole rows at the start of `bytes`, if there are any.
     pub(super) fn cut(self, bytes: &[u8]) -> Option<usize> {
-        let (mut at, mut cut) = (0, None);
+        // The rest of that line's end may follow.
+        let (bytes, mut at, mut cut) = (bytes.strip_suffix(b"\r").unwrap_or(bytes), 0, None);
         loop {
             let open = self.quote.and_then(|quote| memchr(quote, &bytes[at..]));
             let open = open.map_or(bytes.len(), |found| at + found);
@@ -75,6 +104,7 @@ impl CsvDialect {
             at = match before.is_none_or(|&byte| self.is_separator(byte)) {
                 _ if open == bytes.len() => return cut,
                 false => open + 1,
+                true if self.comments.has(&bytes[cut.unwrap_or(0)..]) => open + 1,
                 true if let Some((close, _)) = self.closing(bytes, open) => close + 1,
                 true => return cut,
             };
@@ -156,6 +186,22 @@ impl<'a> RecordSplitter<'a> {
         let at = self.block + self.separators.trailing_zeros() as usize;
         self.separators &= self.separators - 1;
         at
+    }
+
+    /// Passes over the line that the next row would start on, also after an error in it.
+    pub(super) fn skip_line(&mut self) {
+        self.at = next_line(self.bytes, self.at);
+        self.load(self.at);
+    }
+
+    /// Passes over a comment, if one is next.
+    #[inline(always)]
+    pub(super) fn skip_comment(&mut self) -> bool {
+        let rest = self.bytes.get(self.at..).unwrap_or_default();
+        self.dialect.comments.has(rest) && {
+            self.skip_line();
+            true
+        }
     }
 
     /// Fills `fields` with the next row's. Returns whether there is one. A blank line has one empty field.

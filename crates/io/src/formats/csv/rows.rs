@@ -32,6 +32,7 @@ pub(super) struct RowReader<'a> {
     pub fields: Vec<CsvField>,
     pub empty: OmittedRows,
     pub bad: OmittedRows,
+    pub comments: OmittedRows,
 }
 
 impl<'a> RowReader<'a> {
@@ -50,6 +51,7 @@ impl<'a> RowReader<'a> {
             fields: Vec::new(),
             empty: OmittedRows::default(),
             bad: OmittedRows::default(),
+            comments: OmittedRows::default(),
         })
     }
 
@@ -57,6 +59,11 @@ impl<'a> RowReader<'a> {
     #[inline(always)]
     pub(super) fn advance(&mut self) -> Result<bool> {
         loop {
+            let start = self.records.at;
+            if self.records.skip_comment() {
+                self.comments.note(|| self.chunk.line(start));
+                continue;
+            }
             match self.records.next(&mut self.fields) {
                 Ok(false) => return Ok(false),
                 Ok(true)
@@ -65,8 +72,12 @@ impl<'a> RowReader<'a> {
                 {
                     return Ok(true);
                 }
-                Ok(true) if self.is_kept()? => return Ok(true),
+                Ok(true) if self.is_kept(start)? => return Ok(true),
                 Ok(true) => {}
+                Err(_) if self.layout.may_be_comment(&self.text.as_bytes()[start..]) => {
+                    self.comments.note(|| self.chunk.line(start));
+                    self.records.skip_line();
+                }
                 Err(malformed) => {
                     let column = self.layout.names.get(self.fields.len());
                     let column = column
@@ -78,26 +89,27 @@ impl<'a> RowReader<'a> {
         }
     }
 
-    fn is_kept(&mut self) -> Result<bool> {
+    /// The row is empty or does not fit, and lies from the byte `start` on.
+    fn is_kept(&mut self, start: usize) -> Result<bool> {
         let (names, options, first) = (&self.layout.names, self.options, self.fields[0]);
         let (found, line) = (self.fields.len(), || self.chunk.line(first.start as usize));
         if self.fields.iter().all(|field| field.is_empty()) {
-            let has_text = self.fields[1..].iter().any(|field| field.is_quoted);
-            if (first.is_quoted || has_text) && !(self.layout.quotes_all && found > 1) {
-                // A row of NULLs is written with only its first field in quotes.
-                self.fields[0].is_quoted &= has_text;
-            } else if options.keeps_empty_rows == Some(true) && (found > 1 || names.len() == 1) {
-                self.fields.clear();
-                return Ok(true);
-            } else {
-                if found > 1
-                    || names.len() == 1
-                        && first.start as usize + 2 < self.text.trim_ascii_end().len()
-                {
-                    self.empty.note(line);
+            let has_text = self.fields.iter().any(|field| field.is_quoted);
+            if !has_text || self.layout.quotes_all && found > 1 {
+                let is_row = found > 1 || names.len() == 1;
+                let is_kept =
+                    is_row && (options.keeps_empty_rows).unwrap_or(self.layout.marks.has_null_rows);
+                match is_kept {
+                    true => self.fields.clear(),
+                    false if is_row => self.empty.note(line),
+                    false => {}
                 }
-                return Ok(false);
+                return Ok(is_kept);
             }
+        }
+        if found != names.len() && self.layout.may_be_comment(&self.text.as_bytes()[start..]) {
+            self.comments.note(line);
+            return Ok(false);
         }
         if found == names.len() || found < names.len() && options.pads_rows {
             return Ok(true);

@@ -7,6 +7,7 @@ use jiter::{Jiter, Peek};
 
 use super::{MAX_JSON_DEPTH, RowError};
 use crate::formats::MAX_COLUMNS;
+use crate::formats::cells::digits::DoubleFit;
 use crate::formats::cells::number::DecimalMark;
 use crate::formats::cells::observed::ObservedTypes;
 
@@ -17,7 +18,7 @@ const MAX_MEMBERS: usize = 1000;
 pub(super) enum JsonType {
     #[default]
     Null,
-    Scalar(ObservedTypes),
+    Scalar(ObservedTypes, DoubleFit),
     List(Box<JsonType>),
     Object(JsonMembers),
     /// No type holds all the values.
@@ -107,20 +108,27 @@ impl JsonMembers {
 
 impl JsonType {
     fn add(&mut self, json: &mut Jiter<'_>, peek: Peek, depth: usize) -> Result<(), RowError> {
+        let mut first_fit = DoubleFit::default();
         let observed = match peek {
             Peek::Null => return Ok(json.known_null()?),
             Peek::Array | Peek::Object => return self.add_nested(json, peek, depth + 1),
             Peek::True | Peek::False => json.known_bool(peek).map(|_| ObservedTypes::BOOLEAN)?,
             Peek::String => ObservedTypes::of_string(json.known_str()?),
-            _ => match json.known_number_bytes(peek)? {
-                digits if digits.iter().any(|&byte| byte > b'9' || byte == b'.') => {
-                    ObservedTypes::NUMBER | ObservedTypes::POINT_FRACTION
+            _ => {
+                let text = String::from_utf8_lossy(json.known_number_bytes(peek)?);
+                let observed = ObservedTypes::of_json_number(&text);
+                if observed.has(ObservedTypes::LONG) {
+                    let fit = if let Self::Scalar(_, fit) = self {
+                        fit
+                    } else {
+                        &mut first_fit
+                    };
+                    fit.add(&text, text.as_bytes());
                 }
-                digits if digits.len() <= 18 => ObservedTypes::NUMBER,
-                digits => ObservedTypes::of_number(&String::from_utf8_lossy(digits)),
-            },
+                observed
+            }
         };
-        self.merge(Self::Scalar(observed));
+        self.merge(Self::Scalar(observed, first_fit));
         Ok(())
     }
 
@@ -165,7 +173,10 @@ impl JsonType {
     #[inline]
     fn merge(&mut self, later: Self) {
         match (&mut *self, later) {
-            (Self::Scalar(observed), Self::Scalar(later)) => *observed |= later,
+            (Self::Scalar(observed, fit), Self::Scalar(later, later_fit)) => {
+                *observed |= later;
+                fit.merge(later_fit);
+            }
             (_, Self::Null) => {}
             (Self::Null, later) => *self = later,
             (Self::List(item), Self::List(later)) => item.merge(*later),
@@ -179,14 +190,34 @@ impl JsonType {
         }
     }
 
-    /// Whether it is text only because numbers and strings are mixed.
-    pub(super) fn is_unexpected_text(&self) -> bool {
-        matches!(self, Self::Scalar(observed) if observed.has(ObservedTypes::NUMBER) && !observed.is_typed())
+    /// Why it is text, if it has numbers.
+    pub(super) fn why_text(&self) -> Option<&'static str> {
+        match self {
+            Self::Scalar(observed, _)
+                if observed.has(ObservedTypes::NUMBER) && self.data_type().is_string() =>
+            {
+                Some(match observed.is_typed() {
+                    true => "neither DOUBLE nor DECIMAL holds all its digits",
+                    false => "it has both numbers and other values",
+                })
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether a double would change a number at some depth.
+    pub(super) fn has_long_numbers(&self) -> bool {
+        match self {
+            Self::Scalar(_, fit) => !fit.holds(),
+            Self::List(item) => item.has_long_numbers(),
+            Self::Object(members) => members.types.iter().any(Self::has_long_numbers),
+            Self::Null | Self::Mixed => false,
+        }
     }
 
     fn data_type(&self) -> DataType {
         match self {
-            Self::Scalar(observed) => observed.data_type(DecimalMark::Point),
+            Self::Scalar(observed, fit) => observed.with_fit(*fit).data_type(DecimalMark::Point),
             Self::List(item) => DataType::new_list(item.data_type(), true),
             Self::Object(members) if !members.types.is_empty() => {
                 DataType::Struct(members.fields())

@@ -27,7 +27,7 @@ use super::input::InputFile;
 use super::options::ReadOptions;
 use super::{MAX_COLUMNS, excerpt};
 use build::ObjectBuilder;
-use inference::JsonMembers;
+use inference::{JsonMembers, JsonType};
 
 /// The deepest that a row may nest, itself included.
 const MAX_JSON_DEPTH: usize = 64;
@@ -156,6 +156,7 @@ pub(crate) struct JsonSchema {
     members: JsonMembers,
     pub rows: u64,
     pub is_whole: bool,
+    has_long_numbers: bool,
 }
 
 fn check_count(members: &JsonMembers) -> Result<()> {
@@ -191,13 +192,15 @@ impl JsonSchema {
         }
         let mixed = members.keys.names.iter().zip(&members.types);
         let mixed = mixed
-            .filter(|(name, ty)| ty.is_unexpected_text() && input.options.type_of(name).is_none());
-        for (name, _) in mixed.take(5) {
+            .filter(|(name, _)| input.options.type_of(name).is_none())
+            .filter_map(|(name, ty)| Some((name, ty.why_text()?)));
+        for (name, why) in mixed.take(5) {
             input.warn(format_args!(
-                "{name} is read as text, since it has both numbers and other values; read_json has types"
+                "{name} is read as text, since {why}; read_json has types"
             ));
         }
         Ok((rows > 0).then_some(Self {
+            has_long_numbers: members.types.iter().any(JsonType::has_long_numbers),
             members,
             rows,
             is_whole,
@@ -222,14 +225,18 @@ impl JsonSchema {
 
     /// The rows of `input`, with the columns of `schema`.
     pub(super) async fn read(
+        &self,
         input: &InputFile,
         schema: SchemaRef,
         batch_rows: usize,
     ) -> Result<Batches> {
         let (text, is_array) = open(input).await?;
+        let is_given = !input.options.types.is_empty();
         let cell_format = CellFormat {
             day_first: input.options.day_first,
             date_formats: input.options.date_formats.clone(),
+            is_given,
+            checks_doubles: !is_given && (self.has_long_numbers || !self.is_whole),
             ..CellFormat::default()
         };
         let batch_rows = batch_rows

@@ -7,13 +7,14 @@ use datafusion::arrow::array::{Array, ArrayData, IntervalYearMonthArray};
 use datafusion::arrow::datatypes::{DataType, FieldRef, IntervalUnit, Schema};
 use datafusion::common::{Result, exec_err};
 use datafusion::datasource::physical_plan::ParquetFileReaderFactory;
-use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use datafusion::parquet::arrow::async_reader::AsyncFileReader;
 use datafusion::parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
 use futures::TryStreamExt;
+use manylane_common::scan::contain_future;
+use object_store::ObjectMeta;
 
-use crate::formats::input::InputFile;
+use super::ParquetFiles;
 
 const MONTHS: DataType = DataType::Interval(IntervalUnit::YearMonth);
 
@@ -36,12 +37,17 @@ fn has_months(data: &ArrayData) -> bool {
     }
 }
 
-/// Fails if one of the `columns` that a scan reads of `file` would lose months.
-pub(super) async fn refuse_months(file: &InputFile, columns: &Schema) -> Result<()> {
+impl ParquetFiles {
+    /// Fails if one of the `columns` that a scan reads of `file` would lose months.
+    pub(crate) async fn refuse_months(&self, file: &ObjectMeta, columns: &Schema) -> Result<()> {
+        contain_future(find_months(self, file, columns)).await
+    }
+}
+
+async fn find_months(files: &ParquetFiles, file: &ObjectMeta, columns: &Schema) -> Result<()> {
     for column in (columns.fields().iter()).filter(|field| with_months(field) != **field) {
-        let factory = DefaultParquetFileReaderFactory::new(file.store.clone());
         let mut reader: Box<dyn AsyncFileReader> =
-            factory.create_reader(0, file.meta.clone().into(), None, &Default::default())?;
+            files.create_reader(0, file.clone().into(), None, &Default::default())?;
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let footer = ArrowReaderMetadata::load_async(&mut reader, options.clone()).await?;
         let Some((place, _)) = footer.schema().column_with_name(column.name()) else {
@@ -56,9 +62,8 @@ pub(super) async fn refuse_months(file: &InputFile, columns: &Schema) -> Result<
         while let Some(batch) = batches.try_next().await? {
             if has_months(&batch.column(0).to_data()) {
                 return exec_err!(
-                    "cannot read the column {} of '{}', whose intervals have months; leave it out, or write it as text",
-                    column.name(),
-                    file.name
+                    "the column {} is of intervals that have months; leave it out, or write it as text",
+                    column.name()
                 );
             }
         }

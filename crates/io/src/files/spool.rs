@@ -3,25 +3,23 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::common::Result;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
-use futures::TryStreamExt;
 use manylane_common::task::blocking;
 use object_store::ObjectStoreExt;
-use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
-use tempfile::TempDir;
 use tokio::sync::Mutex;
 
-use super::remote;
 use crate::formats::PathFormat;
+use crate::stores::remote::web;
+use crate::stores::temp_folder::{TempFolder, name_disk};
 
 /// Each source is fetched once, and kept for the session.
 #[derive(Debug, Default)]
-pub(crate) struct Spool(Mutex<HashMap<String, (PathBuf, TempDir)>>);
+pub(crate) struct Spool(Mutex<HashMap<String, (PathBuf, TempFolder)>>);
 
 impl Spool {
     /// A file with the contents of `path`, unless that can be read in place. Its name tells its format.
@@ -39,12 +37,12 @@ impl Spool {
         if is_web && gives_ranges(path).await {
             return Ok(None);
         }
-        let folder = TempDir::with_prefix("manylane-")?;
+        let folder = TempFolder::new()?;
         let (fetched, source) = (folder.path().join("fetched"), path.to_owned());
-        let mut out = File::create(&fetched)?;
+        let out = fetched.clone();
         match is_web {
-            true => download(path, &mut out).await?,
-            false => blocking(move || copy(&source, &mut out)).await?,
+            true => web::download(path, &out).await?,
+            false => blocking(move || copy(&source, &out)).await?,
         }
         let format = PathFormat::of(path.split(['?', '#']).next().unwrap_or(path));
         let file = folder.path().join(name_for(&fetched, format)?);
@@ -54,54 +52,22 @@ impl Spool {
     }
 }
 
-fn copy(source: &str, out: &mut File) -> Result<()> {
-    match source {
-        "/dev/stdin" => io::copy(&mut io::stdin(), out)?,
-        _ => io::copy(&mut File::open(source)?, out)?,
+fn copy(source: &str, path: &Path) -> Result<()> {
+    let copy = || match source {
+        "/dev/stdin" => io::copy(&mut io::stdin(), &mut File::create(path)?),
+        _ => io::copy(&mut File::open(source)?, &mut File::create(path)?),
     };
-    Ok(())
+    Ok(copy().map(drop).map_err(|error| name_disk(error, path))?)
 }
 
 /// Text is read twice, so it is better fetched once.
 async fn gives_ranges(url: &str) -> bool {
     let is_binary = PathFormat::of(url).kind.is_some_and(|kind| !kind.is_text());
     let probe = async {
-        Some(
-            remote::web(url)
-                .ok()?
-                .get_range(&Default::default(), 0..1)
-                .await
-                .is_ok(),
-        )
+        let (store, file) = (web::store(url).ok()?, Default::default());
+        Some(store.get_range(&file, 0..1).await.is_ok())
     };
     is_binary && !url.contains('?') && probe.await == Some(true)
-}
-
-/// A store would refuse an answer that does not give its length beforehand.
-async fn download(url: &str, out: &mut File) -> Result<()> {
-    let failed = |error: &dyn std::error::Error| {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        plan_datafusion_err!("the download failed: {}", causes.last().unwrap_or(error))
-    };
-    let options = object_store::ClientOptions::new()
-        .with_allow_http(true)
-        .with_timeout_disabled();
-    let mut request = HttpRequest::new(HttpRequestBody::empty());
-    let url = url::Url::parse(url).map_err(|error| failed(&error))?;
-    *request.uri_mut() = url.as_str().parse().map_err(|error| failed(&error))?;
-    let client = ReqwestConnector::default().connect(&options)?;
-    let answer = client
-        .execute(request)
-        .await
-        .map_err(|error| failed(&error))?;
-    if !answer.status().is_success() {
-        return plan_err!("the server answers {}", answer.status());
-    }
-    let mut parts = answer.into_body().bytes_stream();
-    while let Some(part) = parts.try_next().await.map_err(|error| failed(&error))? {
-        out.write_all(&part)?;
-    }
-    Ok(())
 }
 
 /// A name that tells the format of `file`. Its first bytes do, where `format` does not.
