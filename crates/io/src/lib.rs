@@ -7,6 +7,7 @@
 //! | `formats` | Schema inference, readers and writers, and the checks of Parquet |
 //! | `folders` | Which files of a folder are not its rows |
 //! | `files` | Files, folders and globs as tables |
+//! | `registered` | DataFusion's formats, with this crate's checks and staging |
 //! | `copy` | `COPY ... TO`, whose output appears whole or not at all |
 //!
 //! [`FileCatalog`] is the way in for reading, and [`CopyJob`] for writing.
@@ -18,6 +19,7 @@ mod copy;
 mod files;
 mod folders;
 mod formats;
+mod registered;
 mod stores;
 #[cfg(test)]
 mod tests;
@@ -34,6 +36,7 @@ pub use formats::json::write::json_lines;
 pub use formats::options::ReadOptions;
 pub use formats::portable::PortableScan;
 pub use formats::{FileKind, InferenceProgress, PathFormat};
+pub use registered::register_formats;
 pub use stores::confined::{CONFINED_SCHEME, ConfinedStore};
 pub use stores::literal_url;
 pub use stores::remote::StoreRegistry;

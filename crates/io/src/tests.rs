@@ -15,7 +15,7 @@ use super::*;
 /// The types of the table at `path`, and its rows as CSV.
 async fn read(path: &Path) -> Result<(String, String)> {
     let context = SessionContext::new();
-    FileCatalog::enable(&context).unwrap();
+    FileCatalog::enable(&context);
     let sql = format!("SELECT * FROM '{}' ORDER BY id", path.display());
     let table = context.sql(&sql).await?;
     let fields = table.schema().fields().iter();
@@ -30,7 +30,7 @@ async fn read(path: &Path) -> Result<(String, String)> {
 /// Takes a `COPY` of `query` through all its steps.
 async fn copy(query: &str, target: &Path, options: &str) -> Result<()> {
     let context = SessionContext::new();
-    let files = FileCatalog::enable(&context).unwrap();
+    let files = FileCatalog::enable(&context);
     let state = context.state();
     let sql = format!("COPY ({query}) TO '{}' {options}", target.display());
     let Some(Statement::CopyTo(mut statement)) = DFParser::parse_sql(&sql)?.pop_front() else {

@@ -50,7 +50,9 @@ pub mod workloads;
 pub use manylane_common::options::{MAX_THREADS, parse_size};
 pub use manylane_common::types::sql_type;
 pub use manylane_engine::{DeviceName, Devices, FusedExec, Options, Piece, Pieces, Usage};
-pub use manylane_io::{Access, CsvWriter, json_lines, remove_temp_folders};
+#[doc(hidden)]
+pub use manylane_io::remove_temp_folders;
+pub use manylane_io::{Access, CsvWriter, json_lines};
 #[doc(hidden)]
 pub use manylane_sql::time;
 pub use manylane_sql::{MAX_NESTING, Parameters, STACK_BYTES, Statement, statements};

@@ -48,7 +48,7 @@ def write(kind, value):
         return varint(len(value)) + value
     if kind == LIST:
         item, items = value
-        head = bytes([0xF0 | item]) + varint(len(items))
+        head = bytes([0xF0 | item]) + varint(len(items)) if items else bytes([item])
         return head + b"".join(write(item, each) for each in items)
     if kind == STRUCT:
         fields = sorted(value.items())

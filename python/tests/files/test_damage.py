@@ -176,7 +176,11 @@ def number(value):
 
 ZEROS = pa.table({"n": [0] * 20})
 STRINGS = pa.table({"s": ["x" * 20] * 19})
+CENTS = pa.table({"d": pa.array([1], pa.decimal128(37, 35))})
 HUGE = {
+    "digits.arrow": replaced(
+        arrow(pa.ipc.new_stream, table=CENTS), b"%\0\0\0#", b"\0\0\0\0#"
+    ),
     "chunk.parquet": edited_footer(
         lambda tree: footers.chunks(tree)[0].update({7: [6, 1 << 56]})
     ),

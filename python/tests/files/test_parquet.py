@@ -64,6 +64,31 @@ def test_int96_keeps_nanoseconds_or_says_why_not(con, path):
         values(con, call % "ns")
 
 
+def test_int96_in_files_of_different_units(con, tmp_path):
+    write_int96(tmp_path / "1.parquet", pa.table({"t": FAR[:1]}))
+    nanos = pa.table({"t": pa.array([1001], pa.timestamp("ns"))})
+    write_int96(tmp_path / "2.parquet", nanos)
+    con.sql(f"CREATE EXTERNAL TABLE e STORED AS PARQUET LOCATION '{tmp_path}/'")
+    for source in [f"'{tmp_path}'", "e"]:
+        assert values(con, f"SELECT min(t)::BIGINT FROM {source}") == [1001]
+    write_int96(tmp_path / "3.parquet", pa.table({"t": FAR}))
+    with pytest.raises(manylane.FileError, match="3.parquet.*int96_unit"):
+        values(con, f"FROM '{tmp_path}'")
+
+
+def test_rare_files_are_not_taken_for_damaged(con, path):
+    pq.write_table(pa.table({"b": pa.nulls(2, pa.binary(100_000))}), path)
+    assert values(con, f"SELECT b IS NULL FROM '{path}'") == [True, True]
+    write_int96(
+        path, pa.table([pa.array(FAR).dictionary_encode()], ["t"]), store_schema=True
+    )
+    assert values(con, f"FROM '{path}'") == FAR
+    # fastparquet gives an empty list of row groups no type.
+    with footers.footer(path) as tree:
+        tree[4] = [footers.LIST, (0, [])]
+    assert values(con, f"SELECT count(*) FROM '{path}'") == [0]
+
+
 def bounds(low, high):
     def edit(own):
         own[6], own[5] = [BYTES, low], [BYTES, high]
@@ -235,6 +260,13 @@ def test_an_arrow_file_holds_only_the_strings_of_its_rows(con, tmp_path):
     assert (tmp_path / "t.arrow").stat().st_size < 5000
 
 
+def test_a_partition_of_hudi_may_have_any_name(con, tmp_path):
+    (tmp_path / ".hoodie_partition_metadata").touch()
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "a.parquet")
+    with pytest.raises(manylane.FileError, match="a Hudi table"):
+        values(con, f"FROM '{tmp_path}/*.parquet'")
+
+
 MARKERS = {
     "Delta Lake": "_delta_log/00000000000000000000.json",
     "Iceberg": "metadata/00001-5f2c.metadata.json",
@@ -252,6 +284,8 @@ def test_a_table_format_is_not_read_as_plain_files(con, tmp_path, name):
     pq.write_table(pa.table({"n": [1]}), file)
     sources = [table, data, data / "day=1", data / "*/*.parquet", tmp_path / "lake"]
     sources += [table / "**/*.parquet", f"{data}/day=1/*".replace("/t/", "/*/")]
+    (tmp_path / "link").symlink_to(data / "day=1")
+    sources.append(tmp_path / "link")
     statements = [f"FROM '{source}'" for source in sources]
     statements += [
         f"CREATE EXTERNAL TABLE e STORED AS PARQUET LOCATION '{data}/day=1/'; FROM e",
@@ -259,7 +293,7 @@ def test_a_table_format_is_not_read_as_plain_files(con, tmp_path, name):
         f"COPY (SELECT 1 AS n) TO '{table}' (FORMAT parquet, OVERWRITE)",
     ]
     for sql in statements:
-        with pytest.raises(manylane.Error, match=f"'t' is an? {name} table"):
+        with pytest.raises(manylane.Error, match=f"'t' belongs to an? {name} table"):
             values(con, sql)
     assert values(con, f"SELECT n FROM '{file}'") == [1]
     log = (table / MARKERS[name]).parent

@@ -6,6 +6,8 @@ import json
 import signal
 import socket
 import sys
+import time
+from email.utils import formatdate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -108,6 +110,26 @@ def test_a_server_that_cannot_resume_sends_all_again(program):
 
     with serving(respond) as url:
         assert program.rows(SUM % f"{url}/t.csv") == TOTAL
+
+
+def test_a_file_that_is_made_for_each_request_is_fetched_once(program):
+    count = itertools.count()
+
+    def respond(request):
+        answer = file_answer(request, FILES["t.parquet"])
+        del answer.headers["ETag"]
+        answer.headers["Last-Modified"] = formatdate(
+            time.time() + next(count), usegmt=True
+        )
+        return answer
+
+    with serving(respond) as url:
+        assert program.rows(SUM % f"{url}/t.parquet") == TOTAL
+
+
+def test_an_answer_that_only_promises_a_file_is_none(program):
+    with serving(lambda _: Answer(202, b'{"status": "pending"}')) as url:
+        assert "202" in program.error(f"FROM '{url}/t.csv'")
 
 
 @pytest.mark.parametrize("status", [403, 404, 405, 501])

@@ -57,6 +57,42 @@ def test_each_mode_deletes_what_it_says(program, bucket, target):
     assert read(program, target) == [*rows, (32, 9)]
 
 
+@pytest.mark.parametrize(
+    ("old", "value", "left"),
+    [
+        ("01", "1", 1),
+        ("1.0", "1::DOUBLE", 1),
+        ("2024-01-01%2010%3A00%3A00.000000", "TIMESTAMP '2024-01-01 10:00:00'", 1),
+        ("True", "true", 1),
+        ("01", "'1'", 2),
+        ("2024-01-01 10:00:00", "DATE '2024-01-01'", 2),
+    ],
+)
+def test_a_partition_is_replaced_however_it_is_spelled(program, old, value, left):
+    (program.folder / f"lake/k={old}").mkdir(parents=True)
+    (program.folder / f"lake/k={old}/old.csv").write_text("v\n0\n")
+    options = "FORMAT csv, PARTITION_BY k, OVERWRITE_PARTITIONS"
+    program.rows(f"COPY (SELECT 1 AS v, {value} AS k) TO 'lake' ({options})")
+    assert len(program.files()) == left
+
+
+def test_only_the_table_s_own_partitions_are_replaced(program):
+    lake, sql = (
+        program.folder / "lake",
+        copy("lake", 1, range(1), "OVERWRITE_PARTITIONS"),
+    )
+    for name in [".snapshot", "_backup", "archive"]:
+        (lake / name / "day=0").mkdir(parents=True)
+        (lake / name / "day=0/old.csv").write_text("v\n0\n")
+    assert "'archive/day=0/old.csv' is not partitioned by day" in program.error(sql)
+    (lake / "archive").rename(program.folder / "archive")
+    (lake / "day=0").symlink_to(program.folder / "archive/day=0")
+    assert "'day=0' is a link" in program.error(sql)
+    (lake / "day=0").unlink()
+    program.rows(sql)
+    assert len(program.files("lake")) == 3
+
+
 def test_partitions_are_told_by_their_values(program):
     for folder in ["a=x%20y/b=1", "a=x y/b=2", "a=__HIVE_DEFAULT_PARTITION__/b=1"]:
         (program.folder / "lake" / folder).mkdir(parents=True)
@@ -143,6 +179,65 @@ def test_a_kill_in_a_bucket_leaves_the_old_rows_or_the_new(
     assert len(outcomes) == 2 and not list(program.temp.iterdir())
 
 
+def test_a_reader_sees_no_part_of_a_copy_that_passes_its_listing(program, bucket):
+    program.rows(copy("s3://data/lake", 0, range(2)))
+
+    def respond(request):
+        if "list-type" not in request.query:
+            return bucket.usual(request)
+        # As between the pages of a listing.
+        bucket.respond = bucket.usual
+        bucket.objects["lake/day=1/new.csv"] = b"v\n1\n"
+        answer = bucket.usual(request)
+        bucket.objects["lake/day=0/new.csv"] = b"v\n1\n"
+        return answer
+
+    bucket.respond = respond
+    assert read(program, "s3://data/lake") == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_a_record_does_not_mean_a_later_file_of_the_same_name(program, bucket):
+    bucket.objects = {f"lake/day={day}/data.csv": b"v\n0\n" for day in range(2)}
+
+    def respond(request):
+        return process.kill() if "delete" in request.query else bucket.usual(request)
+
+    bucket.respond = respond
+    with program.start(copy("s3://data/lake", 1, range(2), "OVERWRITE")) as process:
+        process.wait()
+    bucket.respond = bucket.usual
+    program.rows("COPY (SELECT 2 AS v) TO 's3://data/lake/day=1/data.csv'")
+    for _ in range(2):
+        assert read(program, "s3://data/lake") == [(0, 1), (1, 1), (1, 2)]
+        program.rows(copy("s3://data/lake", 0, range(0), "APPEND"))
+    assert len(bucket.objects) == 3
+
+
+def test_a_bucket_gets_no_file_and_folder_of_one_name(program, bucket):
+    bucket.objects = {"a.csv": b"v\n0\n", "b.csv/1.csv": b"v\n0\n"}
+    assert "it is a file" in program.error(
+        copy("s3://data/a.csv", 1, range(1), "OVERWRITE")
+    )
+    assert "it is a folder" in program.error(
+        "COPY (SELECT 1 AS v) TO 's3://data/b.csv'"
+    )
+
+
+@pytest.mark.parametrize("target", ["t/", "s3://data/t/"])
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_failed_insert_adds_nothing_to_an_external_table(
+    program, bucket, target, kind
+):
+    table = f"CREATE EXTERNAL TABLE t (v BIGINT, k BIGINT) STORED AS {kind} PARTITIONED BY (k) LOCATION '{target}'"
+    insert = f"{table}; INSERT INTO t SELECT 1 / (value - 90000), value % 2 FROM range(%d)".replace(
+        "% 2", "%% 2"
+    )
+    program.rows(insert % 4)
+    assert "Divide by zero" in program.error(insert % 100_000)
+    assert program.rows(f"{insert % 2}; SELECT count(*), sum(k) FROM t") == ["6,3"]
+    assert len(bucket.objects) + len(program.files()) == 4
+
+
 def test_a_later_read_says_that_a_copy_was_killed(program, bucket):
     target = "s3://data/lake/"
     program.rows(copy(target, 0, range(2)))
@@ -189,6 +284,17 @@ def test_a_failed_upload_leaves_the_old_objects(program, bucket):
     bucket.respond = lambda it: Answer(400) if "day=5/" in it.key else bucket.usual(it)
     assert "400" in program.error(copy("s3://data/lake", 1, range(9), "OVERWRITE"))
     assert bucket.objects == before
+
+
+def test_a_writer_need_not_be_allowed_to_read(program, bucket):
+    def respond(request):
+        is_read = request.method in ("GET", "HEAD") and request.key
+        return Answer(403) if is_read else bucket.usual(request)
+
+    bucket.respond = respond
+    for version, mode in enumerate([None, "APPEND", "OVERWRITE"]):
+        program.rows(copy("s3://data/lake", version, range(2), mode))
+    assert list(bucket.objects.values()) == [b"v\n2\n"] * 2
 
 
 def spilled(process):

@@ -215,6 +215,8 @@ impl FileGuard {
                 E::ArrowError(cause, None)
             }
             E::IoError(_) | E::ObjectStore(_) => error,
+// Other files of the table have nanoseconds.
+_ if error.message().contains("Cannot cast Timestamp") => error.context("its timestamps do not fit the unit of the other files, which read_parquet has int96_unit for"),
             _ => return error,
         };
         error.context(format!("cannot read '{}'", self.name))

@@ -1,8 +1,9 @@
 //! Adds files to a folder and deletes others, on a disk or in a bucket, under a [journal](crate::folders::journal).
 
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use super::disk;
 use super::existing::{FolderWrite, refuse_tables};
 use crate::folders::Entries;
-use crate::folders::journal::{self, Journal, Record, below, record_name};
+use crate::folders::journal::{self, FileVersion, Journal, Record, below, record_name};
 use crate::stores::temp_folder::{ABANDONED_AFTER, TempFolder, is_temp_folder};
 
 /// A listing is stale if another `COPY` has ended during it.
@@ -47,7 +48,8 @@ impl TargetFolder {
         key.as_ref()[self.key().as_ref().len()..].trim_start_matches('/')
     }
 
-    async fn contents(&self) -> Result<Contents> {
+    /// The journal `own` is passed over, since a writer need not be allowed to read.
+    async fn contents(&self, own: Option<&str>) -> Result<Contents> {
         for _ in 0..MAX_LISTINGS {
             let (mut names, abandoned) = match self.disk.clone() {
                 Some(path) => (blocking(move || Ok(disk::names(&path)?)).await?, Vec::new()),
@@ -55,7 +57,10 @@ impl TargetFolder {
             };
             let key = |name: &String| below(self.key(), name).ok();
             let keys = Vec::from_iter(names.iter().filter_map(key));
-            let Some(journals) = Journal::all(&*self.store, keys.iter()).await? else {
+            let is_other =
+                |key: &&Key| own.is_none() || key.filename().and_then(record_name).unzip().0 != own;
+            let Some(journals) = Journal::all(&*self.store, keys.iter().filter(is_other)).await?
+            else {
                 continue;
             };
             let hidden = journal::hidden(&journals)?;
@@ -90,7 +95,7 @@ impl TargetFolder {
 
     /// Refuses what `write` could not do whatever its rows are, before the work is done.
     pub(super) async fn check(&self, write: &FolderWrite) -> Result<()> {
-        let (names, mut around) = (self.contents().await?.names, Entries::default());
+        let (names, mut around) = (self.contents(None).await?.names, Entries::default());
         (around.add_surroundings(&*self.store, self.url.get_url(), self.key())).await?;
         let keys = Vec::from_iter(names.iter().flat_map(|name| below(self.key(), name)));
         let keys = Vec::from_iter(keys.iter().chain(around.paths()));
@@ -104,7 +109,6 @@ impl TargetFolder {
             return Ok(None);
         };
         let lock = move || {
-            use std::os::unix::fs::MetadataExt;
             loop {
                 let folder = File::open(&path)?;
                 match folder.lock() {
@@ -123,7 +127,7 @@ impl TargetFolder {
         write: &FolderWrite,
         new: &[String],
     ) -> Result<Vec<String>> {
-        write.replaced(&self.contents().await?.names, new)
+        write.replaced(&self.contents(None).await?.names, new)
     }
 
     /// Makes the files `new`, which `place` puts in the folder, a part of it in place of those that `write` replaces.
@@ -135,7 +139,7 @@ impl TargetFolder {
         staging: &TempFolder,
         is_locked: bool,
     ) -> Result<()> {
-        let contents = self.contents().await?;
+        let contents = self.contents(None).await?;
         let old = write.replaced(&contents.names, &new)?;
         // Readers leave these files out, so a failure to delete them need not stop this COPY.
         let _ = self.delete(contents.abandoned).await;
@@ -153,7 +157,7 @@ impl TargetFolder {
             return place.await;
         }
         let mut own = Journal::new(self.key().clone(), staging.stem());
-        let begin = own.begin.insert(Record::new(new.clone(), false)).clone();
+        let begin = own.begin.insert(Record::new(new.clone())).clone();
         let committed = async {
             self.create(&own.path("begin"), begin, staging).await?;
             place.await?;
@@ -162,14 +166,16 @@ impl TargetFolder {
                 false => old,
             };
             let end = self
-                .create(&own.path("end"), Record::new(old, true), staging)
+                .create(&own.path("end"), self.commit_record(old).await?, staging)
                 .await?;
             // Whoever aborts a COPY deletes this record before the other.
-            let begin = Record::read(&*self.store, &own.path("begin")).await?;
-            Result::<_>::Ok(match begin.is_some() || self.is_applied(&new).await? {
-                true => end,
-                false => Record::new(new.clone(), false),
-            })
+            let begin = Record::read(&*self.store, &own.path("begin")).await;
+            Result::<_>::Ok(
+                match !matches!(begin, Ok(None)) || self.is_applied(&new).await? {
+                    true => end,
+                    false => Record::new(new.clone()),
+                },
+            )
         };
         let failure = committed.await.map(|end| own.end = Some(end)).err();
         let finished = self.finish(&mut own, staging, true).await;
@@ -188,9 +194,30 @@ impl TargetFolder {
         }
     }
 
+    async fn commit_record(&self, old: Vec<String>) -> Result<Record> {
+        let mut versions = HashMap::new();
+        if self.disk.is_some() {
+            for key in old.iter().flat_map(|name| below(self.key(), name)) {
+                let file = self.store.head(&key).await;
+                versions.extend(file.map(|file| (key, FileVersion::of(&file, false))));
+            }
+        } else if !old.is_empty() {
+            let listed = self.store.list(Some(self.key()));
+            versions = (listed
+                .map_ok(|file| (file.location.clone(), FileVersion::of(&file, true))))
+            .try_collect()
+            .await?;
+        }
+        let own = old
+            .iter()
+            .map(|name| Ok(versions.remove(&below(self.key(), name)?)));
+        let own = own.collect::<Result<_>>()?;
+        Ok(Record::commit(old, own))
+    }
+
     /// Whether all of `new` are there, when another `COPY` has finished this one's journal: it may have found it committed.
     async fn is_applied(&self, new: &[String]) -> Result<bool> {
-        let present = std::collections::HashSet::<String>::from_iter(self.contents().await?.names);
+        let present = HashSet::<String>::from_iter(self.contents(None).await?.names);
         Ok(new.iter().all(|name| present.contains(name)))
     }
 
@@ -202,21 +229,26 @@ impl TargetFolder {
         new: &[String],
         staging: &TempFolder,
     ) -> Result<Vec<String>> {
-        let (is_in_scope, contents) = (write.scope(new), self.contents().await?);
+        let (is_in_scope, contents) = (
+            write.scope(new),
+            self.contents(Some(&staging.stem())).await?,
+        );
         let mut has_rivals = false;
         for mut journal in contents.journals {
             if journal.end.is_none()
-                && journal.stem != staging.stem()
                 && (journal.hidden()?.iter()).any(|key| is_in_scope(self.name_of(key)))
             {
                 self.finish(&mut journal, staging, false).await?;
                 has_rivals = true;
             }
         }
-        match has_rivals {
-            true => self.replaced(write, new).await,
-            false => write.replaced(&contents.names, new),
-        }
+        let mut names = match has_rivals {
+            true => self.contents(Some(&staging.stem())).await?.names,
+            false => contents.names,
+        };
+        let own = HashSet::<&String>::from_iter(new);
+        names.retain(|name| !own.contains(name));
+        write.replaced(&names, new)
     }
 
     /// Aborts `journal` unless it has ended, and deletes the files that it hides. The records of an aborted one stay unless
@@ -229,7 +261,7 @@ impl TargetFolder {
     ) -> Result<()> {
         let [begin, end] = ["begin", "end"].map(|extension| journal.path(extension));
         if let (None, Some(begun)) = (&journal.end, &journal.begin) {
-            let abort = Record::new(begun.files.clone(), false);
+            let abort = Record::new(begun.files.clone());
             let ended = self.create(&end, abort, staging).await?;
             // It may have committed and deleted both its records since it was listed.
             if journal.stem != staging.stem() && Record::read(&*self.store, &begin).await?.is_none()

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, plan_err};
 use manylane_common::join;
 use object_store::path::Path as Key;
 
 use crate::files::partition_keys::pairs;
 use crate::folders::table_formats::TableRoots;
+use crate::formats::cells::normal_form;
 use crate::formats::{FileKind, PathFormat};
 use crate::stores::remote::has_odd_key;
 
@@ -15,6 +17,8 @@ use crate::stores::remote::has_odd_key;
 pub(super) enum IfExists {
     Refuse,
     Append,
+    /// As `Append`, but an external table chooses its files by their extension, so any others may be there.
+    Insert,
     OverwritePartitions,
     Overwrite,
 }
@@ -25,20 +29,10 @@ pub(super) struct FolderWrite {
     pub existing: IfExists,
     pub kind: FileKind,
     /// The columns of `PARTITION_BY`.
-    pub keys: Vec<String>,
+    pub keys: Vec<(String, DataType)>,
 }
 
-type Partition = Vec<(String, Option<String>)>;
-
-/// Writers differ in the characters that they escape in a folder's name.
-fn partition(name: &str) -> Partition {
-    pairs(
-        name.rsplit_once('/')
-            .map_or("", |(folders, _)| folders)
-            .split('/'),
-    )
-    .collect()
-}
+type Partition = Vec<Option<String>>;
 
 fn kind_of(name: &str) -> Option<FileKind> {
     let format = PathFormat::of(name);
@@ -61,13 +55,30 @@ impl FolderWrite {
         }
     }
 
+    /// The values of the keys, if the folders above `name` are just theirs. Writers differ in how they spell and escape them.
+    fn partition(&self, name: &str) -> Option<Partition> {
+        let folders = name.rsplit_once('/')?.0.split('/');
+        let own = Vec::from_iter(pairs(folders.clone()));
+        let is_laid_out = own.len() == folders.count()
+            && (own.iter().map(|pair| &pair.0)).eq(self.keys.iter().map(|key| &key.0));
+        let values = own.into_iter().zip(&self.keys);
+        is_laid_out.then(|| {
+            values
+                .map(|((_, value), (_, ty))| Some(normal_form(value?, ty)))
+                .collect()
+        })
+    }
+
     /// Tells whether a file lies where the files `new` take the place of others.
     pub(super) fn scope(&self, new: &[String]) -> impl Fn(&str) -> bool + use<> {
-        let written = HashSet::<Partition>::from_iter(new.iter().map(|name| partition(name)));
-        let existing = self.existing;
-        move |name| match existing {
-            IfExists::Append => false,
-            IfExists::OverwritePartitions => written.contains(&partition(name)),
+        let written =
+            HashSet::<Partition>::from_iter(new.iter().flat_map(|name| self.partition(name)));
+        let own = self.clone();
+        move |name| match own.existing {
+            IfExists::Append | IfExists::Insert => false,
+            IfExists::OverwritePartitions => {
+                own.partition(name).is_some_and(|it| written.contains(&it))
+            }
             IfExists::Overwrite | IfExists::Refuse => true,
         }
     }
@@ -93,7 +104,10 @@ impl FolderWrite {
         }
         let mut replaced = Vec::new();
         for name in present {
-            let is_laid_out = || partition(name).iter().map(|(key, _)| key).eq(&self.keys);
+            let is_hidden =
+                |part: &str| part.starts_with('.') || part.starts_with('_') && !part.contains('=');
+            let is_partitioned =
+                self.existing == IfExists::OverwritePartitions && !name.split('/').any(is_hidden);
             match (is_in_scope(name), kind_of(name)) {
                 (true, _) if has_odd_key(name) => {
                     return plan_err!(
@@ -109,18 +123,25 @@ impl FolderWrite {
                         "{option} would delete '{name}', which is no {kind} file; move it, or choose another folder"
                     );
                 }
-                (false, Some(own)) if own != self.kind => {
+                (false, None)
+                    if is_partitioned
+                        && name
+                            .rsplit('/')
+                            .next()
+                            .is_some_and(|last| last.contains('=')) =>
+                {
+                    return plan_err!(
+                        "'{name}' is a link or a file, where {option} needs a folder; give its real folder to OVERWRITE"
+                    );
+                }
+                (false, Some(own)) if own != self.kind && self.existing != IfExists::Insert => {
                     return plan_err!("{option} would put {kind} files beside '{name}'");
                 }
-                (false, Some(_))
-                    if self.existing == IfExists::OverwritePartitions
-                        && !name.starts_with(['_', '.'])
-                        && !is_laid_out() =>
-                {
+                (false, Some(_)) if is_partitioned && self.partition(name).is_none() => {
                     return plan_err!(
                         "'{name}' is not partitioned by {}, so {option} cannot tell whether it holds rows \
                          to replace",
-                        join(&self.keys, ", ")
+                        join(self.keys.iter().map(|key| &key.0), ", ")
                     );
                 }
                 (false, _) => {}

@@ -7,6 +7,7 @@
 //! | `commit` | Changes many files of a folder in what readers see as one step |
 //! | `disk`, `upload` | The steps on a file system, and in a bucket |
 //! | `cancel` | Lets a cancelled `COPY` undo what it has begun |
+//! | `insert` | The same for `INSERT INTO` an external table |
 //! | `sink` | Writes CSV and JSON with manylane's own writers |
 //! | `parts` | Files that other processes write, in a cluster |
 
@@ -14,6 +15,7 @@ mod cancel;
 mod commit;
 mod disk;
 mod existing;
+pub(crate) mod insert;
 pub(crate) mod parts;
 mod sink;
 mod staging;
@@ -208,7 +210,15 @@ impl CopyJob {
         let LogicalPlan::Copy(copy) = plan else {
             return Ok(());
         };
+        let columns = copy.input.schema().inner().clone();
         self.add_keys(copy, state)?;
+        let key = |name: &String| {
+            Ok((
+                name.clone(),
+                columns.field_with_name(name)?.data_type().clone(),
+            ))
+        };
+        let keys = copy.partition_by.iter().map(key).collect::<Result<_>>()?;
         let is_folder = self.existing.is_some();
         copy.options
             .insert("single_file_output".to_owned(), (!is_folder).to_string());
@@ -216,7 +226,7 @@ impl CopyJob {
             let write = self.existing.map(|existing| FolderWrite {
                 existing,
                 kind: self.kind,
-                keys: copy.partition_by.clone(),
+                keys,
             });
             let staging = Staging::new(&self.target, write, state.runtime_env());
             let staging = staging.await.map_err(|error| self.with_path(error))?;

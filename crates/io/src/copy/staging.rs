@@ -28,6 +28,8 @@ use crate::stores::local::LocalStore;
 use crate::stores::pinned::PinnedFile;
 use crate::stores::temp_folder::{TempFolder, name_disk, remove_abandoned};
 
+const FILE_FOR_FOLDER: &str = "it is a file, and the output is a folder";
+
 const FILES_AT_ONCE: usize = 4;
 
 const SYNC_PERIOD: Duration = Duration::from_millis(100);
@@ -65,6 +67,24 @@ fn folder_in_bucket(store: &Arc<dyn ObjectStore>, url: &ListingTableUrl) -> Targ
     }
 }
 
+/// A bucket would take an object and a folder of one name, and a reader would then see only the object. A writer need not be
+/// allowed to look.
+async fn refuse_namesake(store: &dyn ObjectStore, key: &Key, is_folder: bool) -> Result<()> {
+    match is_folder {
+        true if store
+            .head(key)
+            .await
+            .is_ok_and(|file| file.size > 0 && key.filename().is_some()) =>
+        {
+            plan_err!("{FILE_FOR_FOLDER}")
+        }
+        false if matches!(store.list(Some(key)).next().await, Some(Ok(_))) => {
+            plan_err!("it is a folder; end its name with / to write there")
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Staging {
     pub(super) async fn new(
         target: &str,
@@ -79,12 +99,21 @@ impl Staging {
             (_, Some((rest, home))) => literal_url(&home.join(rest), write.is_some())?,
             _ => literal_url(target.as_ref(), write.is_some())?,
         };
+        Self::at(url, write, runtime).await
+    }
+
+    pub(super) async fn at(
+        url: ListingTableUrl,
+        write: Option<FolderWrite>,
+        runtime: &RuntimeEnv,
+    ) -> Result<Self> {
         let path = url.get_url().to_file_path().unwrap_or_default();
         let is_stream = (path.metadata()).is_ok_and(|found| !found.is_file() && !found.is_dir());
         let (folder, target) = if url.scheme().starts_with("http") {
             return plan_err!("a web server cannot be written to, but a bucket can, as s3://");
         } else if url.scheme() != "file" {
             let store = runtime.object_store(&url)?;
+            refuse_namesake(&*store, url.prefix(), write.is_some()).await?;
             if let Some(write) = &write {
                 folder_in_bucket(&store, &url).check(write).await?;
             }
@@ -113,7 +142,7 @@ impl Staging {
         };
         let overwrites = write.existing == IfExists::Overwrite;
         if path.is_file() {
-            return plan_err!("it is a file, and the output is a folder");
+            return plan_err!("{FILE_FOR_FOLDER}");
         } else if overwrites
             && std::env::current_dir().is_ok_and(|here| here.starts_with(path))
             && !disk::files(path)?.is_empty()
@@ -122,16 +151,12 @@ impl Staging {
         }
         folder_on_disk(path)?.check(write).await?;
         [above, path].into_iter().for_each(remove_abandoned);
-        let is_exchanged = || {
-            let is_here = std::env::current_dir().is_ok_and(|here| here.starts_with(path));
-            io::Result::Ok(
-                overwrites && !is_here && above.metadata()?.dev() == path.metadata()?.dev(),
-            )
-        };
-        Ok(match path.is_dir() {
-            true if !is_exchanged()? => TempFolder::new_in(path)?,
-            true => TempFolder::new_in(above).or_else(|_| TempFolder::new_in(path))?,
-            false => TempFolder::new_in(above)?,
+        // Beside the target, it outlasts another COPY that replaces the whole folder.
+        let is_here = std::env::current_dir().is_ok_and(|here| here.starts_with(path));
+        Ok(match path.metadata() {
+            Ok(own) if is_here || own.dev() != above.metadata()?.dev() => TempFolder::new_in(path)?,
+            Ok(_) => TempFolder::new_in(above).or_else(|_| TempFolder::new_in(path))?,
+            Err(_) => TempFolder::new_in(above)?,
         })
     }
 

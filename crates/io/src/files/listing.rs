@@ -61,6 +61,10 @@ impl Location {
             .or(in_home.map(|(rest, home)| home.join(rest)))
             .unwrap_or(path.into());
         let url = match std::fs::metadata(&local) {
+            // What lies around the real folder may tell what it is.
+            Ok(found) if found.is_dir() && local.components().as_path().is_symlink() => {
+                literal_url(&local.canonicalize()?, true)?
+            }
             Ok(found) => literal_url(&local, found.is_dir())?,
             Err(_)
                 if path.starts_with("s3") && path.contains("://") && path.contains(WILDCARDS) =>
@@ -196,11 +200,11 @@ async fn find(
         let Some(found) = current_files(url, store).await? else {
             continue;
         };
-        // A whole COPY may pass while a disk is listed, so two listings must agree.
+        // A whole COPY may pass while a folder is listed, so two listings must agree.
         let paths = found.0.iter().map(|file| &file.location);
         let agrees =
             |earlier: &(Vec<ObjectMeta>, _)| earlier.0.iter().map(|it| &it.location).eq(paths);
-        if url.scheme() != "file" || earlier.as_ref().is_some_and(agrees) {
+        if earlier.as_ref().is_some_and(agrees) {
             return Ok(if found.0.is_empty() {
                 (alone, found.1)
             } else {

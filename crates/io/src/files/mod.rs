@@ -29,7 +29,7 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::prelude::SessionContext;
 use manylane_common::names::is_path;
 
-use crate::formats::{InferenceProgress, registered};
+use crate::formats::InferenceProgress;
 use crate::stores::confined::ConfinedStore;
 use crate::stores::local::LocalStore;
 use request::ReadRequest;
@@ -58,12 +58,11 @@ pub struct FileCatalog {
 
 impl FileCatalog {
     /// Makes `context` look for a file where it has no table of that name.
-    pub fn enable(context: &SessionContext) -> Result<Arc<Self>> {
-        registered::register(&mut context.state_ref().write())?;
+    pub fn enable(context: &SessionContext) -> Arc<Self> {
         let local = ObjectStoreUrl::local_filesystem();
         context.register_object_store(local.as_ref(), Arc::new(LocalStore::default()));
         let tables = context.state().catalog_list().clone();
-        Ok(Self::over(context, tables, Arc::default(), None))
+        Self::over(context, tables, Arc::default(), None)
     }
 
     /// The same for a connection's `context`, which shares this catalog's tables and schema cache, and reads local

@@ -7,10 +7,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use chrono::Utc;
 use datafusion::common::Result;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use manylane_common::task::blocking;
-use object_store::ObjectStoreExt;
+use object_store::GetOptions;
 use tokio::sync::Mutex;
 
 use crate::formats::PathFormat;
@@ -65,7 +66,13 @@ async fn gives_ranges(url: &str) -> bool {
     let is_binary = PathFormat::of(url).kind.is_some_and(|kind| !kind.is_text());
     let probe = async {
         let (store, file) = (web::store(url).ok()?, Default::default());
-        Some(store.get_range(&file, 0..1).await.is_ok())
+        let first = store
+            .get_opts(&file, GetOptions::new().with_range(Some(0..1)))
+            .await
+            .ok()?
+            .meta;
+        // A server that makes the file for each request gives no way to tell that its parts belong together.
+        Some(first.e_tag.is_some() || (Utc::now() - first.last_modified).num_minutes() > 0)
     };
     is_binary && !url.contains('?') && probe.await == Some(true)
 }

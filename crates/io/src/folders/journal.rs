@@ -10,13 +10,17 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
+use futures::StreamExt;
+use manylane_common::scan::check_version;
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt};
+use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 
 use crate::stores::temp_folder::{ABANDONED_AFTER, PREFIX};
 
 const VERSION: u32 = 1;
+
+const HEADS_AT_ONCE: usize = 32;
 
 /// The contents of either record, in JSON.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -25,11 +29,43 @@ pub(crate) struct Record {
     /// Their paths start from the record's folder.
     pub files: Vec<String>,
     pub is_commit: bool,
+    /// In a commit, that of each file. One that has taken such a file's name since is not meant.
+    versions: Vec<Option<FileVersion>>,
     /// When it was written, in seconds since 1970.
     time: i64,
     /// The process that wrote it, and a name for all that share its numbering of processes.
     process: u32,
     machine: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct FileVersion {
+    size: u64,
+    /// In nanoseconds since 1970.
+    modified: i64,
+    /// Only a bucket's, since that of a disk changes when a folder is copied.
+    e_tag: Option<String>,
+}
+
+impl FileVersion {
+    pub(crate) fn of(file: &ObjectMeta, is_in_bucket: bool) -> Self {
+        Self {
+            size: file.size,
+            modified: file.last_modified.timestamp_nanos_opt().unwrap_or_default(),
+            e_tag: file.e_tag.clone().filter(|_| is_in_bucket),
+        }
+    }
+
+    /// `is_copied` says that the folder's times are no longer its own.
+    fn is(&self, file: &ObjectMeta, is_copied: bool) -> bool {
+        let then = ObjectMeta {
+            size: self.size,
+            last_modified: chrono::DateTime::from_timestamp_nanos(self.modified),
+            e_tag: self.e_tag.clone(),
+            ..file.clone()
+        };
+        is_copied && self.size == file.size || check_version(&then, file).is_ok()
+    }
 }
 
 /// It is known only on Linux.
@@ -40,11 +76,22 @@ fn machine() -> Option<String> {
 }
 
 impl Record {
-    pub(crate) fn new(files: Vec<String>, is_commit: bool) -> Self {
+    /// One that deletes the files `replaced`.
+    pub(crate) fn commit(replaced: Vec<String>, versions: Vec<Option<FileVersion>>) -> Self {
+        Self {
+            is_commit: true,
+            versions,
+            ..Self::new(replaced)
+        }
+    }
+
+    /// One that begins to add `files`, or aborts that.
+    pub(crate) fn new(files: Vec<String>) -> Self {
         Self {
             version: VERSION,
             files,
-            is_commit,
+            is_commit: false,
+            versions: Vec::new(),
             time: chrono::Utc::now().timestamp(),
             process: std::process::id(),
             machine: machine(),
@@ -56,16 +103,50 @@ impl Record {
     }
 
     pub(crate) async fn read(store: &dyn ObjectStore, path: &Path) -> Result<Option<Self>> {
-        let bytes = match store.get(path).await {
+        let found = match store.get(path).await {
             Err(Error::NotFound { .. }) => return Ok(None),
-            found => found?.bytes().await?,
+            found => found?,
         };
+        let (modified, bytes) = (found.meta.last_modified.timestamp(), found.bytes().await?);
         match serde_json::from_slice::<Self>(&bytes) {
-            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            Ok(record) if record.version == VERSION => {
+                let (folder, is_copied) = (
+                    path.parent().unwrap_or_default(),
+                    modified > record.time + 2,
+                );
+                record
+                    .without_newcomers(store, &folder, is_copied)
+                    .await
+                    .map(Some)
+            }
             _ => exec_err!(
                 "'{path}' is the record of an unfinished COPY, but is damaged or from a later release"
             ),
         }
+    }
+
+    async fn without_newcomers(
+        mut self,
+        store: &dyn ObjectStore,
+        folder: &Path,
+        is_copied: bool,
+    ) -> Result<Self> {
+        let mut looks = Vec::new();
+        for (name, version) in self.files.iter().zip(&self.versions) {
+            let path = below(folder, name)?;
+            looks.push(async move {
+                let now = store.head(&path).await.ok();
+                (version.as_ref().zip(now)).is_none_or(|(version, now)| version.is(&now, is_copied))
+            });
+        }
+        let are_meant: Vec<bool> = futures::stream::iter(looks)
+            .buffered(HEADS_AT_ONCE)
+            .collect()
+            .await;
+        let mut are_meant = are_meant.into_iter();
+        self.files.retain(|_| are_meant.next().unwrap_or(true));
+        self.versions.clear();
+        Ok(self)
     }
 
     /// Whether its process still runs, if that can be told.

@@ -25,6 +25,16 @@ struct TableRoot {
 impl TableRoot {
     fn shown_by(path: &str) -> Option<Self> {
         let name = path.rsplit('/').next().unwrap_or(path);
+        // Hudi's partitions may have any name, and each has this file.
+        if name.starts_with(".hoodie_partition_metadata") {
+            let (prefix, (log, format)) =
+                (path[..path.len() - name.len()].to_owned(), LOG_FOLDERS[1]);
+            return Some(Self {
+                prefix,
+                log,
+                format,
+            });
+        }
         let is_iceberg = name.contains(".metadata.json") || name == "version-hint.text";
         let mut start = 0;
         for part in path.split('/') {
@@ -59,7 +69,7 @@ impl TableRoots {
         };
         match self.0.iter().find(holds) {
             Some(table) => plan_err!(
-                "the folder '{}' is {} table, which is not supported; only its {} folder tells which files \
+                "the folder '{}' belongs to {} table, which is not supported; only its {} folder tells which files \
                  hold its current rows, so export those with a tool that reads the format",
                 table.prefix.rsplit('/').nth(1).unwrap_or("/"),
                 table.format,

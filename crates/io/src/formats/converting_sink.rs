@@ -33,14 +33,14 @@ fn parquet_type(ty: &DataType) -> DataType {
 }
 
 /// `schema` in the types that Parquet has.
-pub(super) fn for_parquet(schema: &Schema) -> SchemaRef {
+pub(crate) fn for_parquet(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter();
     let fields: Fields = fields.map(|it| map_leaves(it, &mut parquet_type)).collect();
     Arc::new(Schema::new_with_metadata(fields, schema.metadata.clone()))
 }
 
 #[derive(Debug)]
-pub(super) struct ConvertingSink {
+pub(crate) struct ConvertingSink {
     /// The operator of the writer.
     inner: DataSinkExec,
     schema: SchemaRef,
@@ -50,7 +50,7 @@ pub(super) struct ConvertingSink {
 impl ConvertingSink {
     /// `writer`, which ends in a sink, taking the columns of its input. With `compacts_views`, strings leave behind the
     /// bytes that they share with other batches, which Arrow's format would store again with each.
-    pub(super) fn around(writer: Plan, compacts_views: bool) -> Plan {
+    pub(crate) fn around(writer: Plan, compacts_views: bool) -> Plan {
         let Some(inner) = writer.downcast_ref::<DataSinkExec>() else {
             return writer;
         };

@@ -101,7 +101,10 @@ fn message(bytes: &[u8]) -> Result<Message<'_>> {
 fn decode_schema(schema: Option<ipc::Schema<'_>>) -> Result<SchemaRef> {
     let schema = schema.ok_or_else(|| undecodable("its schema"))?;
     match schema.endianness().equals_to_target_endianness() {
-        true => Ok(Arc::new(fb_to_schema(schema))),
+        true => {
+            let schema = fb_to_schema(schema);
+            super::stated_types::check(&schema).map(|()| Arc::new(schema))
+        }
         false => exec_err!("its numbers have another byte order than this machine's"),
     }
 }
@@ -207,12 +210,12 @@ fn check_lengths(batch: ipc::RecordBatch<'_>, body: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn schema(file: &PinnedFile) -> Result<SchemaRef> {
+pub(crate) async fn schema(file: &PinnedFile) -> Result<SchemaRef> {
     Ok(IpcReader::open(file).await?.schema)
 }
 
 /// The rows of `file`, with the columns of `schema`.
-pub(super) async fn read(file: &PinnedFile, schema: SchemaRef) -> Result<Batches> {
+pub(crate) async fn read(file: &PinnedFile, schema: SchemaRef) -> Result<Batches> {
     let next = move |mut reader: IpcReader| {
         let schema = Arc::clone(&schema);
         blocking(move || match contain(|| reader.next())? {

@@ -11,24 +11,24 @@
 //! | `input`, `chunks` | A file's bytes, and its text in chunks of whole rows |
 //! | `cells` | Numbers, dates and booleans as people write them |
 //! | `csv`, `json`, `parquet`, `ipc` | The formats |
-//! | `expansion` | What compressed bytes can unpack to |
-//! | `registered`, `converting_sink` | DataFusion's formats with these checks, and the types that they write |
+//! | `expansion`, `stated_types` | The lengths and types that a file cannot have |
+//! | `converting_sink` | The types that Parquet and Arrow are written in |
 //! | `unite` | One schema for files whose columns differ |
 //! | `source`, `portable` | The scan, and the same for another process |
 
 pub(crate) mod cells;
 mod chunks;
-mod converting_sink;
+pub(crate) mod converting_sink;
 pub(crate) mod csv;
 mod expansion;
 pub(crate) mod input;
-mod ipc;
+pub(crate) mod ipc;
 pub(crate) mod json;
 pub(crate) mod options;
 pub(crate) mod parquet;
 pub(crate) mod portable;
-pub(crate) mod registered;
 pub(crate) mod source;
+mod stated_types;
 pub(crate) mod unite;
 
 use std::sync::Arc;

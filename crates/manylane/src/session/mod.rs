@@ -46,7 +46,7 @@ use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::pool::LimitedPool;
 use manylane_common::{Plan, lock};
 use manylane_engine::{Options, Settings, physical_plan};
-use manylane_io::{CopyJob, FileCatalog, StoreRegistry, disk_manager};
+use manylane_io::{CopyJob, FileCatalog, StoreRegistry, disk_manager, register_formats};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_row_tests,
     expand_vector_tables, intervals_as_durations, into_time_zone, plan_statement,
@@ -128,7 +128,8 @@ impl Session {
         if let Some(catalog) = context.catalog("datafusion") {
             catalog.register_schema("public", Arc::new(DefaultSchema::default()))?;
         }
-        let files = FileCatalog::enable(&context)?;
+        register_formats(&mut context.state_ref().write())?;
+        let files = FileCatalog::enable(&context);
         let initial = context.copied_config().options().clone();
         Ok(Self {
             context,

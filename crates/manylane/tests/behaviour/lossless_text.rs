@@ -75,6 +75,13 @@ fn a_double_is_chosen_only_if_it_keeps_the_digits() {
             "'TIMESTAMP'",
         ),
         ("t;f", "BOOLEAN;true;false", ""),
+        ("f", "BOOLEAN;false", "has only f"),
+        (
+            "1234567890123456.75;1.25",
+            "DECIMAL(38, 2);1234567890123456.75;1.25",
+            "",
+        ),
+        ("1700000000.123456", "DOUBLE;1700000000.123456", ""),
         ("m;f", "VARCHAR;m;f", ""),
     ] {
         let (found, warnings) = values(cells, "");
@@ -92,11 +99,11 @@ fn a_double_is_chosen_only_if_it_keeps_the_digits() {
     );
     // Some printers now and then end a double with a digit that is not the nearest.
     let doubles = join((1..500).map(|n| f64::from(n) / 7.0), ";");
-    assert!(
-        values(&format!("{doubles};0.33333333333333332"), "")
-            .0
-            .starts_with("DOUBLE")
-    );
+    let (found, warnings) = values(&format!("{doubles};0.33333333333333332"), "");
+    assert!(found.starts_with("DOUBLE"));
+    assert_has(&warnings, &["changes the last digit", "'VARCHAR'"]);
+    let amounts = format!("{}90071992547409.93", "12345678901234.56;".repeat(99));
+    assert!(values(&amounts, "").0.ends_with(";90071992547409.93"));
 }
 
 #[test]
@@ -171,6 +178,7 @@ fn comments_and_notes_are_no_rows() {
         ),
         ("x;y\n5;8\n#paused\n# a; \"b\n# 1;2\n5;8\n".to_owned(), 2),
         (format!("x;y\n{rows}# late; \"a\" b\n#1\n5;8"), 301),
+        ("x;y\n# paused; for lunch\n5;8\n".to_owned(), 1),
         ("Sales report; first quarter\nx;y\n5;8\n".to_owned(), 1),
         ("Made by:;me\nOn:;2024-01-31\nx;y\n5;8\n".to_owned(), 1),
         ("North;South;East\nSales\nx;y\n5;8\n5;8\n".to_owned(), 2),
@@ -190,6 +198,17 @@ fn comments_and_notes_are_no_rows() {
     assert!(
         found.unwrap().starts_with("name VARCHAR, city VARCHAR\nAl"),
         "{warnings}"
+    );
+    for header in ["First Name, Age", "Name:,Age:"] {
+        let found = read(format!("{header}\nann,unknown\nbob,7\n"), "")
+            .0
+            .unwrap();
+        assert!(found.ends_with("\nann|unknown\nbob|7"), "{found}");
+    }
+    refused(
+        "name,city\nann,rome\nbob,oslo,x\ncid,bern,3\ndan,graz,4\neve,linz,5\n",
+        "",
+        &["line 3 goes on"],
     );
     let colours = "colour,n\n#ff0000,1\n#00ff00,2\n";
     assert_eq!(
@@ -282,11 +301,13 @@ fn our_own_csv_keeps_empty_text_nulls_and_text_that_looks_typed() {
         "'''b'''",
         "'1\n2\t3'",
         "'x'",
+        "' x'",
         "'1,x'",
     ];
     let mut rng = Rng(5);
     for case in 0..120 {
-        let names = &["a", "b", "\"c d\""][..1 + rng.below(3)];
+        let names = &rng.pick(&[["a", "b", "\"c d\""], ["\"my col\"", "\"版本\"", "c"]])
+            [..1 + rng.below(3)];
         let has_numbers = rng.below(3) == 0;
         let mut row = |place: usize| {
             let cell = |column: usize| match rng.pick(&cells) {
@@ -300,6 +321,14 @@ fn our_own_csv_keeps_empty_text_nulls_and_text_that_looks_typed() {
         let query = format!("FROM (VALUES {rows}) AS v({})", names.join(", "));
         assert_reads_back(&query, ["t.csv", "t.tsv"][case / 4 % 2]);
     }
+    assert_reads_back("SELECT '' AS \"x;y\" FROM range(2)", "t.csv");
+    assert_reads_back("SELECT 'x' AS a, '1\t2\n3\t4' AS c FROM range(3)", "t.csv");
+    // Other programs' quotes are no marks.
+    assert_eq!(read("\"id\"\r\r\n1\r\r\n", "").0.unwrap(), "id BIGINT\n1");
+    assert_has(
+        &read("amount\n\"10.5\"\n", "").1,
+        &["is read as text", "'DOUBLE'"],
+    );
     // These show only after their first rows that they need marks.
     for name in ["t.csv", "t.tsv.gz"] {
         for columns in [

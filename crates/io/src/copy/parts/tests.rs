@@ -29,7 +29,7 @@ struct Attempt {
 impl Attempt {
     async fn start(root: ListingTableUrl, kind: FileKind) -> Result<Self> {
         let context = SessionContext::new();
-        FileCatalog::enable(&context).unwrap();
+        FileCatalog::enable(&context);
         context.register_object_store(bucket().as_ref(), Arc::new(InMemory::new()));
         let state = context.state();
         let parts = Parts::new(root, kind, false, &state)?;

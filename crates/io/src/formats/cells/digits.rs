@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::number::{self, DecimalMark};
-use super::plain::{EXACT_DIGITS, with_digits};
+use super::plain::{AMOUNT_DECIMALS, EXACT_DIGITS, with_digits};
 
 /// So many digits tell any two doubles apart.
 const ROUND_TRIP_DIGITS: usize = 17;
@@ -27,6 +27,17 @@ impl Decimal {
             digits,
             exponent: exponent.parse::<i32>().ok()? - i32::try_from(fraction.len()).ok()?,
         })
+    }
+
+    pub(super) fn normal_form(&self) -> String {
+        match self.significant() {
+            "" => "0".to_owned(),
+            digits => format!(
+                "{}.{digits}e{}",
+                if self.is_negative { "-" } else { "" },
+                self.magnitude()
+            ),
+        }
     }
 
     /// In hundredths.
@@ -67,7 +78,8 @@ impl Decimal {
             .then_some(if self.is_negative { -size } else { size })
     }
 
-    fn fit(&self) -> Fit {
+    /// With `is_amount`, only its own digits will do for it.
+    fn fit(&self, is_amount: bool) -> Fit {
         let count = self.significant().len();
         if count == 0 || count <= EXACT_DIGITS && self.magnitude().abs() < 300 {
             return Fit::Exact;
@@ -82,9 +94,10 @@ impl Decimal {
         };
         // Programs print a double with its fewest digits, or with a fixed number of them.
         let decimals = (self.digits.len() - 1).min(800);
-        if is_this(format!("{double:e}")) || is_this(format!("{double:.decimals$e}")) {
+        if is_this(format!("{double:e}")) || !is_amount && is_this(format!("{double:.decimals$e}"))
+        {
             Fit::Exact
-        } else if count <= ROUND_TRIP_DIGITS && self.exponent != 0 && double.is_normal() {
+        } else if count <= ROUND_TRIP_DIGITS && !is_amount && double.is_normal() {
             Fit::Near
         } else {
             Fit::Lost
@@ -114,7 +127,18 @@ impl Fit {
         let is_read = [DecimalMark::Point, DecimalMark::Comma]
             .into_iter()
             .any(|mark| number::read(cell.trim_ascii(), mark, &mut plain).is_some());
-        (is_read.then(|| Decimal::of(&plain)).flatten()).map_or(Self::Exact, |it| it.fit())
+        if is_read {
+            Self::of_plain(&plain)
+        } else {
+            Self::Exact
+        }
+    }
+
+    fn of_plain(plain: &str) -> Self {
+        let fit = |number: Decimal| {
+            number.fit(!plain.contains('e') && -number.exponent <= AMOUNT_DECIMALS as i32)
+        };
+        Decimal::of(plain).map_or(Self::Exact, fit)
     }
 }
 
@@ -141,6 +165,11 @@ impl DoubleFit {
         self.exact += other.exact;
         self.near += other.near;
         self.is_lost |= other.is_lost;
+    }
+
+    /// Whether it [`holds`](Self::holds) although a last digit changes.
+    pub(crate) fn is_near(self) -> bool {
+        self.holds() && self.near > 0
     }
 
     /// Java before version 19, and Grisu2 in C++'s JSON libraries, now and then end a double with a digit that is not the
@@ -172,7 +201,7 @@ mod tests {
                 cell.pop();
                 cell.push(char::from(rng.pick(b"0123456789")));
             }
-            let slow = Decimal::of(&cell).unwrap().fit();
+            let slow = Fit::of_plain(&cell);
             assert_eq!(Fit::of(&cell, cell.as_bytes()), slow, "{cell}");
             counts[usize::from(slow == Fit::Exact)] += 1;
             let double: f64 = cell.parse().unwrap();
@@ -188,6 +217,6 @@ mod tests {
                 );
             }
         }
-        assert!(counts.iter().all(|&count| count > 5000), "{counts:?}");
+        assert!(counts.iter().all(|&count| count > 3000), "{counts:?}");
     }
 }

@@ -17,6 +17,29 @@ pub(crate) mod number;
 pub(crate) mod observed;
 mod plain;
 
+use datafusion::arrow::datatypes::DataType;
+use manylane_common::datetime::NANOS_PER_SECOND;
+
+/// The same text for all spellings of one value of the type `ty`, such as `01` and `1.0` of a number.
+pub(crate) fn normal_form(cell: String, ty: &DataType) -> String {
+    let mut plain = String::new();
+    let normal = match ty {
+        DataType::Boolean => boolean(&cell).map(|value| value.to_string()),
+        _ if ty.is_numeric() => (number::read(&cell, number::DecimalMark::Point, &mut plain))
+            .and_then(|_| digits::Decimal::of(&plain))
+            .map(|number| number.normal_form()),
+        _ if ty.is_temporal() => datetime::read_datetime(&cell).and_then(|time| {
+            Some(format!(
+                "{} {}",
+                time.ticks(None, 1)?,
+                time.nanos.unwrap_or(0) % NANOS_PER_SECOND
+            ))
+        }),
+        _ => None,
+    };
+    normal.unwrap_or(cell)
+}
+
 /// These stand for NULL in a column that is not text.
 #[inline]
 fn is_null_word(cell: &str) -> bool {

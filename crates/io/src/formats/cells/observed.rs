@@ -60,6 +60,8 @@ flags! {
     /// Text that looks like an amount or a date.
     LOOKALIKE = 25,
     LIKE_DATE = 26,
+    /// A boolean other than `f`, which alone may as well be a word.
+    NOT_F = 27,
 }
 
 /// From these bits on, there is one for each count of digits before the point, and one for each count after it.
@@ -161,7 +163,7 @@ impl ObservedTypes {
         match cell.trim_ascii() {
             "" => Self::NULL_WORD,
             cell if is_null_word(cell) => Self::NULL_WORD,
-            cell if boolean(cell).is_some() => Self::BOOLEAN,
+            cell if boolean(cell).is_some() => Self::BOOLEAN | Self::NOT_F.only_if(cell != "f"),
             cell if let Some(datetime) = read_datetime(cell) => Self::of_datetime(datetime),
             cell if number::special(cell).is_some() => Self::SPECIAL,
             cell if time_of_day(cell).is_some() => Self::TIME,

@@ -6,6 +6,9 @@ use manylane_common::datetime::{DateTime, NANOS_PER_SECOND};
 /// So many digits make a whole number that a double holds exactly.
 pub(super) const EXACT_DIGITS: usize = 15;
 
+/// A number with at most so many decimals, and no exponent, is an amount or an ID rather than a printed double.
+pub(super) const AMOUNT_DECIMALS: usize = 6;
+
 /// So many always fit an `i64`.
 pub(super) const INTEGER_DIGITS: usize = 18;
 
@@ -145,7 +148,7 @@ impl Digits<'_> {
         }
         let all = self.append(self.append(0, 0, whole), whole + 1, fraction);
         if fraction == 0 {
-            return all as f64 as u64 == all;
+            return all <= 1 << 53;
         }
         // This is `mantissa / 2^shift`, and at most a few steps from the nearest double.
         let power = 10_i128.pow(fraction as u32);
@@ -153,6 +156,10 @@ impl Digits<'_> {
         let (mantissa, shift) = (near & ((1 << 52) - 1) | 1 << 52, 1075 - (near >> 52) as i64);
         if shift < 1 || !(1 << 52..(1 << 53) - 2).contains(&(mantissa - 2)) {
             return false;
+        }
+        if fraction <= AMOUNT_DECIMALS {
+            // Doubles lie closer than such numbers do, also in the next power of two.
+            return 2 * power <= 1 << shift;
         }
         // Both sides are in units of `1 / (power * 2^shift)`. Their high bits cancel.
         let miss =

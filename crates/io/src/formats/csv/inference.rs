@@ -23,6 +23,8 @@ pub(super) struct ColumnInference {
     /// Those of the words that look like amounts or dates.
     lookalikes: u64,
     fit: DoubleFit,
+    /// Whether a number is text only since its file marks it so.
+    is_marked: bool,
     /// Whether the user has made it a column of numbers.
     pub takes_amounts: bool,
     /// The first cell that is a word, a lookalike, changed by a double, or has two readings. Each is quoted, with its line.
@@ -125,7 +127,10 @@ impl ColumnInference {
     }
 
     /// Takes a cell that its file marks as text.
-    pub(super) fn add_marked(&mut self) {
+    pub(super) fn add_marked(&mut self, cell: &str) {
+        self.is_marked = self.is_marked
+            || ObservedTypes::of(cell, cell.as_bytes(), &ReadOptions::default())
+                .has(ObservedTypes::NUMBER);
         self.observed |= ObservedTypes::CODE;
     }
 
@@ -135,6 +140,7 @@ impl ColumnInference {
         self.first_word = self.first_word.take().or(later.first_word);
         self.lookalikes += later.lookalikes;
         self.fit.merge(later.fit);
+        self.is_marked |= later.is_marked;
         self.first_lookalike = self.first_lookalike.take().or(later.first_lookalike);
         self.first_long = self.first_long.take().or(later.first_long);
         self.first_ambiguous = self.first_ambiguous.take().or(later.first_ambiguous);
@@ -193,7 +199,7 @@ impl ColumnInference {
     }
 
     /// A warning, to follow the column's name, if it has another type than it looks to have.
-    pub(super) fn surprise(&self, mark: DecimalMark, name: &str) -> Option<String> {
+    pub(super) fn surprise(&self, mark: DecimalMark, name: &str, is_alone: bool) -> Option<String> {
         let (observed, ty) = (self.settled(), self.settled().data_type(mark));
         let as_type = |ty: &str| {
             format!(
@@ -208,7 +214,14 @@ impl ColumnInference {
                 let (ty, double) = (sql_type(&ty), as_type("DOUBLE"));
                 return Some(format!("is read as {ty}, since DOUBLE would change {long}; {double} rounds it"));
             }
-            _ if ty != DataType::Utf8View || !is_typed || observed.has(ObservedTypes::CODE) => return None,
+            _ if ty == DataType::Float64 && self.fit.is_near() => {
+return Some(format!("is read as DOUBLE, which changes the last digit of {long}; {} keeps it", as_type("VARCHAR")));
+}
+_ if ty == DataType::Boolean && !observed.has(ObservedTypes::NOT_F) => {
+return Some(format!("has only f, which is read as false; {} keeps the letter", as_type("VARCHAR")));
+}
+_ if self.is_marked && is_alone  => format!("its cells are in quotes and its name is not; {} reads numbers", as_type("DOUBLE")),
+_ if ty != DataType::Utf8View || !is_typed || observed.has(ObservedTypes::CODE) => return None,
             _ if let Some(cell) = &self.first_lookalike => match observed.has(ObservedTypes::LIKE_DATE) {
                 true => format!(
                     "{cell} is no date in a known spelling; read_csv has dateformat, as in dateformat => \

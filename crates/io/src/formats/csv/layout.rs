@@ -127,7 +127,10 @@ impl CsvLayout {
         let (hashed, mut dialect) = (below.iter().filter(|row| row.has_hash), sample.dialect);
         let (fitting, odd): (Vec<_>, Vec<_>) =
             hashed.partition(|row| row.cells.len() == sample.width().0);
-        let has_comments = !odd.is_empty() || above.iter().any(|row| row.has_hash);
+        let is_prose =
+            |row: &&SampleRow| row.is_spaced && !first.is_spaced && row.cells[0].starts_with("# ");
+        let has_comments =
+            !odd.is_empty() || fitting.iter().any(is_prose) || above.iter().any(|row| row.has_hash);
         let is_spaced = |row: &SampleRow| Comments::Spaced.has(row.cells[0].as_bytes());
         // If rows start so, one that does not fit is a bad row.
         let hash_starts_comments = options.comment.is_none()
@@ -197,6 +200,8 @@ impl CsvLayout {
             named: named.max(options.names.len()),
             quotes_all: first.is_quoted()
                 && !marks.has_null_rows
+                && (first.has_needless_quotes()
+                    || below.iter().any(|row| row.has_needless_quotes()))
                 && below.iter().all(|row| row.is_quoted() || row.filled() == 0),
             marks,
             hash_starts_comments,

@@ -46,10 +46,18 @@ fn is_word(text: &str) -> bool {
 pub(super) struct Marks {
     pub has_null_rows: bool,
     /// The columns whose quoted cells are text. It may be shorter than a row.
-    pub text_columns: Vec<bool>,
+    text_columns: Vec<bool>,
+    /// Whether the quoted names are such as SQLite quotes too. Then only the quotes that it would not put around a cell count.
+    is_doubtful: bool,
 }
 
 impl Marks {
+    /// Whether `cell`, which is in quotes, is text whatever it looks like.
+    #[inline]
+    pub(super) fn is_text(&self, column: usize, cell: &str) -> bool {
+        self.text_columns.get(column) == Some(&true) && (!self.is_doubtful || is_plain(cell))
+    }
+
     /// `header` and the `cells` of the first rows come with whether they are quoted.
     pub(super) fn read<'a>(
         header: &[(&str, bool)],
@@ -64,19 +72,20 @@ impl Marks {
                     false => is_needless((name, is_quoted)),
                 },
                 text_columns: vec![has_quoted_cells && !is_quoted],
+                is_doubtful: false,
             };
         }
         let bare = (header.iter().filter(|(_, is_quoted)| !is_quoted)).map(|(name, _)| *name);
         let is_mixed = bare.clone().any(|name| !name.is_empty() && is_word(name));
-        let marks_text = is_mixed
-            && header
-                .iter()
-                .any(|&(name, is_quoted)| is_quoted && is_plain(name));
+        let is_marked = is_mixed && header.iter().copied().any(is_needless);
         let is_one_bare = bare.count() == 1;
         Self {
-            has_null_rows: is_mixed && header.iter().copied().any(is_needless),
+            has_null_rows: is_marked,
+            is_doubtful: !header
+                .iter()
+                .any(|&(name, is_quoted)| is_quoted && is_plain(name)),
             text_columns: Vec::from_iter(
-                (header.iter()).map(|(_, is_quoted)| marks_text && (*is_quoted || is_one_bare)),
+                (header.iter()).map(|(_, is_quoted)| is_marked && (*is_quoted || is_one_bare)),
             ),
         }
     }

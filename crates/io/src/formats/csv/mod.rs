@@ -73,18 +73,17 @@ impl ChunkInference {
             (Vec::from_iter(layout.names.iter().map(column)), None);
         let may_swallow =
             layout.dialect.delimiter == b'\t' && !layout.marks.has_null_rows && !layout.quotes_all;
-        let is_marked = |index: usize| layout.marks.text_columns.get(index) == Some(&true);
+
         while rows.advance()? {
             for (index, (column, &field)) in columns.iter_mut().zip(&rows.fields).enumerate() {
                 if field.is_quoted && !field.is_empty() {
-                    if may_swallow
-                        && swallowing_line.is_none()
-                        && spans_rows(&layout.dialect.value(rows.text, field))
+                    if may_swallow && swallowing_line.is_none() && spans_rows(field.raw(rows.text))
                     {
                         swallowing_line = Some(chunk.line(field.start as usize));
                     }
-                    if is_marked(index) && !column.takes_amounts {
-                        column.add_marked();
+                    let cell = field.raw(rows.text);
+                    if layout.marks.is_text(index, cell) && !column.takes_amounts {
+                        column.add_marked(cell);
                         continue;
                     }
                 }
@@ -275,7 +274,10 @@ impl CsvSchema {
             .filter(|(name, _)| options.type_of(name).is_none());
         let mut surprises = inferred.filter_map(|(name, column)| {
             let mark = column.cell_format([self.hints; 2], options).0.mark;
-            Some((name, column.surprise(mark, name)?))
+            Some((
+                name,
+                column.surprise(mark, name, self.found.columns.len() == 1)?,
+            ))
         });
         for (name, surprise) in surprises.by_ref().take(MAX_WARNED_COLUMNS) {
             input.warn(format_args!("column {name} {surprise}"));

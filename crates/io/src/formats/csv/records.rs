@@ -55,6 +55,12 @@ pub(super) struct CsvField {
 }
 
 impl CsvField {
+    /// Its text with any escapes.
+    #[inline(always)]
+    pub(super) fn raw(self, text: &str) -> &str {
+        &text[self.start as usize..self.end as usize]
+    }
+
     pub(super) fn is_empty(self) -> bool {
         self.start == self.end
     }
@@ -113,7 +119,7 @@ impl CsvDialect {
 
     #[inline(always)]
     pub(super) fn value(self, text: &str, field: CsvField) -> Cow<'_, str> {
-        let raw = &text[field.start as usize..field.end as usize];
+        let raw = field.raw(text);
         match field.has_escapes {
             false => Cow::Borrowed(raw),
             true => Cow::Owned(self.unescape(raw)),

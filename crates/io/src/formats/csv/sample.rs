@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use csv_nose::Sniffer;
 use csv_nose::metadata::Quote;
 
-use super::marks::Marks;
+use super::marks::{Marks, may_need_quotes};
 use super::records::{Comments, CsvDialect, MalformedField, RecordSplitter};
 use crate::formats::MAX_COLUMNS;
 use crate::formats::cells::observed::ObservedTypes;
@@ -26,10 +26,14 @@ const SNIFFED_BYTES: usize = 1 << 13;
 pub(super) struct SampleRow {
     pub cells: Vec<String>,
     pub are_quoted: Vec<bool>,
+    /// The cells with any spaces that they have within quotes.
+    untrimmed: Vec<String>,
+    /// Whether it ends as the lines of `COPY` do.
+    ends_plainly: bool,
     /// Whether it starts with `#`, outside quotes.
     pub has_hash: bool,
     /// Whether a space follows each separator, as in a sentence.
-    is_spaced: bool,
+    pub is_spaced: bool,
     pub end: usize,
 }
 
@@ -47,8 +51,12 @@ impl SampleRow {
         !self.are_quoted.contains(&false)
     }
 
+    pub(super) fn has_needless_quotes(&self) -> bool {
+        (self.fields()).any(|(cell, is_quoted)| is_quoted && !may_need_quotes(cell))
+    }
+
     fn fields(&self) -> impl Iterator<Item = (&str, bool)> {
-        (self.cells.iter().map(String::as_str)).zip(self.are_quoted.iter().copied())
+        (self.untrimmed.iter().map(String::as_str)).zip(self.are_quoted.iter().copied())
     }
 }
 
@@ -77,6 +85,12 @@ impl DialectSample {
                         .map(|&field| dialect.value(text, field).trim().to_owned())
                         .collect(),
                     are_quoted: fields.iter().map(|field| field.is_quoted).collect(),
+                    untrimmed: (fields.iter().take(MAX_COLUMNS + 1))
+                        .map(|field| field.raw(text).to_owned())
+                        .collect(),
+                    ends_plainly: !text[..records.at.min(text.len())]
+                        .trim_end_matches('\n')
+                        .ends_with('\r'),
                     has_hash,
                     is_spaced: fields.len() > 1
                         && fields[1..].iter().all(|field| {
@@ -91,6 +105,8 @@ impl DialectSample {
                     rows.push(SampleRow {
                         cells: vec![text[start..records.at].trim().to_owned()],
                         are_quoted: vec![false],
+                        untrimmed: Vec::new(),
+                        ends_plainly: false,
                         has_hash,
                         is_spaced: false,
                         end: records.at,
@@ -124,6 +140,12 @@ impl DialectSample {
         }
         let most = counts.into_iter().max_by_key(|&(_, count)| count);
         most.map_or((0, 0), |(width, (count, _))| (width, count))
+    }
+
+    /// Whether all rows are among the `alike`, and one has a line end in quotes. Another separator may find more rows in that.
+    fn is_proved_by_quotes(&self, alike: usize) -> bool {
+        let mut cells = self.rows.iter().flat_map(|row| &row.cells);
+        alike == self.rows.len() && cells.any(|cell| cell.contains('\n'))
     }
 
     /// How much of the first rows is numbers, dates and the like. A wrong separator makes text of them.
@@ -187,9 +209,10 @@ impl DialectSample {
             sound.unwrap_or_else(|| sample((Some(b'"'), None)))
         };
         let score = |sample: &Self| match sample.width() {
-            (0 | 1, _) => (0, 0, sample.dialect.delimiter == b','),
+            (0 | 1, _) => (false, 0, 0, sample.dialect.delimiter == b','),
             // A comma that is not the separator is far commoner than any other that is not.
             (_, rows) => (
+                sample.is_proved_by_quotes(rows),
                 rows,
                 sample.typed_bytes(options),
                 sample.dialect.delimiter != b',',
@@ -209,9 +232,11 @@ impl DialectSample {
     /// What the row `header` says, if it is one.
     pub(super) fn marks(&self, header: usize) -> Marks {
         let cells = self.rows[header + 1..].iter().flat_map(SampleRow::fields);
-        let mut marks = Marks::read(&Vec::from_iter(self.rows[header].fields()), cells);
-        marks.has_null_rows &= self.rows[header].cells.len() == self.width().0;
-        marks
+        let own = &self.rows[header];
+        match own.ends_plainly && own.cells.len() == self.width().0 {
+            true => Marks::read(&Vec::from_iter(own.fields()), cells),
+            false => Marks::default(),
+        }
     }
 
     /// The row that the table starts with. Those above it are a title, comments or notes.
@@ -240,12 +265,27 @@ impl DialectSample {
                 is_telling()
                     && typed.all(|(name, _)| observe(name, options).has(ObservedTypes::TEXT))
             };
+            // Rows that are alike, and end before the first typed column, may be the table before it grew wider.
+            let could_be_table = |row: &SampleRow| {
+                let mut shared = next
+                    .into_iter()
+                    .flat_map(|next| &next.cells)
+                    .take(row.used());
+                row.used() > 1
+                    && rows[..top]
+                        .iter()
+                        .filter(|other| other.used() == row.used())
+                        .count()
+                        > 1
+                    && !shared.any(|cell| observe(cell, options).is_typed())
+            };
             let is_note = |(index, row): (usize, &SampleRow)| match row.cells.len() == width {
                 _ if row.filled() == 0 => true,
                 false if row.has_hash => true,
                 // A header may lack the name of a first column of labels, as R's does.
                 false
                     if row.used() != rows[top].used()
+                        && !could_be_table(row)
                         && (names_types()
                             || top == self.preamble
                                 && row.used() + 1 != width
@@ -258,11 +298,12 @@ impl DialectSample {
                     let is_comment = row.has_hash && row.cells[0].starts_with("# ");
                     let is_prose = row.is_spaced
                         && !rows[top].is_spaced
-                        && row.cells.iter().any(|it| it.contains(' '));
+                        && row.cells.iter().flat_map(|it| it.split(' ')).count() > width + 1;
+                    let is_label =
+                        row.cells[0].ends_with(':') && !row.cells[width - 1].ends_with(':');
                     let is_aside = is_comment || is_set_apart(&rows[index..top]);
-                    is_comment && is_prose
-                        || (is_prose || row.cells[0].ends_with(':') || is_aside && !has_types(row))
-                            && names_types()
+                    is_comment && row.is_spaced && !rows[top].is_spaced
+                        || (is_prose || is_label || is_aside && !has_types(row)) && names_types()
                 }
                 is_padded => {
                     let is_sparse = 2 * row.filled() <= filled + usize::from(is_padded);

@@ -190,15 +190,18 @@ impl JsonType {
         }
     }
 
-    /// Why it is text, if it has numbers.
-    pub(super) fn why_text(&self) -> Option<&'static str> {
+    /// What it is read as and why, if that is not what its numbers suggest.
+    pub(super) fn surprise(&self) -> Option<&'static str> {
         match self {
+            Self::Scalar(observed, fit) if observed.is_typed() && fit.is_near() => {
+                Some("DOUBLE, which changes the last of 17 digits in a few values")
+            }
             Self::Scalar(observed, _)
                 if observed.has(ObservedTypes::NUMBER) && self.data_type().is_string() =>
             {
                 Some(match observed.is_typed() {
-                    true => "neither DOUBLE nor DECIMAL holds all its digits",
-                    false => "it has both numbers and other values",
+                    true => "text, since neither DOUBLE nor DECIMAL holds all its digits",
+                    false => "text, since it has both numbers and other values",
                 })
             }
             _ => None,

@@ -193,11 +193,9 @@ impl JsonSchema {
         let mixed = members.keys.names.iter().zip(&members.types);
         let mixed = mixed
             .filter(|(name, _)| input.options.type_of(name).is_none())
-            .filter_map(|(name, ty)| Some((name, ty.why_text()?)));
+            .filter_map(|(name, ty)| Some((name, ty.surprise()?)));
         for (name, why) in mixed.take(5) {
-            input.warn(format_args!(
-                "{name} is read as text, since {why}; read_json has types"
-            ));
+            input.warn(format_args!("{name} is read as {why}; read_json has types"));
         }
         Ok((rows > 0).then_some(Self {
             has_long_numbers: members.types.iter().any(JsonType::has_long_numbers),

@@ -68,7 +68,7 @@ impl Footer {
         let data_end = (end.checked_sub(last.metadata_length() as u64))
             .ok_or_else(|| damaged("its footer is longer than the file"))?;
         let encoded = tail.range(data_end..end).await?;
-        check_lengths(&encoded)?;
+        let encoded = check_lengths(encoded)?;
         let mut builder = ParquetMetaDataReader::decode_metadata(&encoded)?.into_builder();
         let mut groups = builder.take_row_groups();
         let about = builder.build().file_metadata().clone();
@@ -127,12 +127,17 @@ impl FileMetadata for Footer {
 }
 
 /// Refuses a list that is longer than the footer, and a schema whose tree is too wide or too deep.
-fn check_lengths(footer: &[u8]) -> Result<()> {
+/// It also gives its type to an empty list of structs, which fastparquet leaves out.
+fn check_lengths(footer: Bytes) -> Result<Bytes> {
+    let mut untyped = Vec::new();
     // The children of the schema's latest element, and those that each group above it has yet to get.
     let (mut children, mut awaited) = (0, Vec::<i64>::new());
     let (mut most_children, mut depth) = (0, 0);
-    let whole = thrift::walk(footer, |fields, value| match (fields, value) {
+    let whole = thrift::walk(&footer, |fields, value| match (fields, value) {
         ([2, 5], Some(count)) => children = count,
+        ([4 | 5 | 7, thrift::UNTYPED_LIST], Some(left)) => {
+            untyped.push(footer.len() - left as usize - 1)
+        }
         ([2], None) => {
             awaited.last_mut().into_iter().for_each(|left| *left -= 1);
             awaited.push(children);
@@ -146,7 +151,14 @@ fn check_lengths(footer: &[u8]) -> Result<()> {
         Some(len) if most_children <= len as u64 && depth > MAX_SCHEMA_DEPTH => {
             exec_err!("its schema nests deeper than the limit of {MAX_SCHEMA_DEPTH} levels")
         }
-        Some(len) if most_children <= len as u64 => Ok(()),
+        Some(len) if most_children <= len as u64 && untyped.is_empty() => Ok(footer),
+        Some(len) if most_children <= len as u64 => {
+            let mut mended = footer.to_vec();
+            untyped
+                .into_iter()
+                .for_each(|at| mended[at] = thrift::STRUCT);
+            Ok(mended.into())
+        }
         _ => Err(damaged("its footer cannot be decoded")),
     }
 }
@@ -186,7 +198,7 @@ fn check_chunk(chunk: &ColumnChunkMetaData, rows: i64, data_end: u64) -> Result<
     }
     // A batch reserves this width for each row. Only NULLs take less in the file.
     let width = i64::from(column.type_length());
-    if width > chunk.uncompressed_size().max(1 << 16) {
+    if width > chunk.uncompressed_size() && width.saturating_mul(values.min(1 << 15)) > 1 << 30 {
         return Err(damaged(format!(
             "one value of the column {name} is longer than all together"
         )));

@@ -4,7 +4,10 @@
 /// Parquet's own structs nest 7 deep.
 const MAX_DEPTH: usize = 32;
 
-const STRUCT: u8 = 12;
+pub(super) const STRUCT: u8 = 12;
+
+/// A visitor gets this after the fields of an empty list without a type, with the count of the bytes that follow.
+pub(super) const UNTYPED_LIST: i16 = -1;
 
 /// Takes a number of seven bits a byte from `bytes`.
 pub(super) fn varint(bytes: &mut &[u8]) -> Option<u64> {
@@ -60,6 +63,12 @@ impl<F: FnMut(&[i16], Option<i64>)> Walker<'_, F> {
             8 => varint(&mut self.rest).and_then(|len| self.skip(len))?,
             9 | 10 => {
                 let head = *self.rest.split_off_first()?;
+                if head == 0 {
+                    (self.visit)(
+                        &[&self.fields[..], &[UNTYPED_LIST]].concat(),
+                        Some(self.rest.len() as i64),
+                    );
+                }
                 let count = match head >> 4 {
                     15 => varint(&mut self.rest)?,
                     count => count.into(),
@@ -79,7 +88,7 @@ impl<F: FnMut(&[i16], Option<i64>)> Walker<'_, F> {
             let head = *self.rest.split_off_first()?;
             field = match (head >> 4, head & 15) {
                 (_, 0) => break,
-                (0, _) => signed(&mut self.rest)?.try_into().ok()?,
+                (0, _) => (signed(&mut self.rest)?.try_into().ok()).filter(|&field| field >= 0)?,
                 (step, _) => field.checked_add(step.into())?,
             };
             // A boolean field has its value in its head.

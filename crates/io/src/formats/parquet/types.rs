@@ -119,6 +119,7 @@ pub(super) async fn settle(
     options: TypeOptions,
 ) -> Result<SettledTypes> {
     let (stored, columns) = (arrow_schema(about)?, about.schema_descr().columns());
+    crate::formats::stated_types::check(&stored)?;
     let mut key_values = about.key_value_metadata().cloned();
     let has_key = |key: &str| key_values.iter().flatten().any(|pair| pair.key == key);
     let (is_from_arrow, is_from_spark) = (has_key(ARROW_SCHEMA_META_KEY), has_key(SPARK_KEY));
@@ -149,6 +150,11 @@ pub(super) async fn settle(
                 ConvertedType::NONE | ConvertedType::ENUM
             )
             && matches!(column.logical_type_ref(), None | Some(LogicalType::Enum));
+        // The parquet crate has no reader of INT96 into a dictionary.
+        let ty = match ty {
+            DataType::Dictionary(_, values) if column.physical_type() == Physical::INT96 => values,
+            ty => ty,
+        };
         let ty = match (ty, unit) {
             (DataType::Timestamp(_, zone), Some(unit)) => DataType::Timestamp(unit, zone.clone()),
             _ if is_plain_bytes && options.binary_as_string => DataType::Utf8,

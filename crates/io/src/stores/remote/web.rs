@@ -160,7 +160,7 @@ impl Download<'_> {
                 self.validator = None;
                 return Err(Failure::Passing(format!("the server answers {status}")));
             }
-            200..206 => {
+            200 | 203 => {
                 (self.len_bytes, self.validator) = (0, version);
                 self.out
                     .set_len(0)

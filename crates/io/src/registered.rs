@@ -22,14 +22,15 @@ use manylane_common::Plan;
 use manylane_common::scan::GuardedSource;
 use object_store::{ObjectMeta, ObjectStore};
 
-use super::converting_sink::{ConvertingSink, for_parquet};
-use super::parquet::ParquetFiles;
-use super::{FileKind, ipc};
+use crate::copy::insert::StagedInsert;
 use crate::folders::check_listed_elsewhere;
+use crate::formats::converting_sink::{ConvertingSink, for_parquet};
+use crate::formats::parquet::ParquetFiles;
+use crate::formats::{FileKind, ipc, unite};
 use crate::stores::pinned::PinnedFile;
 
 /// Puts these formats in place of DataFusion's.
-pub(crate) fn register(state: &mut SessionState) -> Result<()> {
+pub fn register_formats(state: &mut SessionState) -> Result<()> {
     use FileKind::{Arrow, Csv, Json, Parquet};
     for kind in [Csv, Json, Parquet, Arrow] {
         if let Some(inner) = state.get_file_format_factory(kind.name()) {
@@ -114,6 +115,7 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         }
         let (parquet, mut files) = (&self.parquet(state, store)?, files.to_vec());
         files.sort_by(|a, b| a.location.cmp(&b.location));
+        let names = Vec::from_iter(files.iter().map(|file| file.location.to_string()));
         let infer = |file: ObjectMeta| async move {
             let schema = match parquet {
                 Some(parquet) => parquet.schema(&file).await,
@@ -124,7 +126,12 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         let at_once = state.config_options().execution.meta_fetch_concurrency;
         let schemas = futures::stream::iter(files).map(infer);
         let schemas: Vec<_> = schemas.buffered(at_once.get()).try_collect().await?;
-        Ok(Arc::new(Schema::try_merge(schemas)?))
+        // One file's INT96 may have another unit than the next one's.
+        let named = Vec::from_iter(
+            (names.iter().zip(&schemas))
+                .map(|(name, own): (&String, &Schema)| (&**name, Arc::new(own.clone()))),
+        );
+        Schema::try_merge(schemas).map_or_else(|_| unite::schemas(&named), |all| Ok(Arc::new(all)))
     }
 
     async fn infer_stats(
@@ -180,16 +187,21 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         mut config: FileSinkConfig,
         order: Option<LexRequirement>,
     ) -> Result<Plan> {
+        let insert = StagedInsert::redirect(&mut config, self.kind, state.runtime_env()).await?;
         let given = config.output_schema.clone();
         if self.kind == FileKind::Parquet {
             config.output_schema = for_parquet(&given);
         }
         let (is_cast, is_arrow) = (config.output_schema != given, self.kind == FileKind::Arrow);
         let writer = (self.inner).create_writer_physical_plan(input, state, config, order);
-        Ok(match is_cast || is_arrow {
+        let writer = match is_cast || is_arrow {
             true => ConvertingSink::around(writer.await?, is_arrow),
             false => writer.await?,
-        })
+        };
+        match insert {
+            Some(insert) => insert.around(&writer),
+            None => Ok(writer),
+        }
     }
 
     fn file_source(&self, schema: TableSchema) -> Arc<dyn FileSource> {
