@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::number::{self, DecimalMark};
-use super::plain::{AMOUNT_DECIMALS, EXACT_DIGITS, with_digits};
+use super::plain::{AMOUNT_DECIMALS, EXACT_DIGITS, with_digits, with_exponent};
 
 /// So many digits tell any two doubles apart.
 const ROUND_TRIP_DIGITS: usize = 17;
@@ -119,7 +119,13 @@ impl Fit {
     /// `rest` is the text from the cell's start on.
     #[inline]
     pub(super) fn of(cell: &str, rest: &[u8]) -> Self {
-        if with_digits(cell, rest, |digits| digits.is_surely_double().then_some(())).is_some() {
+        let is_sure = with_digits(cell, rest, |digits| Some(digits.is_surely_double(None)))
+            .or_else(|| {
+                with_exponent(cell, rest, |digits, power| {
+                    Some(digits.is_surely_double(Some(power)))
+                })
+            });
+        if is_sure == Some(true) {
             return Self::Exact;
         }
         let mut plain = String::new();
@@ -200,6 +206,14 @@ mod tests {
             if rng.below(3) == 0 {
                 cell.pop();
                 cell.push(char::from(rng.pick(b"0123456789")));
+            }
+            if rng.below(4) == 0 {
+                cell = format!(
+                    "{}.{}e{}",
+                    1 + rng.below(9),
+                    cell.replace('.', ""),
+                    rng.below(70) as i32 - 45
+                );
             }
             let slow = Fit::of_plain(&cell);
             assert_eq!(Fit::of(&cell, cell.as_bytes()), slow, "{cell}");

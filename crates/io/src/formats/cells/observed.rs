@@ -11,7 +11,7 @@ use super::datetime::{read_datetime, time_of_day};
 use super::digits::DoubleFit;
 use super::lookalike::{Amount, is_like_date};
 use super::number::DecimalMark;
-use super::plain::{Digits, EXACT_DIGITS, INTEGER_DIGITS, with_digits};
+use super::plain::{Digits, EXACT_DIGITS, INTEGER_DIGITS, with_digits, with_exponent};
 use super::{boolean, is_null_word, number, plain};
 use crate::formats::options::ReadOptions;
 
@@ -151,6 +151,7 @@ impl ObservedTypes {
         match options.date_formats.is_empty() {
             true if let Some(observed) = with_digits(cell, rest, Self::of_digits) => observed,
             true if let Some(datetime) = plain::datetime(cell) => Self::of_datetime(datetime),
+            true if let Some(observed) = with_exponent(cell, rest, Self::of_scientific) => observed,
             _ => Self::of_any(cell, options),
         }
     }
@@ -200,6 +201,22 @@ impl ObservedTypes {
         }
     }
 
+    #[inline]
+    fn of_scientific(digits: Digits<'_>, power: i32) -> Option<Self> {
+        let number = Self::NUMBER | Self::HAS_POINT | Self::POINT_FRACTION | Self::NOT_COMMA;
+        // With these counts of decimals, a decimal comma gives a reading too.
+        (![0, 3].contains(&digits.fraction))
+            .then(|| number | Self::moved_digits(1, digits.fraction, power))
+    }
+
+    /// A number with so many digits before its point and after it, times ten to the `power`.
+    #[inline]
+    fn moved_digits(whole: usize, decimals: usize, power: i32) -> Self {
+        let moved = |count: usize, by: i32| count.saturating_add_signed(by as isize);
+        Self::digits(moved(whole, power), moved(decimals, -power))
+            | Self::LONG.only_if(whole + decimals > EXACT_DIGITS || power.abs() > 280)
+    }
+
     pub(crate) fn of_number(cell: &str) -> Self {
         let (mut observed, mut plain) = (Self::NONE, String::new());
         let marks = [
@@ -209,11 +226,8 @@ impl ObservedTypes {
         for (mark, refuted, fraction) in marks {
             let read = number::read(cell, mark, &mut plain);
             if let Some(read) = &read {
-                let moved = |count: usize, by: i32| count.saturating_add_signed(by as isize);
-                let power = read.exponent.unwrap_or(0);
-                observed |= Self::digits(moved(read.digits, power), moved(read.decimals, -power))
-                    | Self::LONG
-                        .only_if(read.digits + read.decimals > EXACT_DIGITS || power.abs() > 280);
+                observed |=
+                    Self::moved_digits(read.digits, read.decimals, read.exponent.unwrap_or(0));
             }
             observed |= match read {
                 None => refuted,
@@ -248,17 +262,19 @@ impl ObservedTypes {
                 observed | Self::NUMBER | Self::POINT_FRACTION.only_if(digits.fraction > 0),
             )
         };
-        with_digits(text, text.as_bytes(), of_digits).unwrap_or_else(|| {
-            let signed = text
-                .replace('E', "e")
-                .replace('e', "e+")
-                .replace("++", "+")
-                .replace("+-", "-");
-            match number::special(text) {
-                Some(_) => Self::NUMBER | Self::SPECIAL,
-                None => Self::of_number(&signed),
-            }
-        })
+        with_digits(text, text.as_bytes(), of_digits)
+            .or_else(|| with_exponent(text, text.as_bytes(), Self::of_scientific))
+            .unwrap_or_else(|| {
+                let signed = text
+                    .replace('E', "e")
+                    .replace('e', "e+")
+                    .replace("++", "+")
+                    .replace("+-", "-");
+                match number::special(text) {
+                    Some(_) => Self::NUMBER | Self::SPECIAL,
+                    None => Self::of_number(&signed),
+                }
+            })
     }
 
     /// Of a JSON string, which is a date only if its year comes first.

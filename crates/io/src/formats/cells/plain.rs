@@ -24,6 +24,17 @@ const POWERS_OF_TEN: [u64; 9] = [
     100_000_000,
 ];
 
+/// The powers of five, with those of ten as doubles.
+static POWERS: [(i128, f64); 52] = {
+    let (mut powers, mut n) = ([(1, 1.0); 52], 1);
+    while n < powers.len() {
+        let five = 5 * powers[n - 1].0;
+        powers[n] = (five, five as f64 * (1_u64 << n) as f64);
+        n += 1;
+    }
+    powers
+};
+
 /// The longest number that is read here, and the bytes that may be looked at for it.
 const MAX_BYTES: usize = 24;
 const ROOM_BYTES: usize = MAX_BYTES + 8;
@@ -90,6 +101,24 @@ pub(super) fn with_digits<T>(
     read(digits)
 }
 
+/// What `read` makes of the digits and the exponent of `cell`, if that is like `1.25e-7`.
+#[inline]
+pub(super) fn with_exponent<T>(
+    cell: &str,
+    rest: &[u8],
+    read: impl FnOnce(Digits<'_>, i32) -> Option<T>,
+) -> Option<T> {
+    let len = 1 + (cell.bytes().rev().take(5)).position(|byte| byte | 32 == b'e')?;
+    let (digits, exponent) = (&cell[..cell.len() - len], &cell[cell.len() + 1 - len..]);
+    let exponent = exponent
+        .parse()
+        .ok()
+        .filter(|_| exponent.trim_start_matches(['+', '-']).len() <= 3)?;
+    with_digits(digits, rest, |digits| {
+        (digits.whole == 1).then(|| read(digits, exponent))?
+    })
+}
+
 impl Digits<'_> {
     /// The eight bytes from `at` on, in which a digit has become its value.
     #[inline(always)]
@@ -136,35 +165,38 @@ impl Digits<'_> {
         Some(if self.is_negative { -size } else { size })
     }
 
-    /// Whether some double, rounded to as many decimals, gives these digits. It may deny what is so.
+    /// Whether some double, rounded to as many digits, gives these with the `exponent`. It may deny what is so.
     #[inline]
-    pub(super) fn is_surely_double(self) -> bool {
+    pub(super) fn is_surely_double(self, exponent: Option<i32>) -> bool {
         let (whole, fraction) = (self.whole, self.fraction);
         let text = &self.room[..whole + fraction + usize::from(fraction > 0)];
         let zeros = text.iter().take_while(|&&byte| byte <= b'0').count();
         let count = whole + fraction - (zeros - usize::from(zeros > whole));
         if !(EXACT_DIGITS + 1..=INTEGER_DIGITS + 1).contains(&count) {
-            return count <= EXACT_DIGITS;
+            return count <= EXACT_DIGITS && exponent.is_none_or(|it| it.abs() < 270);
         }
         let all = self.append(self.append(0, 0, whole), whole + 1, fraction);
-        if fraction == 0 {
-            return all <= 1 << 53;
-        }
-        // This is `mantissa / 2^shift`, and at most a few steps from the nearest double.
-        let power = 10_i128.pow(fraction as u32);
-        let near = (all as f64 / power as f64).to_bits();
-        let (mantissa, shift) = (near & ((1 << 52) - 1) | 1 << 52, 1075 - (near >> 52) as i64);
-        if shift < 1 || !(1 << 52..(1 << 53) - 2).contains(&(mantissa - 2)) {
+        let scale = fraction as i64 - i64::from(exponent.unwrap_or(0));
+        let Some(&(five, ten)) = POWERS.get(scale as usize).filter(|_| scale > 0) else {
+            return scale == 0 && all <= 1 << 53;
+        };
+        // This is `mantissa / 2^(shift + scale)`, and at most a few steps from the nearest double.
+        let near = (all as f64 / ten).to_bits();
+        let (mantissa, shift) = (
+            near & ((1 << 52) - 1) | 1 << 52,
+            1075 - (near >> 52) as i64 - scale,
+        );
+        if !(1..126).contains(&shift) || !(1 << 52..(1 << 53) - 4).contains(&(mantissa - 2)) {
             return false;
         }
-        if fraction <= AMOUNT_DECIMALS {
+        if exponent.is_none() && fraction <= AMOUNT_DECIMALS {
             // Doubles lie closer than such numbers do, also in the next power of two.
-            return 2 * power <= 1 << shift;
+            return 2 * five <= 1 << shift;
         }
-        // Both sides are in units of `1 / (power * 2^shift)`. Their high bits cancel.
-        let miss =
-            (i128::from(all) << shift).wrapping_sub(i128::from(mantissa).wrapping_mul(power));
-        (-2..=2).any(|step| (miss - step * power).abs() < 1 << (shift - 1))
+        // Both sides are in units of `1 / (10^scale * 2^shift)`. Their high bits cancel.
+        let miss = (i128::from(all) << shift).wrapping_sub(i128::from(mantissa).wrapping_mul(five));
+        let is_near = |step: i128| (miss - step * five).abs() < 1 << (shift - 1);
+        is_near(0) | is_near(1) | is_near(-1) || is_near(2) | is_near(-2)
     }
 
     #[inline(always)]
@@ -250,7 +282,8 @@ mod tests {
     fn numbers_are_read_as_the_general_reader_would() {
         let (options, mut fractions) = (ReadOptions::default(), 0);
         let shapes = "9 -99 .9 9. 9.999 -999.999 9999.999 -0.00 999999.999999999 9.99999999999999999 \
-                      -999999999999999999 9999999999999999999 99999999999.999999999999";
+                      -999999999999999999 9999999999999999999 99999999999.999999999999 9.99e-99 9.999e9 \
+                      -9.9999999999999999E+999 9e-9";
         for cell in cells(&shapes.split(' ').collect::<Vec<_>>()) {
             for text in [cell.clone(), format!("{cell}{}", "1.é".repeat(9))] {
                 let (rest, parsed) = (
@@ -263,7 +296,10 @@ mod tests {
                 );
                 let integer = with_digits(&cell, rest, |digits| digits.integer());
                 assert!(integer.is_none() || integer == cell.parse().ok(), "{cell}");
-                if with_digits(&cell, rest, |_| Some(())).is_some() {
+                if with_digits(&cell, rest, |_| Some(()))
+                    .or(with_exponent(&cell, rest, |_, _| Some(())))
+                    .is_some()
+                {
                     assert_eq!(
                         ObservedTypes::of(&cell, rest, &options),
                         ObservedTypes::of_number(&cell),

@@ -115,15 +115,16 @@ impl JsonType {
             Peek::True | Peek::False => json.known_bool(peek).map(|_| ObservedTypes::BOOLEAN)?,
             Peek::String => ObservedTypes::of_string(json.known_str()?),
             _ => {
-                let text = String::from_utf8_lossy(json.known_number_bytes(peek)?);
-                let observed = ObservedTypes::of_json_number(&text);
+                let text =
+                    simdutf8::basic::from_utf8(json.known_number_bytes(peek)?).unwrap_or_default();
+                let observed = ObservedTypes::of_json_number(text);
                 if observed.has(ObservedTypes::LONG) {
                     let fit = if let Self::Scalar(_, fit) = self {
                         fit
                     } else {
                         &mut first_fit
                     };
-                    fit.add(&text, text.as_bytes());
+                    fit.add(text, text.as_bytes());
                 }
                 observed
             }
