@@ -45,7 +45,12 @@ fn resolve(path: &Path) -> Option<PathBuf> {
     let is_plain = missing
         .components()
         .all(|part| matches!(part, Component::Normal(_)));
-    is_plain.then_some(present.canonicalize().ok()?.join(missing))
+    match present.canonicalize() {
+        Ok(real) => is_plain.then(|| real.join(missing)),
+        // It has been deleted meanwhile.
+        Err(_) if present.symlink_metadata().is_err() => resolve(&path),
+        Err(_) => None,
+    }
 }
 
 impl Access {

@@ -7,7 +7,7 @@
 //! | `formats` | Schema inference, readers and writers, and the checks of Parquet |
 //! | `folders` | Which files of a folder are not its rows |
 //! | `files` | Files, folders and globs as tables |
-//! | `registered` | DataFusion's formats, with this crate's checks and staging |
+//! | `registered`, `external` | DataFusion's formats and external tables, with this crate's checks, listing and staging |
 //! | `copy` | `COPY ... TO`, whose output appears whole or not at all |
 //!
 //! [`FileCatalog`] is the way in for reading, and [`CopyJob`] for writing.
@@ -16,6 +16,7 @@
 
 mod access;
 mod copy;
+mod external;
 mod files;
 mod folders;
 mod formats;
@@ -27,6 +28,7 @@ mod tests;
 pub use access::{Access, AccessError};
 pub use copy::CopyJob;
 pub use copy::parts::{PartWriter, Parts};
+pub use external::listing_table;
 pub use files::FileCatalog;
 pub use files::request::ReadRequest;
 pub use files::table::shared_bytes;

@@ -23,15 +23,16 @@ use manylane_common::scan::GuardedSource;
 use object_store::{ObjectMeta, ObjectStore};
 
 use crate::copy::insert::StagedInsert;
-use crate::folders::check_listed_elsewhere;
+
 use crate::formats::converting_sink::{ConvertingSink, for_parquet};
 use crate::formats::parquet::ParquetFiles;
 use crate::formats::{FileKind, ipc, unite};
 use crate::stores::pinned::PinnedFile;
 
-/// Puts these formats in place of DataFusion's.
+/// Puts these formats, and the external tables that go with them, in place of DataFusion's.
 pub fn register_formats(state: &mut SessionState) -> Result<()> {
     use FileKind::{Arrow, Csv, Json, Parquet};
+    crate::external::register(state);
     for kind in [Csv, Json, Parquet, Arrow] {
         if let Some(inner) = state.get_file_format_factory(kind.name()) {
             state.register_file_format(Arc::new(Checked { inner, kind }), true)?;
@@ -155,7 +156,7 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         let store = state.runtime_env().object_store(&scan.object_store_url)?;
         let files = scan.file_groups.iter().flat_map(|group| group.iter());
         let files = Vec::from_iter(files.map(|file| file.object_meta.clone()));
-        check_listed_elsewhere(&store, scan.object_store_url.as_ref(), &files).await?;
+
         let source = scan.file_source.downcast_ref::<ParquetSource>();
         if let Some((parquet, source)) = self.parquet(state, &store)?.zip(source) {
             scan.file_source = parquet.source(source.clone());

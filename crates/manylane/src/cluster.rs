@@ -16,7 +16,7 @@ use manylane_common::hash::hash_steps;
 use manylane_common::options::Warnings;
 pub use manylane_engine::Series;
 use manylane_engine::{BoundedWindows, Devices, FusionRule, Settings, SortRule, Usage, usage_of};
-pub use manylane_io::{PartWriter, Parts, PortableScan};
+pub use manylane_io::{PartWriter, Parts, PortableScan, listing_table};
 
 pub use crate::remote::{Here, REMOTE_DEVICE};
 use crate::session::Session;

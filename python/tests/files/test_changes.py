@@ -34,7 +34,8 @@ def test_between_planning_and_reading(program, kind, change):
             pipe.write("m\n1\n")
         out, err = process.communicate()
     assert (process.returncode, out) == (1, "")
-    assert f"cannot read 't.{kind}': it changed while" in err
+    cause = "it is no longer where" if change is os.remove else "it changed while"
+    assert f"cannot read 't.{kind}': {cause}" in err
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])

@@ -202,12 +202,23 @@ def test_the_row_groups_count_the_rows(con, path, stated):
     assert values(con, f"SELECT count(*) FROM '{path}'") == [5]
 
 
-def test_a_row_group_that_miscounts_is_refused(con, path):
+@pytest.mark.parametrize("stated", [0, 4])
+def test_a_row_group_that_miscounts_is_refused(con, path, stated):
     pq.write_table(pa.table({"n": range(5)}), path)
     with footers.footer(path) as tree:
-        footers.groups(tree)[0][3][1] = 4
-    with pytest.raises(manylane.FileError, match="t.parquet.*4 rows has 5 values"):
+        footers.groups(tree)[0][3][1] = stated
+    with pytest.raises(manylane.FileError, match="t.parquet.* rows has 5 values"):
         values(con, f"SELECT count(*) FROM '{path}'")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_files_are_not_united_at_the_cost_of_a_digit(con, tmp_path, kind):
+    for name, value in [("a", 0.5), ("b", 2**53), ("c", 2**53 + 1)]:
+        con.sql(f"COPY (SELECT {value} AS n, 1 AS m) TO '{tmp_path}/{name}.{kind}'")
+    assert values(con, f"FROM '{tmp_path}/[ab].*'") == [0.5, 2**53]
+    assert values(con, f"SELECT m FROM '{tmp_path}'") == [1, 1, 1]
+    with pytest.raises(manylane.FileError, match=f"c.{kind}.*fewer digits"):
+        values(con, f"FROM '{tmp_path}'")
 
 
 def test_a_dictionary_at_offset_zero_is_none(con, path):

@@ -185,6 +185,8 @@ def test_profiles(program, bucket, without_keys):
     )
     bucket.region = "eu-west-3"
     assert program.rows(without_keys) == TOTAL
+    assert program.rows(without_keys, AWS_SESSION_TOKEN="stale") == TOTAL
+    assert "x-amz-security-token" not in bucket.requests[-1].headers
     assert program.rows(without_keys, AWS_PROFILE="tool") == TOTAL
     assert {signer(it, "secret") for it in bucket.requests} == {("key", "eu-west-3")}
     assert "~/.aws" in program.error(without_keys, AWS_PROFILE="old")

@@ -207,8 +207,10 @@ def test_a_record_does_not_mean_a_later_file_of_the_same_name(program, bucket):
         process.wait()
     bucket.respond = bucket.usual
     program.rows("COPY (SELECT 2 AS v) TO 's3://data/lake/day=1/data.csv'")
+    assert "which has changed since; delete" in program.error("FROM 's3://data/lake'")
+    program.rows("COPY (SELECT 22 AS v) TO 's3://data/lake/day=1/data.csv'")
     for _ in range(2):
-        assert read(program, "s3://data/lake") == [(0, 1), (1, 1), (1, 2)]
+        assert read(program, "s3://data/lake") == [(0, 1), (1, 1), (1, 22)]
         program.rows(copy("s3://data/lake", 0, range(0), "APPEND"))
     assert len(bucket.objects) == 3
 
@@ -236,6 +238,8 @@ def test_a_failed_insert_adds_nothing_to_an_external_table(
     assert "Divide by zero" in program.error(insert % 100_000)
     assert program.rows(f"{insert % 2}; SELECT count(*), sum(k) FROM t") == ["6,3"]
     assert len(bucket.objects) + len(program.files()) == 4
+    sql = f"{table}; INSERT INTO t VALUES (7, NULL); FROM t WHERE k IS NULL"
+    assert program.rows(sql) == ["7,"]
 
 
 def test_a_later_read_says_that_a_copy_was_killed(program, bucket):
@@ -253,10 +257,8 @@ def test_a_later_read_says_that_a_copy_was_killed(program, bucket):
         process.wait()
     _, rows, err = program.run(f"SELECT max(v) FROM '{target}'")
     assert rows == ["0"] and "until a later COPY to that folder deletes them" in err
-    external = (
-        f"CREATE EXTERNAL TABLE e STORED AS CSV LOCATION '{target}day=0/'; FROM e"
-    )
-    assert "would mix old rows and new" in program.error(external)
+    external = f"CREATE EXTERNAL TABLE e STORED AS CSV LOCATION '{target}'; SELECT max(v) FROM e"
+    assert program.run(external)[1] == ["0"]
 
 
 @pytest.mark.parametrize("target", ["lake", "s3://data/lake"])
@@ -276,6 +278,18 @@ def test_copies_at_the_same_time_never_mix(program, bucket, target, mode):
     else:
         assert rows in [[(day, v) for day in days] for v in done or [0]]
         assert "s3" in target or len(done) == 4
+
+
+def test_an_external_table_sees_each_copy_whole(program):
+    days = range(7)
+    program.rows(copy("lake", 0, days))
+    writes = ";".join(copy("lake", v, days, "OVERWRITE_PARTITIONS") for v in range(40))
+    table = "CREATE EXTERNAL TABLE e STORED AS CSV LOCATION 'lake/';"
+    with program.start(writes) as writer:
+        while writer.poll() is None:
+            _, rows, err = program.run(table + "SELECT count(v) AS n FROM e;" * 9)
+            assert set(rows) <= {"7", "n"} and (not err or "lake" in err), err
+    assert program.rows(f"{table} SELECT count(v), min(v) FROM e") == ["7,39"]
 
 
 def test_a_failed_upload_leaves_the_old_objects(program, bucket):

@@ -10,7 +10,7 @@ use datafusion::common::{
     DFSchemaRef, Result, ScalarValue, exec_err, internal_datafusion_err, plan_err,
 };
 use datafusion::datasource::empty::EmptyTable;
-use datafusion::datasource::listing::ListingTable;
+
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
@@ -53,7 +53,7 @@ fn bytes_of(table: &dyn TableProvider) -> Option<u64> {
         let plan: Plan = Arc::new(LazyMemoryExec::try_new(table.schema(), vec![generator]).ok()?);
         Some(Series::of(&plan)?.rows >= LEAST_SERIES_ROWS)
     };
-    let is_shared = || table.is::<ListingTable>() || is_long_series() == Some(true);
+    let is_shared = || engine::listing_table(&*table).is_some() || is_long_series() == Some(true);
     engine::shared_bytes(table).or_else(|| is_shared().then_some(0))
 }
 

@@ -17,7 +17,7 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, ScalarValue, internal_err, plan_err};
-use datafusion::datasource::listing::ListingTable;
+
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, FetchType, LogicalPlan, SkipType, cast, lit, when};
@@ -102,8 +102,7 @@ fn check(node: &LogicalPlan) -> Result<()> {
         }
         // Its compression and some other options are lost.
         LogicalPlan::TableScan(scan)
-            if let Some(table) =
-                source_as_provider(&scan.source)?.downcast_ref::<ListingTable>()
+            if let Some(table) = engine::listing_table(&*source_as_provider(&scan.source)?)
                 && table.options().format.get_ext() != "parquet" =>
         {
             plan_err!(

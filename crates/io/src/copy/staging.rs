@@ -215,7 +215,7 @@ impl Staging {
             error => error,
         });
         // After an exchange, this deletes the old folder.
-        blocking(move || Ok(drop(own))).await?;
+        let _ = tokio::task::spawn_blocking(move || drop(own)).await;
         published
     }
 

@@ -95,14 +95,7 @@ impl Location {
         store: &Arc<dyn ObjectStore>,
         warnings: &Warnings,
     ) -> Result<Vec<ListedFile>> {
-        let (files, is_interrupted) = find(&self.url, store).await?;
-        if is_interrupted {
-            warnings.send(&format!(
-                "a COPY to '{}' has not finished; the files that it has left are not read here, but other \
-                 programs would read them, until a later COPY to that folder deletes them",
-                self.path
-            ));
-        }
+        let files = current(&self.url, &self.path, store, warnings).await?;
         if files.is_empty() && self.url.scheme() != "file" {
             return plan_err!("no file matches it");
         } else if files.is_empty() {
@@ -179,7 +172,24 @@ pub(super) async fn list(
     Ok((kind.expect("each location has a file"), files))
 }
 
-/// The files of `url` in the order of their paths, and whether any are left out since their `COPY` seems to have died.
+/// The files that hold the rows of `url`, in the order of their paths. Messages call it `name`.
+pub(crate) async fn current(
+    url: &ListingTableUrl,
+    name: &str,
+    store: &Arc<dyn ObjectStore>,
+    warnings: &Warnings,
+) -> Result<Vec<ObjectMeta>> {
+    let (files, is_interrupted) = find(url, store).await?;
+    if is_interrupted {
+        warnings.send(&format!(
+            "a COPY to '{name}' has not finished; the files that it has left are not read here, but other \
+             programs would read them, until a later COPY to that folder deletes them"
+        ));
+    }
+    Ok(files)
+}
+
+/// The same, and whether any are left out since their `COPY` seems to have died.
 async fn find(
     url: &ListingTableUrl,
     store: &Arc<dyn ObjectStore>,
@@ -195,35 +205,47 @@ async fn find(
             return Ok((alone, false));
         }
     }
-    let mut earlier: Option<(Vec<ObjectMeta>, bool)> = None;
-    for _ in 0..MAX_LISTINGS {
-        let Some(found) = current_files(url, store).await? else {
+    let (mut earlier, mut has_copies) = (None::<Listing>, false);
+    for count in 1..=MAX_LISTINGS {
+        let found = current_files(url, store).await?;
+        has_copies |= found.as_ref().is_none_or(|found| found.has_copies);
+        let Some(found) = found else {
             continue;
         };
-        // A whole COPY may pass while a folder is listed, so two listings must agree.
-        let paths = found.0.iter().map(|file| &file.location);
-        let agrees =
-            |earlier: &(Vec<ObjectMeta>, _)| earlier.0.iter().map(|it| &it.location).eq(paths);
-        if earlier.as_ref().is_some_and(agrees) {
-            return Ok(if found.0.is_empty() {
-                (alone, found.1)
+        // A whole COPY may pass while a folder is listed, so two listings must agree. They never will where another
+        // program keeps adding files.
+        let agrees = earlier.is_some_and(|earlier| earlier.paths().eq(found.paths()));
+        if agrees || count >= MAX_LISTINGS / 2 && !has_copies {
+            let files = if found.files.is_empty() {
+                alone
             } else {
-                found
-            });
+                found.files
+            };
+            return Ok((files, found.is_interrupted));
         }
         earlier = Some(found);
     }
-    earlier.map_or_else(
-        || exec_err!("other statements keep changing the folder"),
-        Ok,
-    )
+    exec_err!("it changed each time that it was listed; run the query again")
 }
 
-/// The same for a folder or a glob. They are absent if the listing has gone stale.
+struct Listing {
+    files: Vec<ObjectMeta>,
+    /// Whether a `COPY` has records there, and whether one that seems to have died has files.
+    has_copies: bool,
+    is_interrupted: bool,
+}
+
+impl Listing {
+    fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|file| &file.location)
+    }
+}
+
+/// One listing of a folder or a glob. It is absent if it has gone stale.
 async fn current_files(
     url: &ListingTableUrl,
     store: &Arc<dyn ObjectStore>,
-) -> Result<Option<(Vec<ObjectMeta>, bool)>> {
+) -> Result<Option<Listing>> {
     let (glob, root) = (url.get_glob().as_ref(), url.prefix());
     let mut entries = match glob.map(|glob| glob.as_str()) {
         Some(glob) if !glob.contains("**") => {
@@ -265,7 +287,11 @@ async fn current_files(
     let hidden = journal::hidden(&journals)?;
     files.retain(|file| !hidden.contains(&file.location));
     files.sort_by(|a, b| a.location.cmp(&b.location));
-    Ok(Some((files, is_interrupted)))
+    Ok(Some(Listing {
+        files,
+        has_copies: !journals.is_empty(),
+        is_interrupted,
+    }))
 }
 
 /// What lies at most `depth` folders below `root`. The tree under that may be huge.

@@ -7,7 +7,7 @@
 //! | `spool` | Local copies of pipes, and of downloads that allow no ranges |
 //! | `table`, `schema_cache` | Those files as a table, and their inferred schemas |
 
-mod listing;
+pub(crate) mod listing;
 pub(crate) mod partition_keys;
 pub(crate) mod request;
 pub(crate) mod schema_cache;

@@ -125,12 +125,18 @@ impl FileReader {
         &self,
         (input, inferred): &(InputFile, Arc<InferredSchema>),
         columns: &SchemaRef,
+        read: &Schema,
         state: &dyn Session,
     ) -> Result<Statistics> {
         let unknown = Statistics::new_unknown(columns);
         match (&self.parquet, &**inferred) {
             (Some(parquet), InferredSchema::Typed(own)) if state.config().collect_statistics() => {
                 let known = parquet.statistics(&input.meta, own).await?;
+                for (field, bounds) in
+                    (own.fields().iter().zip(&known.column_statistics)).filter(|_| own != columns)
+                {
+                    unite::check_digits(field, read, bounds)?;
+                }
                 Ok(if own == columns {
                     known
                 } else {
@@ -372,7 +378,7 @@ impl TableProvider for FileTable {
                     parquet.refuse_months(&inferred.0.meta, &read).await?;
                 }
                 self.reader
-                    .statistics(inferred, self.schema.file_schema(), state)
+                    .statistics(inferred, self.schema.file_schema(), &read, state)
                     .await
             };
             let statistics = statistics

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use manylane_common::scan::check_version;
 use object_store::path::Path;
 use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt};
@@ -56,15 +56,16 @@ impl FileVersion {
         }
     }
 
-    /// `is_copied` says that the folder's times are no longer its own.
-    fn is(&self, file: &ObjectMeta, is_copied: bool) -> bool {
+    /// Whether `file` is this one. That is unknown if it has the size and no more, as it would in a copy of the folder.
+    fn is(&self, file: &ObjectMeta) -> Option<bool> {
         let then = ObjectMeta {
             size: self.size,
             last_modified: chrono::DateTime::from_timestamp_nanos(self.modified),
             e_tag: self.e_tag.clone(),
             ..file.clone()
         };
-        is_copied && self.size == file.size || check_version(&then, file).is_ok()
+        let is_same = check_version(&then, file).is_ok();
+        (is_same || self.size != file.size).then_some(is_same)
     }
 }
 
@@ -107,17 +108,10 @@ impl Record {
             Err(Error::NotFound { .. }) => return Ok(None),
             found => found?,
         };
-        let (modified, bytes) = (found.meta.last_modified.timestamp(), found.bytes().await?);
+        let bytes = found.bytes().await?;
         match serde_json::from_slice::<Self>(&bytes) {
             Ok(record) if record.version == VERSION => {
-                let (folder, is_copied) = (
-                    path.parent().unwrap_or_default(),
-                    modified > record.time + 2,
-                );
-                record
-                    .without_newcomers(store, &folder, is_copied)
-                    .await
-                    .map(Some)
+                record.without_newcomers(store, path).await.map(Some)
             }
             _ => exec_err!(
                 "'{path}' is the record of an unfinished COPY, but is damaged or from a later release"
@@ -125,25 +119,24 @@ impl Record {
         }
     }
 
-    async fn without_newcomers(
-        mut self,
-        store: &dyn ObjectStore,
-        folder: &Path,
-        is_copied: bool,
-    ) -> Result<Self> {
-        let mut looks = Vec::new();
+    /// `path` is the record's own.
+    async fn without_newcomers(mut self, store: &dyn ObjectStore, path: &Path) -> Result<Self> {
+        let (folder, mut looks) = (path.parent().unwrap_or_default(), Vec::new());
         for (name, version) in self.files.iter().zip(&self.versions) {
-            let path = below(folder, name)?;
+            let file = below(&folder, name)?;
             looks.push(async move {
-                let now = store.head(&path).await.ok();
-                (version.as_ref().zip(now)).is_none_or(|(version, now)| version.is(&now, is_copied))
+                let now = version.as_ref().zip(store.head(&file).await.ok());
+                now.map_or(Some(true), |(version, now)| version.is(&now)).ok_or_else(|| {
+                    exec_datafusion_err!(
+                        "a COPY was killed before it had deleted '{name}', which has changed since; delete \
+                         the old files among those that '{}' lists, and then that record and its .begin",
+                        path.filename().unwrap_or_default()
+                    )
+                })
             });
         }
-        let are_meant: Vec<bool> = futures::stream::iter(looks)
-            .buffered(HEADS_AT_ONCE)
-            .collect()
-            .await;
-        let mut are_meant = are_meant.into_iter();
+        let looks = futures::stream::iter(looks).buffered(HEADS_AT_ONCE);
+        let mut are_meant = looks.try_collect::<Vec<bool>>().await?.into_iter();
         self.files.retain(|_| are_meant.next().unwrap_or(true));
         self.versions.clear();
         Ok(self)

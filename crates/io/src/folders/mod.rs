@@ -9,15 +9,11 @@ pub(crate) mod journal;
 pub(crate) mod table_formats;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use datafusion::common::{Result, plan_err};
+use datafusion::common::Result;
 use object_store::path::Path;
 use object_store::{Error, ListResult, ObjectMeta, ObjectStore};
 use url::Url;
-
-use journal::Journal;
-use table_formats::TableRoots;
 
 /// All that listings have shown, hidden names too.
 #[derive(Debug, Default)]
@@ -26,9 +22,9 @@ pub(crate) struct Entries {
     pub folders: Vec<Path>,
 }
 
-/// Whether a folder of this name may be a part of a table: `day=31`, or in Hudi `2024` and `01`.
+/// Whether a folder of this name may be a part of a table: `day=31`, or digits, as in Hudi's dates and Iceberg's hashes.
 fn is_partition(name: &str) -> bool {
-    name.contains('=') || name.len() <= 4 && name.bytes().all(|byte| byte.is_ascii_digit())
+    name.contains('=') || name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 impl Entries {
@@ -76,38 +72,5 @@ impl Entries {
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         (self.files.iter().map(|file| &file.location)).chain(&self.folders)
-    }
-}
-
-/// Refuses `files`, which DataFusion has listed for an external table, if manylane's own listing would not give them.
-pub(crate) async fn check_listed_elsewhere(
-    store: &Arc<dyn ObjectStore>,
-    url: &Url,
-    files: &[ObjectMeta],
-) -> Result<()> {
-    let mut folders = BTreeSet::new();
-    for file in files.iter().filter(|_| !url.scheme().starts_with("http")) {
-        let mut folder = file.location.parent().unwrap_or_default();
-        while folder.filename().is_some_and(|name| name.contains('=')) {
-            folder = folder.parent().unwrap_or_default();
-        }
-        folders.insert(folder);
-    }
-    let mut entries = Entries::default();
-    for folder in &folders {
-        entries.look_in(&**store, url, folder).await?;
-        entries.add_surroundings(&**store, url, folder).await?;
-    }
-    let tables = TableRoots::among(entries.paths());
-    (files.iter()).try_for_each(|file| tables.refuse(&file.location))?;
-    let journals = Journal::all(&**store, entries.paths()).await?;
-    let hidden = journal::hidden(journals.iter().flatten())?;
-    match files.iter().find(|file| hidden.contains(&file.location)) {
-        Some(file) => plan_err!(
-            "a COPY has not finished with '{}', so an external table would mix old rows and new; read the \
-             folder as FROM 'folder', or run the COPY again",
-            file.location
-        ),
-        None => Ok(()),
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, new_null_array};
 use datafusion::arrow::buffer::Buffer;
-use datafusion::arrow::compute::CastOptions;
+use datafusion::arrow::compute::{CastOptions, cast};
 use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::arrow::ipc::convert::fb_to_schema;
 use datafusion::arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
@@ -233,7 +233,20 @@ fn adapt(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     };
     let column = |field: &FieldRef| match batch.column_by_name(field.name()) {
         Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
-        Some(column) => cast_column(column, field.data_type(), &strict),
+        Some(column) => {
+            let wide = cast_column(column, field.data_type(), &strict)?;
+            let is_exact = column.data_type().is_integer() || column.data_type().is_decimal();
+            if is_exact
+                && wide.data_type().is_floating()
+                && cast(&wide, column.data_type())? != column.clone()
+            {
+                return exec_err!(
+                    "{} is DOUBLE in another file, which has fewer digits; read them apart",
+                    field.name()
+                );
+            }
+            Ok(wide)
+        }
         None => Ok(new_null_array(field.data_type(), batch.num_rows())),
     };
     let columns = schema.fields().iter().map(column).collect::<Result<_>>()?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::{ColumnStatistics, Result, ScalarValue, plan_err};
 use datafusion::logical_expr::type_coercion::binary::binary_numeric_coercion;
 use manylane_common::types::sql_type;
 
@@ -43,6 +43,30 @@ fn widen_other(a: &DataType, b: &DataType) -> Option<DataType> {
         (T::Struct(a), T::Struct(b)) => T::Struct(fields([("", a), ("", b)].into_iter()).ok()?),
         _ => return None,
     })
+}
+
+/// Refuses the column `own` of a file if its table has it as `DOUBLE`, and that would change a value within `bounds`.
+pub(crate) fn check_digits(own: &Field, table: &Schema, bounds: &ColumnStatistics) -> Result<()> {
+    let is_double =
+        (table.field_with_name(own.name())).is_ok_and(|it| *it.data_type() == DataType::Float64);
+    let is_long = |bound: &ScalarValue| match *bound {
+        ScalarValue::Int64(Some(value)) => value.unsigned_abs() > 1 << 53,
+        ScalarValue::UInt64(Some(value)) => value > 1 << 53,
+        ScalarValue::Decimal64(Some(value), ..) => value.unsigned_abs() >= 10_u64.pow(15),
+        ScalarValue::Decimal128(Some(value), ..) => value.unsigned_abs() >= 10_u128.pow(15),
+        _ => false,
+    };
+    let mut bounds = [&bounds.min_value, &bounds.max_value]
+        .into_iter()
+        .flat_map(|it| it.get_value());
+    match bounds.find(|bound| is_double && is_long(bound)) {
+        Some(bound) => plan_err!(
+            "{} has {bound}, and is DOUBLE in another file, which has fewer digits; read them apart, CAST one, \
+             and join them with UNION ALL BY NAME",
+            own.name()
+        ),
+        None => Ok(()),
+    }
 }
 
 /// The columns of files, which come with their names.

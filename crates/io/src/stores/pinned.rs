@@ -36,7 +36,11 @@ impl PinnedFile {
         let options = GetOptions::new().with_range(range);
         match self.store.get_opts(&self.meta.location, options).await {
             Ok(found) => check_version(&self.meta, &found.meta).map(|()| found),
-            Err(object_store::Error::NotFound { .. }) => Err(changed().into()),
+            // A cluster looks for this cause, since a machine may lack the file.
+            Err(error @ object_store::Error::NotFound { .. }) => {
+                Err(DataFusionError::from(error)
+                    .context("it is no longer where the query found it"))
+            }
             Err(error) => Err(error.into()),
         }
     }

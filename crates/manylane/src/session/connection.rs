@@ -18,7 +18,9 @@ use datafusion::prelude::SessionContext;
 use manylane_common::lock;
 use manylane_common::memory::quota::MemoryQuota;
 use manylane_common::options::parse_size;
-use manylane_io::{Access, AccessError, CONFINED_SCHEME, ConfinedStore, literal_url};
+use manylane_io::{
+    Access, AccessError, CONFINED_SCHEME, ConfinedStore, listing_table, literal_url,
+};
 use manylane_sql::{PARTITIONS_SETTING, user_functions};
 use url::Url;
 
@@ -231,8 +233,7 @@ impl ConnectionSession {
                 LogicalPlan::Dml(change) => {
                     self.check_write()?;
                     let table = source_as_provider(&change.target)?;
-                    for url in table
-                        .downcast_ref::<ListingTable>()
+                    for url in listing_table(&*table)
                         .into_iter()
                         .flat_map(ListingTable::table_paths)
                     {

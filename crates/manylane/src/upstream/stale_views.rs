@@ -11,11 +11,11 @@ use datafusion::catalog::{CatalogProviderList, MemTable, SchemaProvider, TablePr
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, Result, TableReference, plan_err};
 use datafusion::config::CatalogOptions;
-use datafusion::datasource::listing::ListingTable;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Union};
 use futures::FutureExt;
 use manylane_engine::MemoryTable;
+use manylane_io::listing_table;
 use manylane_sql::with_exact_columns;
 
 type Table = Arc<dyn TableProvider>;
@@ -196,7 +196,9 @@ impl<'a> Catalog<'a> {
         let found = match (old.downcast_ref::<MemoryTable>(), reader) {
             (Some(own), _) => Some((own.name.clone(), self.required(&own.name, "table", reader)?)),
             // These do not know their names. One that is not found may be a file or a function's result.
-            (None, Reader::View(view)) if old.is::<MemTable>() || old.is::<ListingTable>() => {
+            (None, Reader::View(view))
+                if old.is::<MemTable>() || listing_table(&*old).is_some() =>
+            {
                 let beside =
                     |catalog, schema| scan.table_name.clone().resolve(catalog, schema).into();
                 let beside = view

@@ -67,8 +67,12 @@ fn a_double_is_chosen_only_if_it_keeps_the_digits() {
             "VARCHAR;1e400;1e-400",
             "types => {'v': 'DOUBLE'}",
         ),
-        ("4821E907;73019244", "VARCHAR;4821E907;73019244", ""),
-        ("4821E12;1E5", "VARCHAR;4821E12;1E5", ""),
+        (
+            "4821E907;73019244",
+            "VARCHAR;4821E907;73019244",
+            "may be a code",
+        ),
+        ("4821E12;1E5", "VARCHAR;4821E12;1E5", "'DOUBLE'"),
         (
             "9999-12-31 23:59:59.9999999",
             "VARCHAR;9999-12-31 23:59:59.9999999",

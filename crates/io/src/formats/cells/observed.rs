@@ -62,6 +62,8 @@ flags! {
     LIKE_DATE = 26,
     /// A boolean other than `f`, which alone may as well be a word.
     NOT_F = 27,
+    /// A code such as `100e3`.
+    LIKE_EXPONENT = 28,
 }
 
 /// From these bits on, there is one for each count of digits before the point, and one for each count after it.
@@ -231,7 +233,9 @@ impl ObservedTypes {
             }
             observed |= match read {
                 None => refuted,
-                Some(read) if read.is_code => return Self::CODE,
+                Some(read) if read.is_code => {
+                    return Self::CODE | Self::LIKE_EXPONENT.only_if(read.exponent.is_some());
+                }
                 Some(read) if !read.is_whole => fraction,
                 Some(read) if cell.starts_with('+') && read.digits >= TELEPHONE_DIGITS => {
                     return Self::CODE;

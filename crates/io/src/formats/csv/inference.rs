@@ -221,6 +221,7 @@ _ if ty == DataType::Boolean && !observed.has(ObservedTypes::NOT_F) => {
 return Some(format!("has only f, which is read as false; {} keeps the letter", as_type("VARCHAR")));
 }
 _ if self.is_marked && is_alone  => format!("its cells are in quotes and its name is not; {} reads numbers", as_type("DOUBLE")),
+_ if is_typed && observed.has(ObservedTypes::LIKE_EXPONENT) => format!("it has what may be a code, like 4821E12; {} reads that as an exponent", as_type("DOUBLE")),
 _ if ty != DataType::Utf8View || !is_typed || observed.has(ObservedTypes::CODE) => return None,
             _ if let Some(cell) = &self.first_lookalike => match observed.has(ObservedTypes::LIKE_DATE) {
                 true => format!(

@@ -192,7 +192,11 @@ impl CsvLayout {
             );
         }
         names[..options.names.len()].clone_from_slice(&options.names);
-        let marks = has_header.then(|| sample.marks(top)).unwrap_or_default();
+        let marks = if has_header {
+            sample.marks(top)
+        } else {
+            Marks::default()
+        };
         Ok(Self {
             dialect,
             start: offset + if has_header { first.end } else { top_start },

@@ -72,7 +72,9 @@ impl Footer {
         let mut builder = ParquetMetaDataReader::decode_metadata(&encoded)?.into_builder();
         let mut groups = builder.take_row_groups();
         let about = builder.build().file_metadata().clone();
-        groups.retain(|group| group.num_rows() != 0);
+        groups.retain(|group| {
+            group.num_rows() != 0 || group.columns().iter().any(|it| it.num_values() != 0)
+        });
         let groups = groups.into_iter();
         let groups = groups.map(|group| mend_group(group, &about, data_end));
         let groups = groups.collect::<Result<Vec<_>>>()?;
@@ -191,7 +193,7 @@ fn check_chunk(chunk: &ColumnChunkMetaData, rows: i64, data_end: u64) -> Result<
         return Err(damaged(format!("the column {name} lies outside the file")));
     }
     let values = chunk.num_values();
-    if rows < 0 || values < rows || values > rows && column.max_rep_level() == 0 {
+    if rows < 1 || values < rows || values > rows && column.max_rep_level() == 0 {
         return Err(damaged(format!(
             "a row group of {rows} rows has {values} values in the column {name}"
         )));

@@ -19,10 +19,6 @@ use super::footer::Tail;
 use super::statistics::{are_in_order, has_known_order};
 use super::thrift;
 
-fn undecodable() -> datafusion::common::DataFusionError {
-    damaged("its page index cannot be decoded")
-}
-
 /// Where the index of the pages' bounds is, and that of their places.
 fn ranges(chunk: &ColumnChunkMetaData) -> impl Iterator<Item = Range<u64>> {
     let both = [
@@ -41,13 +37,16 @@ pub(super) async fn add(metadata: ParquetMetaData, tail: &Tail<'_>) -> Result<Pa
     let Some(span) = span else {
         return Ok(metadata);
     };
-    if !is_whole {
+    if !is_whole || span.end > tail.file.meta.size {
         return without_index(metadata);
     }
     let bytes = tail.range(span.clone()).await?;
-    for range in chunks().flat_map(ranges) {
+    let is_readable = |range: Range<u64>| {
         let part = &bytes[(range.start - span.start) as usize..(range.end - span.start) as usize];
-        thrift::walk(part, |_, _| {}).ok_or_else(undecodable)?;
+        thrift::walk(part, |_, _| {}).is_some()
+    };
+    if !chunks().flat_map(ranges).all(is_readable) {
+        return without_index(metadata);
     }
     let mut decoder =
         ParquetMetaDataPushDecoder::try_new_with_metadata(tail.file.meta.size, metadata)?
@@ -55,7 +54,7 @@ pub(super) async fn add(metadata: ParquetMetaData, tail: &Tail<'_>) -> Result<Pa
     decoder.push_range(span, bytes)?;
     match decoder.try_decode()? {
         DecodeResult::Data(metadata) => keep_sound(metadata),
-        _ => Err(undecodable()),
+        _ => Err(damaged("its page index cannot be decoded")),
     }
 }
 

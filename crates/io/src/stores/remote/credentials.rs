@@ -11,9 +11,9 @@ use datafusion::common::{
 };
 use http::header::AUTHORIZATION;
 use manylane_common::task::blocking;
-use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use object_store::client::{HttpClient, HttpConnector, HttpRequest, HttpRequestBody};
+use object_store::{CredentialProvider, StaticCredentialProvider};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use url::{Host, Url};
@@ -48,10 +48,12 @@ pub(super) fn add(
         let words = export.split(' ').chain([&*profile.name]);
         Source::Program(words.map(str::to_owned).collect())
     } else if let Some(id) = profile.get("aws_access_key_id") {
-        let secret = profile.get("aws_secret_access_key").unwrap_or_default();
-        let builder = (builder.with_access_key_id(id)).with_secret_access_key(secret);
-        return Ok((profile.get("aws_session_token").into_iter())
-            .fold(builder, |it, token| it.with_token(token)));
+        let keys = AwsCredential {
+            key_id: id.to_owned(),
+            secret_key: (profile.get("aws_secret_access_key").unwrap_or_default()).to_owned(),
+            token: profile.get("aws_session_token").map(str::to_owned),
+        };
+        return Ok(builder.with_credentials(Arc::new(StaticCredentialProvider::new(keys))));
     } else if let Some(line) = profile.get("credential_process") {
         let words = shlex::split(line).filter(|words| !words.is_empty());
         Source::Program(words.ok_or_else(|| {

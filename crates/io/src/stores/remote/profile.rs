@@ -18,15 +18,35 @@ pub(super) struct Profile {
 impl Profile {
     /// The one that `AWS_PROFILE` names, or else the default, which need not exist.
     pub(super) fn read() -> Result<Self> {
-        let chosen = variable("AWS_PROFILE");
+        match Self::find() {
+            // With keys from the environment, it could only have added a region or an endpoint.
+            Err(_)
+                if variable("AWS_ACCESS_KEY_ID").is_some() && variable("AWS_PROFILE").is_none() =>
+            {
+                Ok(Self::default())
+            }
+            found => found,
+        }
+    }
+
+    fn find() -> Result<Self> {
+        let chosen = variable("AWS_PROFILE").or(variable("AWS_DEFAULT_PROFILE"));
         let name = chosen.clone().unwrap_or("default".to_owned());
         let in_home = |file| std::env::home_dir().map(|home| home.join(".aws").join(file));
+        let expand = |path: String| {
+            (path.strip_prefix("~/").zip(std::env::home_dir()))
+                .map_or(PathBuf::from(&path), |(rest, home)| home.join(rest))
+        };
         let mut settings = None;
         for (setting, file, sections) in [
             (
                 "AWS_CONFIG_FILE",
                 "config",
-                vec![format!("profile {name}"), name.clone()],
+                vec![
+                    format!("profile {name}"),
+                    format!("profile \"{name}\""),
+                    name.clone(),
+                ],
             ),
             (
                 "AWS_SHARED_CREDENTIALS_FILE",
@@ -34,7 +54,7 @@ impl Profile {
                 vec![name.clone()],
             ),
         ] {
-            let Some(path) = variable(setting).map(PathBuf::from).or(in_home(file)) else {
+            let Some(path) = variable(setting).map(expand).or(in_home(file)) else {
                 continue;
             };
             let cannot_read =
@@ -52,7 +72,10 @@ impl Profile {
             parser.set_multiline(true);
             let mut all = parser.read(text).map_err(cannot_read)?;
             for own in sections.iter().filter_map(|section| all.remove(section)) {
-                settings.get_or_insert_with(HashMap::new).extend(own);
+                settings.get_or_insert_with(HashMap::new).extend(
+                    own.into_iter()
+                        .map(|(name, value)| (name.to_lowercase(), value)),
+                );
             }
         }
         if settings.is_none() && chosen.is_some() && variable("AWS_ACCESS_KEY_ID").is_none() {
