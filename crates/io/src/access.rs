@@ -7,6 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use datafusion::common::{DataFusionError, Result, config_datafusion_err, config_err};
 use url::Url;
 
+use crate::home::expand_home;
+
 /// The files, URLs and memory that a connection may use. By default it may use no file or URL.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
@@ -124,18 +126,16 @@ impl Access {
     /// Checks a file, a folder, a glob or a URL as a statement names it. Gives where a local one leads.
     #[doc(hidden)]
     pub fn check(&self, name: &str) -> Result<Option<PathBuf>, AccessError> {
-        let in_home = name.strip_prefix("~/").zip(std::env::home_dir());
-        let path = match (Url::parse(name), in_home) {
-            (Ok(url), _) if url.scheme() == "file" => {
+        let path = match Url::parse(name) {
+            Ok(url) if url.scheme() == "file" => {
                 // Not every reader takes this for a URL.
                 return Err(AccessError::Forbidden(
                     "write the path without file:".to_owned(),
                 ));
             }
-            (Ok(url), _) => return self.check_url(&url).map(|()| None),
-            (_, Some((rest, home))) => home.join(rest),
+            Ok(url) => return self.check_url(&url).map(|()| None),
             _ if name == "-" => "/dev/stdin".into(),
-            _ => name.into(),
+            _ => expand_home(name),
         };
         self.check_file(&path).map(Some)
     }

@@ -17,6 +17,7 @@ use datafusion::logical_expr::{CreateExternalTable, Expr, TableProviderFilterPus
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt};
 use manylane_common::options::Warnings;
+use manylane_common::scan::cannot_read;
 use manylane_common::{Plan, lock};
 use object_store::path::Path;
 use object_store::{
@@ -177,7 +178,7 @@ impl ListingStore {
             current(&url, &name, &self.inner, &self.registry.warnings).await
         };
         files.await.unwrap_or_else(|error| {
-            *lock(&self.registry.failure) = Some(error.context(format!("cannot read '{name}'")));
+            *lock(&self.registry.failure) = Some(cannot_read(error, name));
             Vec::new()
         })
     }

@@ -20,6 +20,7 @@ mod external;
 mod files;
 mod folders;
 mod formats;
+mod home;
 mod registered;
 mod stores;
 #[cfg(test)]

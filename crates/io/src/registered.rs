@@ -11,7 +11,7 @@ use datafusion::datasource::file_format::file_compression_type::FileCompressionT
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::file_format::{FileFormat, FileFormatFactory};
 use datafusion::datasource::physical_plan::{
-    FileScanConfig, FileSinkConfig, FileSource, ParquetSource,
+    FileGroup, FileScanConfig, FileSinkConfig, FileSource, ParquetSource,
 };
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::table_schema::TableSchema;
@@ -19,11 +19,10 @@ use datafusion::execution::SessionState;
 use datafusion::physical_expr::LexRequirement;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
-use manylane_common::scan::GuardedSource;
+use manylane_common::scan::{GuardedSource, cannot_read, file_scan};
 use object_store::{ObjectMeta, ObjectStore};
 
 use crate::copy::insert::StagedInsert;
-
 use crate::formats::converting_sink::{ConvertingSink, for_parquet};
 use crate::formats::parquet::ParquetFiles;
 use crate::formats::{FileKind, ipc, unite};
@@ -75,7 +74,7 @@ impl FileFormatFactory for Checked<Arc<dyn FileFormatFactory>> {
 }
 
 fn with_name(file: &ObjectMeta) -> impl Fn(DataFusionError) -> DataFusionError {
-    |error| error.context(format!("cannot read '{}'", file.location))
+    |error| cannot_read(error, &file.location)
 }
 
 impl Checked<Arc<dyn FileFormat>> {
@@ -154,16 +153,18 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         mut scan: FileScanConfig,
     ) -> Result<Plan> {
         let store = state.runtime_env().object_store(&scan.object_store_url)?;
-        let files = scan.file_groups.iter().flat_map(|group| group.iter());
-        let files = Vec::from_iter(files.map(|file| file.object_meta.clone()));
-
         let source = scan.file_source.downcast_ref::<ParquetSource>();
         if let Some((parquet, source)) = self.parquet(state, &store)?.zip(source) {
             scan.file_source = parquet.source(source.clone());
             return Ok(DataSourceExec::from_data_source(scan));
         }
         // DataFusion's reader would reserve what a damaged file asks for, so manylane's goes through it first.
-        for file in files.iter().filter(|_| self.kind == FileKind::Arrow) {
+        for file in (scan.file_groups.iter())
+            .filter(|_| self.kind == FileKind::Arrow)
+            .flat_map(FileGroup::iter)
+            .collect::<Vec<_>>()
+        {
+            let file = &file.object_meta;
             let pinned = PinnedFile::new(store.clone(), file.clone());
             let check = async {
                 let batches = ipc::read(&pinned, Arc::new(Schema::empty())).await?;
@@ -172,11 +173,9 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
             check.await.map_err(with_name(file))?;
         }
         let plan = self.inner.create_physical_plan(state, scan).await?;
-        let source = plan.downcast_ref().map(DataSourceExec::data_source);
-        let Some(scan) = source.and_then(|it| it.downcast_ref::<FileScanConfig>()) else {
+        let Some(mut scan) = file_scan(&plan).cloned() else {
             return Ok(plan);
         };
-        let mut scan = scan.clone();
         scan.file_source = GuardedSource::around(scan.file_source);
         Ok(DataSourceExec::from_data_source(scan))
     }

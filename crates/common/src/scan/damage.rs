@@ -2,6 +2,7 @@
 //! becomes an error, and is not printed.
 
 use std::cell::Cell;
+use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::pin;
@@ -17,6 +18,11 @@ thread_local! {
 /// The error for a file whose contents are impossible.
 pub fn damaged(cause: impl Into<String>) -> DataFusionError {
     io::Error::new(ErrorKind::InvalidData, cause.into()).into()
+}
+
+/// `error` with the name of its file. `Cause::of` knows such an error by these words.
+pub fn cannot_read(error: DataFusionError, name: impl Display) -> DataFusionError {
+    error.context(format!("cannot read '{name}'"))
 }
 
 /// Whether `error` is how a decompressor or a decoder fails.

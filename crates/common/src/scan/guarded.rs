@@ -12,6 +12,7 @@ use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{
     FileOpener, FileScanConfig, FileSource, ParquetSource,
 };
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use datafusion::parquet::errors::ParquetError;
@@ -24,8 +25,8 @@ use datafusion_datasource::morsel::{Morsel, MorselPlan, MorselPlanner, Morselize
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use super::{check_version, contain, contain_future};
-use crate::ExprRef;
+use super::{cannot_read, check_version, contain, contain_future};
+use crate::{ExprRef, Plan};
 
 type Source = Arc<dyn FileSource>;
 
@@ -41,6 +42,11 @@ impl GuardedSource {
     pub fn around(source: Source) -> Source {
         Arc::new(Self(source))
     }
+}
+
+/// The scan that `plan` is, if it reads files.
+pub fn file_scan(plan: &Plan) -> Option<&FileScanConfig> {
+    (plan.downcast_ref::<DataSourceExec>()?.data_source()).downcast_ref()
 }
 
 /// The reader of `scan`, without its guard if it has one.
@@ -219,7 +225,7 @@ impl FileGuard {
 _ if error.message().contains("Cannot cast Timestamp") => error.context("its timestamps do not fit the unit of the other files, which read_parquet has int96_unit for"),
             _ => return error,
         };
-        error.context(format!("cannot read '{}'", self.name))
+        cannot_read(error, &self.name)
     }
 
     async fn check_unchanged(&self) -> Result<()> {

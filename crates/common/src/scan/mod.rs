@@ -10,6 +10,6 @@ mod damage;
 mod guarded;
 mod version;
 
-pub use damage::{contain, contain_future, damaged, is_corruption};
-pub use guarded::{FileName, GuardedSource, parquet_source, set_source, unguarded};
+pub use damage::{cannot_read, contain, contain_future, damaged, is_corruption};
+pub use guarded::{FileName, GuardedSource, file_scan, parquet_source, set_source, unguarded};
 pub use version::{changed, check_version};

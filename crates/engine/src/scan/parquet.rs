@@ -11,7 +11,7 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
-use datafusion::datasource::source::{DataSource, DataSourceExec};
+use datafusion::datasource::source::DataSource;
 use datafusion::execution::TaskContext;
 use datafusion::parquet::arrow::{parquet_column, parquet_to_arrow_schema};
 use datafusion::parquet::basic::{Encoding, Type};
@@ -24,7 +24,7 @@ use datafusion::physical_expr_adapter::{
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::batch::Batches;
 use manylane_common::encoding::decimals;
-use manylane_common::scan::{parquet_source, set_source};
+use manylane_common::scan::{file_scan, parquet_source, set_source};
 use manylane_common::{ExprRef, Plan};
 
 use super::late_materialisation::LateMaterialisation;
@@ -36,10 +36,7 @@ const MAX_DICTIONARY_BYTES: i64 = 1 << 19;
 /// A partition of `plan`, if that is a Parquet scan with a column that could be compact, or with a
 /// `LateMaterialisation`. All partitions get the same answer, since these take no files from each other.
 pub fn open_parquet(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Option<Batches> {
-    let scan: &FileScanConfig = plan
-        .downcast_ref::<DataSourceExec>()?
-        .data_source()
-        .downcast_ref()?;
+    let scan = file_scan(plan)?;
     let (source, declared): (&ParquetSource, _) = (parquet_source(scan)?, plan.schema());
     let late = LateMaterialisation::of(source, &declared);
     let has_candidate = late.is_some()

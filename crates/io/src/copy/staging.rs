@@ -23,6 +23,7 @@ use super::disk;
 use super::existing::{FolderWrite, IfExists};
 use super::upload::{MAX_REQUEST_BYTES, upload};
 use crate::folders::journal::below;
+use crate::home::expand_home;
 use crate::stores::literal_url;
 use crate::stores::local::LocalStore;
 use crate::stores::pinned::PinnedFile;
@@ -91,13 +92,9 @@ impl Staging {
         write: Option<FolderWrite>,
         runtime: &RuntimeEnv,
     ) -> Result<Self> {
-        let url = match (
-            target.contains("://"),
-            target.strip_prefix("~/").zip(std::env::home_dir()),
-        ) {
-            (true, _) => ListingTableUrl::parse(target)?,
-            (_, Some((rest, home))) => literal_url(&home.join(rest), write.is_some())?,
-            _ => literal_url(target.as_ref(), write.is_some())?,
+        let url = match target.contains("://") {
+            true => ListingTableUrl::parse(target)?,
+            false => literal_url(&expand_home(target), write.is_some())?,
         };
         Self::at(url, write, runtime).await
     }
@@ -140,19 +137,16 @@ impl Staging {
         let Some(write) = write else {
             return Ok(TempFolder::new_in(above)?);
         };
+        let is_here = std::env::current_dir().is_ok_and(|here| here.starts_with(path));
         let overwrites = write.existing == IfExists::Overwrite;
         if path.is_file() {
             return plan_err!("{FILE_FOR_FOLDER}");
-        } else if overwrites
-            && std::env::current_dir().is_ok_and(|here| here.starts_with(path))
-            && !disk::files(path)?.is_empty()
-        {
+        } else if overwrites && is_here && !disk::files(path)?.is_empty() {
             return plan_err!("OVERWRITE cannot replace the working folder; choose one within it");
         }
         folder_on_disk(path)?.check(write).await?;
         [above, path].into_iter().for_each(remove_abandoned);
         // Beside the target, it outlasts another COPY that replaces the whole folder.
-        let is_here = std::env::current_dir().is_ok_and(|here| here.starts_with(path));
         Ok(match path.metadata() {
             Ok(own) if is_here || own.dev() != above.metadata()?.dev() => TempFolder::new_in(path)?,
             Ok(_) => TempFolder::new_in(above).or_else(|_| TempFolder::new_in(path))?,

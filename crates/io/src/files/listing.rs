@@ -8,6 +8,7 @@ use datafusion::datasource::listing::ListingTableUrl;
 use futures::TryStreamExt;
 use glob::{MatchOptions, Pattern};
 use manylane_common::options::Warnings;
+use manylane_common::scan::cannot_read;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
@@ -15,6 +16,7 @@ use crate::folders::Entries;
 use crate::folders::journal::{self, Journal};
 use crate::folders::table_formats::{LOG_FOLDERS, TableRoots};
 use crate::formats::{FileKind, PathFormat};
+use crate::home::expand_home;
 use crate::stores::literal_url;
 use crate::stores::remote::real_key;
 
@@ -56,10 +58,7 @@ fn root_of(glob: &str) -> &str {
 impl Location {
     /// `local_copy` is a file to read instead.
     pub(super) fn new(path: &str, local_copy: Option<std::path::PathBuf>) -> Result<Self> {
-        let in_home = path.strip_prefix("~/").zip(std::env::home_dir());
-        let local = local_copy
-            .or(in_home.map(|(rest, home)| home.join(rest)))
-            .unwrap_or(path.into());
+        let local = local_copy.unwrap_or_else(|| expand_home(path));
         let url = match std::fs::metadata(&local) {
             // What lies around the real folder may tell what it is.
             Ok(found) if found.is_dir() && local.components().as_path().is_symlink() => {
@@ -86,7 +85,7 @@ impl Location {
     }
 
     pub(super) fn with_path(&self, error: DataFusionError) -> DataFusionError {
-        error.context(format!("cannot read '{}'", self.path))
+        cannot_read(error, &self.path)
     }
 
     /// At least one file, in the order of their paths.

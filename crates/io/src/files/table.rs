@@ -23,7 +23,7 @@ use datafusion::physical_plan::project_schema;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
 use manylane_common::options::Warnings;
-use manylane_common::scan::FileName;
+use manylane_common::scan::{FileName, cannot_read};
 use manylane_common::types::sql_type;
 use object_store::ObjectStore;
 
@@ -105,8 +105,7 @@ impl FileReader {
                         .map(|schema| Arc::new(InferredSchema::Typed(schema))),
                     None => self.schemas.get_or_infer(self.kind, &input).await,
                 };
-                let inferred = inferred
-                    .map_err(|error| error.context(format!("cannot read '{}'", input.name)))?;
+                let inferred = inferred.map_err(|error| cannot_read(error, &input.name))?;
                 Ok((input, inferred))
             });
         }
@@ -132,16 +131,13 @@ impl FileReader {
         match (&self.parquet, &**inferred) {
             (Some(parquet), InferredSchema::Typed(own)) if state.config().collect_statistics() => {
                 let known = parquet.statistics(&input.meta, own).await?;
-                for (field, bounds) in
-                    (own.fields().iter().zip(&known.column_statistics)).filter(|_| own != columns)
-                {
+                if own == columns {
+                    return Ok(known);
+                }
+                for (field, bounds) in own.fields().iter().zip(&known.column_statistics) {
                     unite::check_digits(field, read, bounds)?;
                 }
-                Ok(if own == columns {
-                    known
-                } else {
-                    unknown.with_num_rows(known.num_rows)
-                })
+                Ok(unknown.with_num_rows(known.num_rows))
             }
             _ => Ok(unknown.with_num_rows(inferred.rows())),
         }
@@ -172,8 +168,7 @@ impl FileTable {
                 Location::new(path, local_copy)
             };
             let location = location.await;
-            locations
-                .push(location.map_err(|error| error.context(format!("cannot read '{path}'")))?);
+            locations.push(location.map_err(|error| cannot_read(error, path))?);
         }
         let first = &locations[0];
         if locations
@@ -383,7 +378,7 @@ impl TableProvider for FileTable {
             };
             let statistics = statistics
                 .await
-                .map_err(|error| error.context(format!("cannot read '{}'", inferred.0.name)))?;
+                .map_err(|error| cannot_read(error, &inferred.0.name))?;
             files.push(part.with_statistics(Arc::new(statistics)));
         }
         let statistics = self.statistics_of(files.iter())?;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::compute::cast_with_options;
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use datafusion::common::Result;
+use datafusion::common::format::DEFAULT_CAST_OPTIONS;
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::metrics::MetricsSet;
@@ -65,14 +66,10 @@ impl ConvertingSink {
 }
 
 fn convert(batch: &RecordBatch, schema: &SchemaRef, compacts_views: bool) -> Result<RecordBatch> {
-    let strict = CastOptions {
-        safe: false,
-        ..CastOptions::default()
-    };
     let convert = |(column, field): (&ArrayRef, &FieldRef)| match field.data_type() {
         DataType::Utf8View if compacts_views => Ok(Arc::new(column.as_string_view().gc()) as _),
         DataType::BinaryView if compacts_views => Ok(Arc::new(column.as_binary_view().gc()) as _),
-        ty => cast_with_options(column, ty, &strict),
+        ty => cast_with_options(column, ty, &DEFAULT_CAST_OPTIONS),
     };
     let columns = batch.columns().iter().zip(schema.fields()).map(convert);
     record_batch(schema, columns.collect::<Result<_, _>>()?, batch.num_rows())

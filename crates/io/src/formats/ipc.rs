@@ -8,11 +8,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, new_null_array};
 use datafusion::arrow::buffer::Buffer;
-use datafusion::arrow::compute::{CastOptions, cast};
+use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::arrow::ipc::convert::fb_to_schema;
 use datafusion::arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use datafusion::arrow::ipc::{self, CompressionType, Message};
+use datafusion::common::format::DEFAULT_CAST_OPTIONS;
 use datafusion::common::nested_struct::cast_column;
 use datafusion::common::{DataFusionError, Result, exec_err};
 use futures::StreamExt;
@@ -227,14 +228,10 @@ pub(crate) async fn read(file: &PinnedFile, schema: SchemaRef) -> Result<Batches
 }
 
 fn adapt(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    let strict = CastOptions {
-        safe: false,
-        ..CastOptions::default()
-    };
     let column = |field: &FieldRef| match batch.column_by_name(field.name()) {
         Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
         Some(column) => {
-            let wide = cast_column(column, field.data_type(), &strict)?;
+            let wide = cast_column(column, field.data_type(), &DEFAULT_CAST_OPTIONS)?;
             let is_exact = column.data_type().is_integer() || column.data_type().is_decimal();
             if is_exact
                 && wide.data_type().is_floating()

@@ -12,7 +12,7 @@ use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::SessionState;
 use manylane_common::Plan;
 use manylane_common::options::Warnings;
-use manylane_common::scan::{parquet_source, unguarded};
+use manylane_common::scan::{file_scan, parquet_source, unguarded};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore};
 use serde::{Deserialize, Serialize};
@@ -137,10 +137,6 @@ impl PortableScan {
         }
         Ok(Some(DataSourceExec::from_data_source(scan)))
     }
-}
-
-fn file_scan(node: &Plan) -> Option<&FileScanConfig> {
-    (node.downcast_ref::<DataSourceExec>()?.data_source()).downcast_ref()
 }
 
 pub(super) fn no_columns() -> SchemaRef {

@@ -19,6 +19,7 @@ use datafusion::physical_plan::apply_expression_roots;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use manylane_common::ExprRef;
+use manylane_common::scan::cannot_read;
 
 use super::csv::CsvSchema;
 use super::csv::inference::FormatHints;
@@ -65,8 +66,8 @@ impl FileOpener for ReaderOpener {
     fn open(&self, file: PartitionedFile) -> Result<FileOpenFuture> {
         let (input, inferred) = self.0.files[file.path()].clone();
         let (schema, hints, batch_rows) = (self.1.clone(), self.0.hints, self.0.batch_rows);
-        let context = format!("cannot read '{}'", input.name);
-        let with_path = move |error: datafusion::common::DataFusionError| error.context(&context);
+        let name = input.name.clone();
+        let with_path = move |error| cannot_read(error, &name);
         let batches = async move {
             match &*inferred {
                 InferredSchema::Csv(inferred) => {

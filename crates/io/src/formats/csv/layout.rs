@@ -125,8 +125,9 @@ impl CsvLayout {
             return exec_err!("it has more than the limit of {MAX_COLUMNS} columns");
         }
         let (hashed, mut dialect) = (below.iter().filter(|row| row.has_hash), sample.dialect);
+        let (usual_width, _) = sample.width();
         let (fitting, odd): (Vec<_>, Vec<_>) =
-            hashed.partition(|row| row.cells.len() == sample.width().0);
+            hashed.partition(|row| row.cells.len() == usual_width);
         let is_prose =
             |row: &&SampleRow| row.is_spaced && !first.is_spaced && row.cells[0].starts_with("# ");
         let has_comments =

@@ -15,19 +15,16 @@ use manylane_common::scan::contain_future;
 use object_store::ObjectMeta;
 
 use super::ParquetFiles;
+use super::types::map_leaves;
 
 const MONTHS: DataType = DataType::Interval(IntervalUnit::YearMonth);
 
 /// `field`, with the months of each interval in place of its days and time.
 fn with_months(field: &FieldRef) -> FieldRef {
-    let ty = match field.data_type() {
+    map_leaves(field, &mut |ty| match ty {
         DataType::Interval(IntervalUnit::DayTime) => MONTHS,
-        DataType::List(item) => DataType::List(with_months(item)),
-        DataType::Map(entry, is_sorted) => DataType::Map(with_months(entry), *is_sorted),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_months).collect()),
-        _ => return field.clone(),
-    };
-    Arc::new(field.as_ref().clone().with_data_type(ty))
+        ty => ty.clone(),
+    })
 }
 
 fn has_months(data: &ArrayData) -> bool {

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::path::PathBuf;
 
 use configparser::ini::Ini;
 use datafusion::common::{Result, config_datafusion_err, config_err};
 
 use super::variable;
+use crate::home::expand_home;
 
 #[derive(Default)]
 pub(super) struct Profile {
@@ -33,10 +33,6 @@ impl Profile {
         let chosen = variable("AWS_PROFILE").or(variable("AWS_DEFAULT_PROFILE"));
         let name = chosen.clone().unwrap_or("default".to_owned());
         let in_home = |file| std::env::home_dir().map(|home| home.join(".aws").join(file));
-        let expand = |path: String| {
-            (path.strip_prefix("~/").zip(std::env::home_dir()))
-                .map_or(PathBuf::from(&path), |(rest, home)| home.join(rest))
-        };
         let mut settings = None;
         for (setting, file, sections) in [
             (
@@ -54,7 +50,11 @@ impl Profile {
                 vec![name.clone()],
             ),
         ] {
-            let Some(path) = variable(setting).map(expand).or(in_home(file)) else {
+            let Some(path) = variable(setting)
+                .as_deref()
+                .map(expand_home)
+                .or(in_home(file))
+            else {
                 continue;
             };
             let cannot_read =
