@@ -9,6 +9,12 @@ use crate::Isa;
 
 static BEST: LazyLock<Isa> = LazyLock::new(Isa::best);
 
+/// Runs `body`, whose loops are vectorised if it is marked `#[inline(always)]`.
+#[inline(always)]
+pub fn run<R>(body: impl FnOnce() -> R) -> R {
+    BEST.run(body)
+}
+
 /// `f` of each of `a`.
 pub fn map<A: Copy, T>(a: &[A], f: impl Fn(A) -> T) -> Vec<T> {
     zip(a, a, |a, _| f(a))

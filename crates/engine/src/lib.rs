@@ -48,9 +48,9 @@ pub use accelerate::install;
 pub use error::device_error;
 pub use explain::reasons::{is_unfused, unfused_reasons};
 pub use metrics::Usage;
-pub use operators::usage_of;
+pub use operators::{open as open_encoded, usage_of};
 pub use optimizer::scan_order::{
-    all_in_order, physical_plan, unordered_plan, without_ordered_merge,
+    all_in_order, partitioned_plan, physical_plan, unordered_plan, with_encoded_input,
 };
 pub use optimizer::sort::SortRule;
 pub use optimizer::stage::fuse_stage;
@@ -58,7 +58,6 @@ pub use optimizer::{FusionRule, fuse_operator};
 pub use options::{DeviceName, Devices, Options};
 pub use pipeline::FusedExec;
 pub use plan::with_input;
-pub use scan::parquet::open_parquet;
 pub use scan::series::{Series, SeriesExec};
 pub use settings::Settings;
 pub use table::MemoryTable;

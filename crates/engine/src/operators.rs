@@ -5,14 +5,18 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use futures::StreamExt;
 use manylane_common::Plan;
 use manylane_common::batch::Batches;
+use manylane_common::task::ahead;
 use manylane_placement::Placement;
 
 use crate::metrics::Usage;
 use crate::pipeline::{FusedExec, stream};
+use crate::scan::adapter::EncodingExec;
+use crate::scan::in_order::InOrderExec;
 use crate::scan::parquet::open_parquet;
 use crate::sort::FusedSortExec;
 use crate::table::scan::TableScan;
@@ -49,7 +53,7 @@ pub(crate) fn placement_in(plan: &Plan) -> Option<&Placement> {
 }
 
 /// A partition of `plan`, in compact forms if it has any.
-pub(crate) fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
+pub fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
     if let Some(table) = TableScan::of(plan) {
         let batches = futures::stream::iter(table.stored(partition));
         let yielding = |batch| async {
@@ -57,7 +61,7 @@ pub(crate) fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) ->
             batch
         };
         Ok(batches.then(yielding).boxed())
-    } else if let Some(batches) = open_parquet(plan, partition, context) {
+    } else if let Some(batches) = open_parquet(plan, partition, None, context) {
         Ok(batches)
     } else if let Some(fused) = plan.downcast_ref::<FusedExec>() {
         Ok(stream::open(fused, partition, context.clone(), true))
@@ -67,12 +71,34 @@ pub(crate) fn open(plan: &Plan, partition: usize, context: &Arc<TaskContext>) ->
         window.open(partition, context)
     } else if let Some(top) = plan.downcast_ref::<GroupTopKExec>() {
         top.open(partition, context)
+    } else if let Some(merge) = plan.downcast_ref::<InOrderExec>() {
+        Ok(merge.open(open, context))
+    } else if let Some(adapter) = plan.downcast_ref::<EncodingExec>() {
+        open(&adapter.input, partition, context)
     } else if let Some(columns) = chosen_columns(plan) {
         let batches = open(plan.children()[0], partition, context)?;
         Ok((batches.map(move |batch| Ok(batch?.project(&columns)?))).boxed())
     } else {
         Ok(plan.execute(partition, context.clone())?.boxed())
     }
+}
+
+/// The same, and also through a merge of partitions as they come.
+pub(crate) fn open_merged(
+    plan: &Plan,
+    partition: usize,
+    context: &Arc<TaskContext>,
+) -> Result<Batches> {
+    let merge = plan.downcast_ref::<CoalescePartitionsExec>();
+    let Some(input) = merge
+        .filter(|_| plan.fetch().is_none())
+        .map(|it| it.input())
+    else {
+        return open(plan, partition, context);
+    };
+    let start = |partition| Ok(ahead(open(input, partition, context)?, 1));
+    let all = (0..input.properties().partitioning.partition_count()).map(start);
+    Ok(futures::stream::select_all(all.collect::<Result<Vec<_>>>()?).boxed())
 }
 
 /// The input's columns that `plan` gives, if it is a projection of nothing else.

@@ -9,6 +9,7 @@
 //! | [`float`] | Math functions and NaN |
 //! | [`text`] | The form of the functions on text and arrays, which the host computes for a kernel |
 //! | [`time`] | Intervals, timestamps and time zones |
+//! | [`views`] | Tests and changes of many strings at once |
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
 
@@ -16,3 +17,4 @@ pub mod float;
 pub mod number;
 pub mod text;
 pub mod time;
+pub mod views;

@@ -28,6 +28,7 @@ mod tests;
 
 pub use access::{Access, AccessError};
 pub use copy::CopyJob;
+pub use copy::parquet::takes_encoded;
 pub use copy::parts::{PartWriter, Parts};
 pub use external::listing_table;
 pub use files::FileCatalog;

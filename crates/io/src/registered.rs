@@ -23,6 +23,7 @@ use manylane_common::scan::{GuardedSource, cannot_read, file_scan};
 use object_store::{ObjectMeta, ObjectStore};
 
 use crate::copy::insert::StagedInsert;
+use crate::copy::parquet::ParquetSink;
 use crate::formats::converting_sink::{ConvertingSink, for_parquet};
 use crate::formats::parquet::ParquetFiles;
 use crate::formats::{FileKind, ipc, unite};
@@ -176,7 +177,7 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         let Some(mut scan) = file_scan(&plan).cloned() else {
             return Ok(plan);
         };
-        scan.file_source = GuardedSource::around(scan.file_source);
+        scan.file_source = GuardedSource::around(scan.file_source, None);
         Ok(DataSourceExec::from_data_source(scan))
     }
 
@@ -194,9 +195,10 @@ impl FileFormat for Checked<Arc<dyn FileFormat>> {
         }
         let (is_cast, is_arrow) = (config.output_schema != given, self.kind == FileKind::Arrow);
         let writer = (self.inner).create_writer_physical_plan(input, state, config, order);
+        let writer = ParquetSink::replace(writer.await?)?;
         let writer = match is_cast || is_arrow {
-            true => ConvertingSink::around(writer.await?, is_arrow),
-            false => writer.await?,
+            true => ConvertingSink::around(writer, is_arrow),
+            false => writer,
         };
         match insert {
             Some(insert) => insert.around(&writer),

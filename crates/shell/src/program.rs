@@ -18,8 +18,35 @@ unsafe extern "C" {
     safe fn _exit(status: c_int) -> !;
 }
 
+/// Keeps transparent huge pages off while the process is young. The allocator's first use of each clears 2 MB, and a short
+/// statement touches many of them a little. On a virtual machine that took five times as long as the statement.
+#[cfg(target_os = "linux")]
+fn start_with_small_pages() {
+    use std::ffi::c_ulong;
+    const SET_THP_DISABLE: c_int = 41;
+    const GET_THP_DISABLE: c_int = 42;
+    const YOUTH: std::time::Duration = std::time::Duration::from_millis(50);
+    unsafe extern "C" {
+        fn prctl(option: c_int, ...) -> c_int;
+    }
+    const UNUSED: c_ulong = 0;
+    // SAFETY: both options take four integers, and touch no memory of ours.
+    let call = |option, value: c_ulong| unsafe { prctl(option, value, UNUSED, UNUSED, UNUSED) };
+    if call(GET_THP_DISABLE, UNUSED) == 0 && call(SET_THP_DISABLE, 1) == 0 {
+        let later = std::thread::Builder::new().spawn(move || {
+            std::thread::sleep(YOUTH);
+            call(SET_THP_DISABLE, 0)
+        });
+        if later.is_err() {
+            call(SET_THP_DISABLE, 0);
+        }
+    }
+}
+
 /// Does `work`, and ends the process with its message and status.
 pub fn run(work: Box<dyn FnOnce() -> Result<(), Failure> + Send>) -> ! {
+    #[cfg(target_os = "linux")]
+    start_with_small_pages();
     // The main thread's stack is too small for a deeply nested statement.
     let thread = std::thread::Builder::new().stack_size(manylane::STACK_BYTES);
     match thread.spawn(move || finish(work())) {

@@ -6,12 +6,12 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray, RecordBatch};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
 use datafusion::arrow::buffer::Buffer;
 use datafusion::arrow::datatypes::{
-    DataType, Decimal32Type, Decimal64Type, Decimal128Type, FieldRef, Schema,
+    DataType, Decimal32Type, Decimal64Type, Decimal128Type, DecimalType,
 };
-use datafusion::common::Result;
+use manylane_cpu::wide;
 
 /// The least `bits` for which `value` lies from `-2^bits` up to below `2^bits`.
 #[inline]
@@ -77,35 +77,35 @@ fn digits_for(bits: u32) -> u8 {
     (1_u64 << bits).ilog10() as u8 + 1
 }
 
-/// `batch`, with each `Decimal64` that stands for a `declared` `Decimal128` as a short column, or widened if its
-/// values are too long for one.
-pub fn fit(batch: RecordBatch, declared: &Schema) -> Result<RecordBatch> {
-    let fit = |(array, field): (&ArrayRef, &FieldRef)| -> ArrayRef {
-        let is_shortened = array.data_type() != field.data_type();
-        let Some(short) = array
-            .as_primitive_opt::<Decimal64Type>()
-            .filter(|_| is_shortened)
-        else {
-            return array.clone();
-        };
-        match bits_of(
-            short
-                .values()
-                .iter()
-                .fold(0, |all, value| all | value ^ value >> 63)
-                .into(),
-        ) {
-            bits @ ..60 => Arc::new(
+/// If `array` has the integers of a `declared` `Decimal128` in 32 or 64 bits: that as a short column, or widened if its values
+/// are too long for one.
+pub fn fit(array: ArrayRef, declared: &DataType) -> ArrayRef {
+    fn retyped<T: DecimalType>(array: &dyn Array, declared: &DataType) -> Option<ArrayRef>
+    where
+        T::Native: Into<i64>,
+    {
+        let short = array.as_primitive_opt::<T>()?;
+        let all = wide::run(
+            #[inline(always)]
+            || {
                 short
-                    .clone()
-                    .with_data_type(DataType::Decimal64(digits_for(bits), 0)),
-            ),
-            _ => widen(array, field.data_type()),
-        }
-    };
-    let names = declared.fields().iter().map(|field| field.name());
-    let columns = batch.columns().iter().zip(declared.fields()).map(fit);
-    Ok(RecordBatch::try_from_iter(names.zip(columns))?)
+                    .values()
+                    .iter()
+                    .map(|&it| it.into())
+                    .fold(0, |all, it: i64| all | it ^ it >> 63)
+            },
+        );
+        Some(match digits_for(bits_of(all.into())) {
+            digits if digits > T::MAX_PRECISION => widen(array, declared),
+            digits => Arc::new(short.clone().with_data_type(T::TYPE_CONSTRUCTOR(digits, 0))),
+        })
+    }
+    if array.data_type() == declared {
+        return array;
+    }
+    (retyped::<Decimal32Type>(&array, declared))
+        .or_else(|| retyped::<Decimal64Type>(&array, declared))
+        .unwrap_or(array)
 }
 
 /// The arrays of one column in a shorter form, if they all fit one.

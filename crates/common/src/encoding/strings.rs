@@ -2,13 +2,18 @@
 //!
 //! A kernel never sees a string. Where one is a key, the kernel gets its code.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
     Array, ArrayRef, AsArray, MAX_INLINE_VIEW_LEN, StringViewArray, downcast_dictionary_array,
 };
-use datafusion::arrow::datatypes::{ArrowNativeType, DataType};
+use datafusion::arrow::buffer::Buffer;
+use datafusion::arrow::datatypes::{
+    ArrowNativeType, BinaryViewType, ByteViewType, DataType, StringViewType,
+};
 use datafusion::common::{Result, resources_err};
+use foldhash::fast::FixedState;
 use manylane_cpu::wide;
 use manylane_kernel::NOT_FOUND;
 use manylane_kernel::table::{mix, prefetch};
@@ -17,6 +22,9 @@ use super::{PerDictionary, by_key, decode};
 
 /// A table of up to this many slots is in cache.
 const SPARSE_SLOTS: usize = 1 << 16;
+
+/// An array of its strings starts another buffer after so many bytes.
+const BUFFER_BYTES: usize = 4 << 20;
 
 /// A hash table, with linear probing, from strings to their codes.
 #[derive(Debug)]
@@ -65,16 +73,12 @@ impl<'a> LookupKey<'a> {
             };
         }
         let text = array.value(row);
-        let (words, _) = text.as_bytes().as_chunks();
-        let words = words.iter().chain(text.as_bytes().last_chunk());
         Self {
             head: u128::from(view as u64),
             long: Some(text),
             row,
             is_null: false,
-            hash: words.fold(view as u64, |hash, word| {
-                mix(hash ^ u64::from_le_bytes(*word))
-            }),
+            hash: FixedState::default().hash_one(text.as_bytes()),
         }
     }
 }
@@ -98,18 +102,38 @@ impl StringDictionary {
     }
 
     #[inline]
-    fn get(&self, code: u32) -> Option<&str> {
+    fn bytes(&self, code: u32) -> &[u8] {
         let code = code as usize;
-        Some(&self.text[self.ends[code.checked_sub(1)?]..self.ends[code]])
+        &self.text.as_bytes()[self.ends[code.saturating_sub(1)]..self.ends[code]]
     }
 
     /// The strings that have these codes.
-    pub fn array(&self, codes: impl Iterator<Item = u32>) -> ArrayRef {
-        Arc::new(
-            codes
-                .map(|code| self.get(code))
-                .collect::<StringViewArray>(),
-        )
+    pub fn array(&self, codes: &[u32]) -> ArrayRef {
+        let (mut bytes, mut buffers) = (Vec::new(), Vec::new());
+        let view = |&code: &u32| {
+            let head = self.heads[code as usize];
+            if head as u32 <= MAX_INLINE_VIEW_LEN {
+                return head;
+            }
+            if bytes.is_empty() {
+                bytes.reserve(
+                    (codes.len() * self.text.len().div_ceil(self.len())).min(BUFFER_BYTES),
+                );
+            }
+            let place = (bytes.len() as u128) << 96 | (buffers.len() as u128) << 64;
+            bytes.extend_from_slice(self.bytes(code));
+            if bytes.len() >= BUFFER_BYTES {
+                buffers.push(Buffer::from_vec(std::mem::take(&mut bytes)));
+            }
+            head | place
+        };
+        let views = Vec::from_iter(codes.iter().map(view)).into();
+        buffers.push(Buffer::from_vec(bytes));
+        let nulls = codes
+            .contains(&0)
+            .then(|| codes.iter().map(|&code| code != 0).collect());
+        // SAFETY: each head is that of a string, and a long one is given the place that its text was copied to.
+        Arc::new(unsafe { StringViewArray::new_unchecked(views, buffers, nulls) })
     }
 
     /// The code of each row of `array`. New strings are added. `cache` keeps the codes of a dictionary array's values.
@@ -200,7 +224,9 @@ impl StringDictionary {
             }
             if (slot ^ key.hash) >> 32 == 0
                 && self.heads[code as usize] == key.head
-                && (key.long.is_none() || self.get(code) == key.long)
+                && key
+                    .long
+                    .is_none_or(|long| self.bytes(code) == long.as_bytes())
             {
                 return Ok(code);
             }
@@ -227,6 +253,25 @@ impl StringDictionary {
         }
         code as u32
     }
+}
+
+/// `array`, or a copy of it if it is of views that keep far more bytes alive than they show.
+pub fn compact_views(array: &ArrayRef) -> ArrayRef {
+    fn compacted<T: ByteViewType>(array: &ArrayRef) -> Option<ArrayRef> {
+        /// A batch may start and end in pages that it has little of.
+        const SLACK_BYTES_PER_ROW: usize = 64;
+        let views = array.as_byte_view_opt::<T>()?;
+        let held: usize = views
+            .data_buffers()
+            .iter()
+            .map(|buffer| buffer.capacity())
+            .sum();
+        let extra = held.checked_sub(SLACK_BYTES_PER_ROW * views.len())?;
+        (extra > 4 * views.total_buffer_bytes_used()).then(|| Arc::new(views.gc()) as _)
+    }
+    (compacted::<StringViewType>(array))
+        .or_else(|| compacted::<BinaryViewType>(array))
+        .unwrap_or_else(|| array.clone())
 }
 
 fn is_counting(codes: &[u32]) -> bool {

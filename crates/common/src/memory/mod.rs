@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayData, ArrayRef, RecordBatch};
 use datafusion::common::Result;
-use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::execution::memory_pool::{MemoryLimit, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execute_stream_partitioned;
 use futures::TryStreamExt;
@@ -76,4 +76,12 @@ pub async fn hold_all(
         spawn(async move { hold(stream, &reservation).await })
     });
     Ok(futures::future::try_join_all(tasks).await?.concat())
+}
+
+/// One of so many `parts` of the limit on memory, if there is one.
+pub fn share_of_limit(context: &TaskContext, parts: usize) -> usize {
+    match context.memory_pool().memory_limit() {
+        MemoryLimit::Finite(len_bytes) => (len_bytes / parts).max(1),
+        _ => usize::MAX,
+    }
 }

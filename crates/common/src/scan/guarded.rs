@@ -1,7 +1,7 @@
 //! Wraps one of DataFusion's readers of files, so that a failure is an error with the name of its file.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::error::ArrowError;
@@ -22,10 +22,11 @@ use datafusion::physical_plan::filter_pushdown::FilterPushdownPropagation;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::physical_plan::{DisplayFormatType, SortOrderPushdownResult};
 use datafusion_datasource::morsel::{Morsel, MorselPlan, MorselPlanner, Morselizer};
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use super::{cannot_read, check_version, contain, contain_future};
+use super::{FileRows, cannot_read, check_version, contain, contain_future};
 use crate::{ExprRef, Plan};
 
 type Source = Arc<dyn FileSource>;
@@ -34,13 +35,48 @@ type Source = Arc<dyn FileSource>;
 #[derive(Clone, Debug)]
 pub struct FileName(pub String);
 
+/// Appends so many bytes from this place of an open file, to a vector that has room for them. It may block.
+pub type ReadAt = Arc<dyn Fn(u64, usize, &mut Vec<u8>) -> io::Result<()> + Send + Sync>;
+
+/// The files of a scan, for a reader that takes a page at a time.
+pub trait DiskFiles: Send + Sync {
+    /// Absent if `file` is not on a disk. Reads fail once it is no longer as it was listed.
+    fn open(&self, file: &ObjectMeta) -> BoxFuture<'static, Result<Option<ReadAt>>>;
+}
+
 /// A reader whose errors name their file, and whose panics are errors.
-pub struct GuardedSource(Source);
+#[derive(Clone)]
+pub struct GuardedSource {
+    inner: Source,
+    disk: Option<Arc<dyn DiskFiles>>,
+    wanted_order: Option<PhysicalSortExpr>,
+}
 
 impl GuardedSource {
     /// Guards `source`.
-    pub fn around(source: Source) -> Source {
-        Arc::new(Self(source))
+    pub fn around(source: Source, disk: Option<Arc<dyn DiskFiles>>) -> Source {
+        Arc::new(Self {
+            inner: source,
+            disk,
+            wanted_order: None,
+        })
+    }
+
+    fn with(&self, inner: Source) -> Source {
+        Arc::new(Self {
+            inner,
+            ..self.clone()
+        })
+    }
+
+    /// Present if the footers have been checked, so that manylane's decoders may read the files.
+    pub fn disk(&self) -> Option<&Arc<dyn DiskFiles>> {
+        self.disk.as_ref()
+    }
+
+    /// The first key of a sort above that would like its first rows early, and does not rely on that.
+    pub fn wanted_order(&self) -> Option<&PhysicalSortExpr> {
+        self.wanted_order.as_ref()
     }
 }
 
@@ -52,7 +88,7 @@ pub fn file_scan(plan: &Plan) -> Option<&FileScanConfig> {
 /// The reader of `scan`, without its guard if it has one.
 pub fn unguarded(scan: &FileScanConfig) -> &Source {
     let guarded = scan.file_source.downcast_ref::<GuardedSource>();
-    guarded.map_or(&scan.file_source, |guarded| &guarded.0)
+    guarded.map_or(&scan.file_source, |guarded| &guarded.inner)
 }
 
 /// The reader of `scan`, if it reads Parquet.
@@ -62,10 +98,8 @@ pub fn parquet_source(scan: &FileScanConfig) -> Option<&ParquetSource> {
 
 /// Gives `scan` another reader, under the guard of its last.
 pub fn set_source(scan: &mut FileScanConfig, source: Source) {
-    scan.file_source = match scan.file_source.is::<GuardedSource>() {
-        true => GuardedSource::around(source),
-        false => source,
-    };
+    let guard = scan.file_source.downcast_ref::<GuardedSource>();
+    scan.file_source = guard.map_or(source.clone(), |guard| guard.with(source));
 }
 
 impl FileSource for GuardedSource {
@@ -75,7 +109,7 @@ impl FileSource for GuardedSource {
         scan: &FileScanConfig,
         partition: usize,
     ) -> Result<Arc<dyn FileOpener>> {
-        self.0.create_file_opener(store, scan, partition)
+        self.inner.create_file_opener(store, scan, partition)
     }
 
     fn create_morselizer(
@@ -85,41 +119,43 @@ impl FileSource for GuardedSource {
         partition: usize,
     ) -> Result<Box<dyn Morselizer>> {
         Ok(Box::new(GuardedMorselizer {
-            inner: self.0.create_morselizer(store.clone(), scan, partition)?,
-            store: (!self.0.is::<ParquetSource>()).then_some(store),
+            inner: self
+                .inner
+                .create_morselizer(store.clone(), scan, partition)?,
+            store: (!self.inner.is::<ParquetSource>()).then_some(store),
         }))
     }
 
     fn table_schema(&self) -> &TableSchema {
-        self.0.table_schema()
+        self.inner.table_schema()
     }
 
     fn with_batch_size(&self, rows: usize) -> Source {
-        Self::around(self.0.with_batch_size(rows))
+        self.with(self.inner.with_batch_size(rows))
     }
 
     fn filter(&self) -> Option<ExprRef> {
-        self.0.filter()
+        self.inner.filter()
     }
 
     fn projection(&self) -> Option<&ProjectionExprs> {
-        self.0.projection()
+        self.inner.projection()
     }
 
     fn metrics(&self) -> &ExecutionPlanMetricsSet {
-        self.0.metrics()
+        self.inner.metrics()
     }
 
     fn file_type(&self) -> &str {
-        self.0.file_type()
+        self.inner.file_type()
     }
 
     fn fmt_extra(&self, style: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt_extra(style, f)
+        self.inner.fmt_extra(style, f)
     }
 
     fn supports_repartitioning(&self) -> bool {
-        self.0.supports_repartitioning()
+        self.inner.supports_repartitioning()
     }
 
     fn repartitioned(
@@ -129,7 +165,7 @@ impl FileSource for GuardedSource {
         order: Option<LexOrdering>,
         scan: &FileScanConfig,
     ) -> Result<Option<FileScanConfig>> {
-        self.0.repartitioned(partitions, min_bytes, order, scan)
+        self.inner.repartitioned(partitions, min_bytes, order, scan)
     }
 
     fn try_pushdown_filters(
@@ -137,8 +173,8 @@ impl FileSource for GuardedSource {
         filters: Vec<ExprRef>,
         config: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Source>> {
-        let mut pushed = self.0.try_pushdown_filters(filters, config)?;
-        pushed.updated_node = pushed.updated_node.map(Self::around);
+        let mut pushed = self.inner.try_pushdown_filters(filters, config)?;
+        pushed.updated_node = pushed.updated_node.map(|inner| self.with(inner));
         Ok(pushed)
     }
 
@@ -147,22 +183,28 @@ impl FileSource for GuardedSource {
         order: &[PhysicalSortExpr],
         properties: &EquivalenceProperties,
     ) -> Result<SortOrderPushdownResult<Source>> {
-        Ok((self.0.try_pushdown_sort(order, properties)?).map(Self::around))
+        let pushed = self.inner.try_pushdown_sort(order, properties)?;
+        let is_hint = matches!(pushed, SortOrderPushdownResult::Inexact { .. });
+        let guard = Self {
+            wanted_order: order.first().filter(|_| is_hint).cloned(),
+            ..self.clone()
+        };
+        Ok(pushed.map(|inner| guard.with(inner)))
     }
 
     fn reorder_files(&self, files: Vec<PartitionedFile>) -> Vec<PartitionedFile> {
-        self.0.reorder_files(files)
+        self.inner.reorder_files(files)
     }
 
     fn try_pushdown_projection(&self, projection: &ProjectionExprs) -> Result<Option<Source>> {
-        Ok((self.0.try_pushdown_projection(projection)?).map(Self::around))
+        Ok((self.inner.try_pushdown_projection(projection)?).map(|inner| self.with(inner)))
     }
 
     fn apply_expressions(
         &self,
         f: &mut dyn FnMut(&ExprRef) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.0.apply_expressions(f)
+        self.inner.apply_expressions(f)
     }
 }
 
@@ -174,21 +216,21 @@ struct GuardedMorselizer {
 }
 
 impl Morselizer for GuardedMorselizer {
-    fn plan_file(&self, file: PartitionedFile) -> Result<Box<dyn MorselPlanner>> {
-        let name = file.extensions.get::<FileName>();
+    fn plan_file(&self, mut file: PartitionedFile) -> Result<Box<dyn MorselPlanner>> {
         let guard = Arc::new(FileGuard {
-            name: name.map_or_else(|| file.path().to_string(), |name| name.0.clone()),
-            listed: file.object_meta.clone(),
+            listed: file.clone(),
             store: self.store.clone(),
         });
+        if let Some(access) = file.extensions.get::<FileRows>().map(FileRows::access_plan) {
+            file = file.with_extension(access);
+        }
         Ok(guard.planner(self.inner.plan_file(file)?))
     }
 }
 
 #[derive(Debug)]
 struct FileGuard {
-    name: String,
-    listed: ObjectMeta,
+    listed: PartitionedFile,
     store: Option<Arc<dyn ObjectStore>>,
 }
 
@@ -197,42 +239,53 @@ impl FileGuard {
         Box::new(Guarded(inner, self.clone()))
     }
 
-    /// `error` with the file's name, unless it comes from one of the query's expressions, which a scan may compute.
     fn name(&self, error: DataFusionError) -> DataFusionError {
-        use {ArrowError as A, DataFusionError as E};
-        let error = match error {
-            E::ParquetError(cause) => match *cause {
-                ParquetError::External(cause) => match cause.downcast::<E>() {
-                    Ok(own) => *own,
-                    Err(cause) => ParquetError::External(cause).into(),
-                },
-                cause => cause.into(),
-            },
-            E::ArrowError(cause, _)
-                if !matches!(
-                    *cause,
-                    A::DivideByZero
-                        | A::ArithmeticOverflow(_)
-                        | A::CastError(_)
-                        | A::ComputeError(_)
-                        | A::ExternalError(_)
-                ) =>
-            {
-                E::ArrowError(cause, None)
-            }
-            E::IoError(_) | E::ObjectStore(_) => error,
-// Other files of the table have nanoseconds.
-_ if error.message().contains("Cannot cast Timestamp") => error.context("its timestamps do not fit the unit of the other files, which read_parquet has int96_unit for"),
-            _ => return error,
-        };
-        cannot_read(error, &self.name)
+        name_error(error, &self.listed)
     }
 
     async fn check_unchanged(&self) -> Result<()> {
         match &self.store {
-            Some(store) => check_version(&self.listed, &store.head(&self.listed.location).await?),
+            Some(store) => check_version(
+                &self.listed.object_meta,
+                &store.head(self.listed.path()).await?,
+            ),
             None => Ok(()),
         }
+    }
+}
+
+/// `error` with the name of `file`, unless it comes from one of the query's expressions, which a scan may compute.
+pub fn name_error(error: DataFusionError, file: &PartitionedFile) -> DataFusionError {
+    const OTHER_UNIT: &str = "its timestamps do not fit the unit of the other files, which read_parquet has int96_unit for";
+    use {ArrowError as A, DataFusionError as E};
+    let error = match error {
+        E::ParquetError(cause) => match *cause {
+            ParquetError::External(cause) => match cause.downcast::<E>() {
+                Ok(own) => *own,
+                Err(cause) => ParquetError::External(cause).into(),
+            },
+            cause => cause.into(),
+        },
+        E::ArrowError(cause, _)
+            if !matches!(
+                *cause,
+                A::DivideByZero
+                    | A::ArithmeticOverflow(_)
+                    | A::CastError(_)
+                    | A::ComputeError(_)
+                    | A::ExternalError(_)
+            ) =>
+        {
+            E::ArrowError(cause, None)
+        }
+        E::IoError(_) | E::ObjectStore(_) => error,
+        // Other files of the table have nanoseconds.
+        _ if error.message().contains("Cannot cast Timestamp") => error.context(OTHER_UNIT),
+        _ => return error,
+    };
+    match file.extensions.get::<FileName>() {
+        Some(name) => cannot_read(error, &name.0),
+        None => cannot_read(error, file.path()),
     }
 }
 

@@ -91,7 +91,7 @@ impl GroupFlusher {
         let strings = match source.relation.checked_sub(1) {
             Some(join) => builds[join].source(source)?.0,
             None => match &self.codes[source] {
-                StringCodes::Strings(strings, _) => return Ok(strings.array(codes.into_iter())),
+                StringCodes::Strings(strings, _) => return Ok(strings.array(&codes)),
                 StringCodes::Rows(arrays) => {
                     concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?
                 }

@@ -1,9 +1,10 @@
 //! Turns a kernel's groups into batches of DataFusion's partial state.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, Decimal256Array, ListArray, RecordBatch};
+use datafusion::arrow::array::{
+    ArrayRef, AsArray, Decimal256Array, ListArray, RecordBatch, StringViewArray,
+};
 use datafusion::arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{filter, is_not_null, nullif};
 use datafusion::arrow::datatypes::{DataType, SchemaRef, i256};
@@ -41,6 +42,9 @@ pub(crate) fn batches(
         let columns = layout.columns.iter().zip(schema.fields());
         let columns = columns.map(|(cell, field)| match &cell.coding {
             Coding::List(item) => reader.list(item, field.data_type(), members),
+            Coding::TextExtreme(item, is_min) => {
+                reader.extremes(item, *is_min, field.data_type(), members)
+            }
             _ => reader.column(cell, field.data_type(), &rows),
         });
         record_batch(schema, columns.collect::<Result<_>>()?, rows.len())
@@ -52,7 +56,7 @@ pub(crate) fn batches(
 fn unite<'a>(layout: &GroupLayout, groups: &'a Groups) -> (Groups, Vec<Vec<&'a [u64]>>) {
     let (stride, state) = (groups.stride, layout.position(GroupWord::State(0)));
     let (mut words, mut members) = (Vec::new(), Vec::<Vec<_>>::new());
-    let mut positions = HashMap::new();
+    let mut positions = foldhash::HashMap::default();
     for group in groups.iter() {
         let position = *positions
             .entry(&group[..layout.keys])
@@ -158,8 +162,30 @@ impl GroupReader<'_> {
                     None => strings,
                 })
             }
-            Coding::List(_) => internal_err!("a list holds no lists"),
+            Coding::List(_) | Coding::TextExtreme(..) => {
+                internal_err!("a member of a group has no members")
+            }
         }
+    }
+
+    /// For each group, the least or else the greatest string of `item` in its `members`.
+    fn extremes(
+        &self,
+        item: &StateColumn,
+        is_min: bool,
+        ty: &DataType,
+        members: &[Vec<&[u64]>],
+    ) -> Result<ArrayRef> {
+        let strings = self.column(item, &DataType::Utf8View, &members.concat())?;
+        let mut strings = strings.as_string_view().iter();
+        let extremes = members.iter().map(|members| {
+            let own = strings.by_ref().take(members.len()).flatten();
+            if is_min { own.min() } else { own.max() }
+        });
+        decode(
+            &(Arc::new(StringViewArray::from_iter(extremes)) as ArrayRef),
+            ty,
+        )
     }
 
     /// For each group, the values of `item` in its `members` that are not NULL.

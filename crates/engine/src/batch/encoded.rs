@@ -60,7 +60,7 @@ pub(crate) fn dictionary(keys: &dyn Array, values: &ArrayRef) -> Result<ArrayRef
 }
 
 /// `arrays` as one, which is compact if they are alike. They stand for the type `ty`.
-fn unite(arrays: &[&ArrayRef], ty: &DataType) -> Result<ArrayRef> {
+pub(crate) fn unite_arrays(arrays: &[&ArrayRef], ty: &DataType) -> Result<ArrayRef> {
     if !arrays.iter().all(|array| are_alike(array, arrays[0])) {
         let plain = arrays.iter().map(|array| decode(array, ty));
         let plain = plain.collect::<Result<Vec<_>>>()?;
@@ -89,7 +89,7 @@ pub(crate) fn concat_batches(
     }
     let columns = schema.fields().iter().enumerate().map(|(index, field)| {
         let arrays: Vec<_> = batches.iter().map(|batch| batch.column(index)).collect();
-        unite(&arrays, field.data_type())
+        unite_arrays(&arrays, field.data_type())
     });
     let rows = batches.iter().map(RecordBatch::num_rows).sum();
     batch(columns.collect::<Result<_>>()?, rows)

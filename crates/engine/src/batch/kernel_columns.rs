@@ -22,6 +22,7 @@ use manylane_common::types::is_text;
 use manylane_kernel::{Column, Type};
 use manylane_lower::{ColumnPart, ObservedProperties, Source, VectorColumn, element_of};
 
+use super::like;
 use crate::upstream::unfused::correct_expr;
 
 /// Computes the sources of one relation.
@@ -91,9 +92,11 @@ fn evaluate(
     let columns = arrays.iter().zip(schema.fields());
     let columns = columns.map(|(array, field)| decode(array, field.data_type()));
     let batch = record_batch(schema, columns.collect::<Result<_>>()?, rows)?;
-    correct_expr(expr, schema)?
-        .evaluate(&batch)?
-        .into_array(rows)
+    like::evaluate(expr, &batch).unwrap_or_else(|| {
+        correct_expr(expr, schema)?
+            .evaluate(&batch)?
+            .into_array(rows)
+    })
 }
 
 /// For each row of a dictionary array, the one of `results` for its value.

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `kernel_columns` | From arrays to a kernel's columns |
+//! | `like` | `LIKE` on many strings at once |
 //! | `arrays` | From a kernel's columns to arrays |
 //! | `encoded` | Batches whose columns stay in compact forms |
 //! | `ranks` | Normalised keys, for sorts, windows and top-k |
@@ -10,4 +11,5 @@
 pub(crate) mod arrays;
 pub(crate) mod encoded;
 pub(crate) mod kernel_columns;
+mod like;
 pub(crate) mod ranks;

@@ -24,7 +24,7 @@ use crate::upstream::unfused::as_written;
 use crate::vector::project::VectorProjectionExec;
 
 /// Operators that move rows without computing on them, so that there is nothing to fuse.
-const PLUMBING: [&str; 16] = [
+const PLUMBING: [&str; 19] = [
     "AnalyzeExec",
     "BufferExec",
     "CoalesceBatchesExec",
@@ -32,12 +32,15 @@ const PLUMBING: [&str; 16] = [
     "CollectJoinKeysExec",
     "CooperativeExec",
     "DataSinkExec",
+    "DecodeExec",
     "ExplainNotesExec",
     "GlobalLimitExec",
     "InOrderExec",
     "InterleaveExec",
     "JoinKeysExec",
+    "KeepEncodedExec",
     "LocalLimitExec",
+    "PiecesExec",
     "RepartitionExec",
     "ScalarSubqueryExec",
     "UnionExec",

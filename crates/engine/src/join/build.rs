@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
 use datafusion::arrow::buffer::{Buffer, NullBuffer};
@@ -26,8 +26,10 @@ use manylane_lower::{ColumnPart, JoinKeys, KernelInput, ObservedProperties, Sour
 
 use super::key_range::KeyRangeFilter;
 use crate::batch::arrays::stored_type;
+use crate::batch::encoded::unite_arrays;
 use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, observed_properties};
 use crate::plan::build_input;
+use crate::table::compact::compact;
 
 /// The first rows of a column tell whether its strings repeat enough to be worth comparing.
 const SAMPLE_ROWS: usize = 4096;
@@ -41,6 +43,8 @@ pub(crate) struct BuildSide {
     pub keys: Arc<JoinKeys>,
     /// The strings of each key that has any.
     pub strings: Vec<StringDictionary>,
+    /// Each of `columns` as a dictionary, once that has been asked for and if its strings repeat.
+    encoded: Vec<OnceLock<Option<ArrayRef>>>,
     /// The rows whose keys are not NULL, if any is.
     pub has_key: Option<NullBuffer>,
     /// A bit for each row that finished partitions have matched.
@@ -134,6 +138,7 @@ impl BuildSide {
         reservation.try_resize(held_bytes + index.len_bytes() + of_strings)?;
         Ok(Self {
             join,
+            encoded: columns.iter().map(|_| OnceLock::new()).collect(),
             columns,
             keys: Arc::new(JoinKeys {
                 index,
@@ -155,6 +160,26 @@ impl BuildSide {
 
     pub(crate) fn rows(&self) -> usize {
         self.keys.rows as usize
+    }
+
+    /// One of `columns`, for an output that may be encoded. A code is quicker to fetch than a string, and to write.
+    pub(crate) fn encoded_column(&self, index: usize) -> &ArrayRef {
+        let plain = &self.columns[index];
+        let encode = || {
+            let ty = Some(plain.data_type()).filter(|ty| ty.is_string())?;
+            let starts = (0..plain.len()).step_by(PIECE_ROWS);
+            let mut pieces =
+                Vec::from_iter(starts.map(|at| plain.slice(at, PIECE_ROWS.min(plain.len() - at))));
+            compact(&mut pieces, ty)
+                .ok()
+                .filter(|&has_shrunk| has_shrunk)?;
+            self.reservation.try_grow(2 * plain.len()).ok()?;
+            unite_arrays(&Vec::from_iter(&pieces), ty).ok()
+        };
+        self.encoded[index]
+            .get_or_init(encode)
+            .as_ref()
+            .unwrap_or(plain)
     }
 
     /// The rows as they were read.

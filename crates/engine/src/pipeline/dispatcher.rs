@@ -103,11 +103,11 @@ impl DeviceSlot {
 impl Dispatcher {
     pub(super) fn new(
         fused: &FusedExec,
-        partition: usize,
+        (partition, threads): (usize, usize),
         scheduler: Option<Arc<AdaptiveScheduler>>,
     ) -> Self {
         let (placement, reduces) = (fused.placement.clone(), fused.reduces());
-        let share = (placement.memory).map_or(usize::MAX, |memory| memory / 8 / fused.partitions());
+        let share = (placement.memory).map_or(usize::MAX, |memory| memory / 8 / threads);
         let window_bytes = share.clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES);
         let first_rows = match reduces && placement.devices.len() == 1 {
             true => FIRST_SOLE_ROWS.min(window_bytes / 16),

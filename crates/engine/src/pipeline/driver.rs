@@ -111,6 +111,15 @@ impl PipelineDriver {
         })
     }
 
+    /// Takes up another partition, once its last has ended. Its kernels stay compiled.
+    pub(super) fn restart(self, source: MorselSource, compute_time: Time) -> Self {
+        Self {
+            source,
+            compute_time,
+            ..self
+        }
+    }
+
     /// Hands on the first morsel's output, or does one piece of work, or waits for a GPU task.
     pub(super) async fn step(&mut self) -> Result<DriverStep> {
         while !self.gpu_tasks.is_empty()

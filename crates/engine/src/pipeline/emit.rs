@@ -197,10 +197,16 @@ impl RowEmitter {
         let columns = outputs.map(|(output, computed)| match (output, computed) {
             (OutputColumn::Source(source), _) => {
                 let relation = source.relation;
-                let columns = relation
-                    .checked_sub(1)
-                    .map_or(input.columns(), |at| &builds[at].columns);
-                let column = |index: usize| selections[relation].of(&columns[index]);
+                let column = |index: usize| {
+                    selections[relation].of(match relation.checked_sub(1) {
+                        None => input.column(index),
+                        // Where few rows match, encoding all of the build side would cost more than it saves.
+                        Some(join) if self.keeps_compact && rows >= self.batch_rows / 2 => {
+                            builds[join].encoded_column(index)
+                        }
+                        Some(join) => &builds[join].columns[index],
+                    })
+                };
                 let values = self.sources[relation].get(source, rows, column)?;
                 match self.keeps_compact && source.expr.is_none() {
                     true => Ok(values),

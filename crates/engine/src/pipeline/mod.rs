@@ -56,8 +56,8 @@ use datafusion::physical_plan::{
 use manylane_common::{ExprRef, Plan};
 use manylane_kernel::Kernel;
 use manylane_lower::{
-    Lowered, Lowering, NotFused, TopKFilterExec, Variant, ends_pipeline, lower, passthrough,
-    step_input,
+    Lowered, Lowering, NotFused, TopKFilterExec, Variant, ends_pipeline, lower, marks_build,
+    passthrough, step_input,
 };
 use manylane_placement::Placement;
 
@@ -68,10 +68,11 @@ use crate::plan::{build_input, estimated_rows, merged, with_input};
 use crate::rendezvous::Rendezvous;
 use crate::scan::OpenInput;
 use crate::scan::series::SeriesExec;
-use crate::table::cursor::WorkStealing;
 use crate::table::scan::TableScan;
 use pushdown::own_filters;
 use scheduler::AdaptiveScheduler;
+use source::Stealing;
+use stream::IdleDrivers;
 
 /// Filters, projections and the probes of joins, and perhaps an aggregate or a top-k, run as one
 /// kernel. Its children are its input, and then the build side of each join.
@@ -86,8 +87,8 @@ pub struct FusedExec {
     fetch: Option<usize>,
     /// For each join, from the time that DataFusion pushes filters down. Copies share them.
     published: Arc<OnceLock<Vec<Option<KeyRangeFilter>>>>,
-    rendezvous: Rendezvous<Builds>,
-    stealing: Arc<WorkStealing>,
+    rendezvous: Rendezvous<(Builds, IdleDrivers)>,
+    stealing: Stealing,
     /// The partitions that are running own it.
     scheduler: Mutex<Weak<AdaptiveScheduler>>,
     metrics: ExecutionPlanMetricsSet,
@@ -128,7 +129,7 @@ impl FusedExec {
             fetch: None,
             published: Arc::default(),
             rendezvous: Rendezvous::default(),
-            stealing: Arc::default(),
+            stealing: Stealing::default(),
             scheduler: Mutex::default(),
             metrics: Default::default(),
             device_metrics: Default::default(),
@@ -203,6 +204,11 @@ impl FusedExec {
         self.top().is::<TopKFilterExec>()
     }
 
+    /// Whether each row of its input gives its output at once, whatever other rows the partition has.
+    pub(crate) fn is_row_by_row(&self) -> bool {
+        !self.reduces() && !self.ends_in_top() && !self.joins().any(marks_build)
+    }
+
     /// Whether it may give another number of rows than it takes, an aggregate aside.
     fn filters(&self) -> bool {
         let keeps_rows = |step: &Plan| step.is::<ProjectionExec>() || step.is::<AggregateExec>();
@@ -237,6 +243,11 @@ impl FusedExec {
             .partitioning
             .partition_count()
             .max(1)
+    }
+
+    /// The partitions that run at once. Below an ordered merge there are many more.
+    fn threads(&self, context: &TaskContext) -> usize {
+        (context.session_config().target_partitions()).min(self.partitions())
     }
 
     fn input(&self) -> &Plan {

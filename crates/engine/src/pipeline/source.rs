@@ -14,10 +14,15 @@ use manylane_common::batch::{Batches, batch_bytes, record_batch};
 
 use super::worker::MorselWork;
 use crate::scan::OpenInput;
+use crate::scan::parquet::{SharedQueues, open_parquet};
 use crate::scan::series::{self, RUN_ROWS, SeriesExec};
 use crate::table::cursor::{Cursor, WorkStealing};
 use crate::table::scan::TableScan;
 use crate::table::segment::Segment;
+
+/// How the partitions of a pipeline share out a table in memory, and a scan of Parquet.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Stealing(Arc<WorkStealing>, Arc<SharedQueues>);
 
 pub(super) struct MorselSource {
     /// Absent once it has ended.
@@ -70,7 +75,7 @@ impl MorselSource {
         plan: &Plan,
         open_input: OpenInput,
         partition: usize,
-        stealing: Option<&Arc<WorkStealing>>,
+        stealing: Option<&Stealing>,
         context: &Arc<TaskContext>,
     ) -> Result<Self> {
         let series = plan.downcast_ref::<SeriesExec>();
@@ -87,8 +92,12 @@ impl MorselSource {
             let mut cursor = table.stored(partition);
             stealing
                 .iter()
-                .for_each(|stealing| cursor.join(stealing, context));
+                .for_each(|stealing| cursor.join(&stealing.0, context));
             SourceKind::Stored(cursor)
+        } else if let Some(batches) =
+            stealing.and_then(|it| open_parquet(plan, partition, Some(&it.1), context))
+        {
+            SourceKind::Batches(batches)
         } else {
             SourceKind::Batches(open_input(plan, partition, context)?)
         };

@@ -2,13 +2,17 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `parquet`, `late_materialisation` | Has a Parquet scan give compact forms, or filter before it decodes |
+//! | `parquet` | Reads Parquet in encoded batches, the filter's columns first |
 //! | `series` | `range` and `generate_series`, which a kernel computes for itself |
-//! | `in_order` | Merges a scan's partitions in their order |
+//! | `morsels`, `pieces` | Cuts a source into many small partitions |
+//! | `in_order` | Runs those on all threads, and gives their rows in order |
+//! | `adapter` | Encoded batches for operators that are not the engine's |
 
+pub(crate) mod adapter;
 pub(crate) mod in_order;
-mod late_materialisation;
+pub(crate) mod morsels;
 pub(crate) mod parquet;
+pub(crate) mod pieces;
 pub(crate) mod series;
 
 use std::sync::Arc;

@@ -101,6 +101,20 @@ impl SeriesExec {
         (self.start, self.step, ends.max().unwrap_or(0))
     }
 
+    /// The same values in partitions of at most `rows`.
+    pub(crate) fn in_morsels(&self, rows: u64) -> Plan {
+        let cut = |mut range| std::iter::from_fn(move || take(&mut range, rows));
+        let series = Series {
+            start: self.start,
+            step: self.step,
+            rows: self.rows(),
+        };
+        series.plan(
+            self.ranges.iter().cloned().flat_map(cut).collect(),
+            &self.properties,
+        )
+    }
+
     /// The rows of `partition`, counted from the start of the series.
     pub(crate) fn range(&self, partition: usize) -> Range<u64> {
         self.ranges[partition].clone()

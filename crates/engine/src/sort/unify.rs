@@ -178,7 +178,7 @@ fn as_dictionaries(mut arrays: Vec<ArrayRef>, most: usize) -> Result<Option<Vec<
             array,
         ));
     }
-    let values = strings.array(1..=strings.len() as u32);
+    let values = strings.array(&Vec::from_iter(1..=strings.len() as u32));
     for (keys, array) in coded {
         *array = dictionary(&keys, &values)?;
     }

@@ -16,7 +16,7 @@ const ROWS_PER_VALUE: usize = 8;
 
 /// Gives those of a column's `arrays` that still have its type `ty` a compact form, if they have one.
 /// Returns whether they do.
-pub(super) fn compact(arrays: &mut [ArrayRef], ty: &DataType) -> Result<bool> {
+pub(crate) fn compact(arrays: &mut [ArrayRef], ty: &DataType) -> Result<bool> {
     let is_plain = |array: &ArrayRef| array.data_type() == ty;
     let plain: Vec<ArrayRef> = arrays
         .iter()
@@ -51,7 +51,7 @@ fn dictionary(arrays: &[ArrayRef], rows: usize) -> Result<Option<Vec<ArrayRef>>>
         keys.push(UInt16Array::new(codes.collect(), array.nulls().cloned()));
     }
     let values = decode(
-        &strings.array(1..=strings.len() as u32),
+        &strings.array(&Vec::from_iter(1..=strings.len() as u32)),
         arrays[0].data_type(),
     )?;
     let encode = |keys| Ok(Arc::new(DictionaryArray::try_new(keys, values.clone())?) as ArrayRef);

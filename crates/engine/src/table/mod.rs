@@ -10,7 +10,7 @@
 //! | `pieces` | A table that its caller assembles from immutable pieces |
 
 mod change;
-mod compact;
+pub(crate) mod compact;
 mod contents;
 pub(crate) mod cursor;
 pub(crate) mod pieces;

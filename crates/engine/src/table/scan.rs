@@ -87,6 +87,26 @@ impl TableScan {
         )
     }
 
+    /// The same rows in partitions of about `rows`.
+    pub(crate) fn in_morsels(&self, rows: usize) -> Plan {
+        let (mut partitions, mut held) = (Vec::<Range<usize>>::new(), 0);
+        for (index, batch) in self.first.rows.batches.iter().enumerate() {
+            match partitions.last_mut().filter(|_| held < rows) {
+                Some(last) => last.end = index + 1,
+                None => {
+                    partitions.push(index..index + 1);
+                    held = 0;
+                }
+            }
+            held += batch.num_rows();
+        }
+        let partitions = partitions.into();
+        DataSourceExec::from_data_source(Self {
+            partitions,
+            ..self.clone()
+        })
+    }
+
     fn segment(&self, index: usize) -> Segment {
         Segment {
             index,

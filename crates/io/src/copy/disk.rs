@@ -55,6 +55,20 @@ pub(super) fn sync_tree(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Renames `from` to `to`. The pages of a large file that was there are freed on another thread, since that takes a tenth
+/// of the time that writing as many does.
+pub(super) fn replace(from: &Path, to: &Path) -> io::Result<()> {
+    const LARGE_BYTES: u64 = 16 << 20;
+    let is_large = fs::metadata(to).is_ok_and(|old| old.is_file() && old.len() >= LARGE_BYTES);
+    let old = is_large.then(|| File::open(to).ok()).flatten();
+    fs::rename(from, to)?;
+    if old.is_some() {
+        // Without a thread, it is closed here.
+        let _ = std::thread::Builder::new().spawn(move || drop(old));
+    }
+    Ok(())
+}
+
 /// The name that Hive gives to what DataFusion calls `name`. With a second `=`, DuckDB would see no key in it.
 pub(super) fn hive_name(name: &str) -> String {
     match name.split_once('=') {

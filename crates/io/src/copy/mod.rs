@@ -8,7 +8,7 @@
 //! | `disk`, `upload` | The steps on a file system, and in a bucket |
 //! | `cancel` | Lets a cancelled `COPY` undo what it has begun |
 //! | `insert` | The same for `INSERT INTO` an external table |
-//! | `sink` | Writes CSV and JSON with manylane's own writers |
+//! | `sink`, `parquet` | Writes CSV, JSON and Parquet with manylane's own writers |
 //! | `parts` | Files that other processes write, in a cluster |
 
 mod cancel;
@@ -16,6 +16,7 @@ mod commit;
 mod disk;
 mod existing;
 pub(crate) mod insert;
+pub(crate) mod parquet;
 pub(crate) mod parts;
 mod sink;
 mod staging;
@@ -45,6 +46,9 @@ use staging::Staging;
 
 /// The key of NULL until the folders are renamed. DataFusion writes NULL as nothing, and refuses Hive's name.
 const NULL_PLACEHOLDER: &str = "__MANYLANE_NULL_PARTITION__";
+
+/// An older file cannot have the time of one that has just been written, even by the clock of a file server.
+const RECENT: chrono::TimeDelta = chrono::TimeDelta::minutes(1);
 
 /// One `COPY`, from its statement to its output. Dropping it before it is published discards what it has written.
 ///
@@ -330,11 +334,14 @@ impl CopyJob {
         }
         // A new file may have the old one's size, and its time to the clock's precision.
         files.schemas.forget(&key);
-        state
-            .runtime_env()
-            .cache_manager
-            .get_file_metadata_cache()
-            .clear();
+        let footers = state.runtime_env().cache_manager.get_file_metadata_cache();
+        for (path, entry) in footers.list_entries() {
+            // A link may give the target another path.
+            let age = chrono::Utc::now() - entry.value.meta.last_modified;
+            if path.prefix_matches(&key) || age < RECENT {
+                footers.remove(&path);
+            }
+        }
         published.map_err(|error| self.with_path(error))
     }
 }

@@ -113,9 +113,8 @@ impl TextSink {
         store: &Arc<dyn ObjectStore>,
     ) -> Result<Box<dyn AsyncWrite + Send + Unpin>> {
         let (compression, level) = self.compression;
-        let is_on_disk = (self.config.table_paths.iter()).all(|url| url.scheme() == "file");
         ObjectWriterBuilder::new(compression.into(), path, store.clone())
-            .with_buffer_size(is_on_disk.then_some(DISK_BUFFER_BYTES))
+            .with_buffer_size(is_on_disk(&self.config).then_some(DISK_BUFFER_BYTES))
             .with_compression_level(level)
             .build()
     }
@@ -256,24 +255,35 @@ impl FileSink for TextSink {
         &self,
         context: &Arc<TaskContext>,
         demux: SpawnedTask<Result<()>>,
-        mut files: DemuxedStreamReceiver,
+        files: DemuxedStreamReceiver,
         store: Arc<dyn ObjectStore>,
     ) -> Result<u64> {
-        let (threads, mut writers) = (context.session_config().target_partitions(), Vec::new());
-        while let Some(file) = files.recv().await {
-            writers.push(SpawnedTask::spawn(self.clone().write(
-                file,
-                store.clone(),
-                threads,
-            )));
-        }
-        let lost = |error| DataFusionError::ExecutionJoin(Box::new(error));
-        // A writer's failure comes first, since it makes the rows' distributor fail too.
-        let mut rows = 0;
-        for writer in writers {
-            rows += writer.join_unwind().await.map_err(lost)??;
-        }
-        demux.join_unwind().await.map_err(lost)??;
-        Ok(rows)
+        let threads = context.session_config().target_partitions();
+        let write = |file| self.clone().write(file, store.clone(), threads);
+        write_files(demux, files, write).await
     }
+}
+
+pub(super) fn is_on_disk(config: &FileSinkConfig) -> bool {
+    config.table_paths.iter().all(|url| url.scheme() == "file")
+}
+
+/// Has a task `write` each of the `files` that `demux` distributes rows to, and returns the rows of all.
+pub(super) async fn write_files<F: Future<Output = Result<u64>> + Send + 'static>(
+    demux: SpawnedTask<Result<()>>,
+    mut files: DemuxedStreamReceiver,
+    write: impl Fn((Path, Receiver<RecordBatch>)) -> F,
+) -> Result<u64> {
+    let mut writers = Vec::new();
+    while let Some(file) = files.recv().await {
+        writers.push(spawn(write(file)));
+    }
+    // A writer's failure comes first, since it makes the rows' distributor fail too.
+    let mut rows = 0;
+    for writer in writers {
+        rows += writer.await?;
+    }
+    (demux.join_unwind().await)
+        .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+    Ok(rows)
 }

@@ -270,7 +270,7 @@ impl Staging {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         match flags {
             Some(flags) => renameat_with(CWD, &staged, CWD, path, flags)?,
-            None => fs::rename(&staged, path)?,
+            None => disk::replace(&staged, path)?,
         }
         let top = self.folder.path().parent().unwrap_or(path);
         disk::sync_folders(&[path.to_owned()], top);

@@ -16,12 +16,13 @@ use datafusion::arrow::ipc::{self, CompressionType, Message};
 use datafusion::common::format::DEFAULT_CAST_OPTIONS;
 use datafusion::common::nested_struct::cast_column;
 use datafusion::common::{DataFusionError, Result, exec_err};
+use datafusion::parquet::basic::Compression;
 use futures::StreamExt;
 use manylane_common::batch::{Batches, record_batch};
 use manylane_common::scan::{contain, damaged};
 use manylane_common::task::blocking;
+use manylane_parquet::header::check_expansion;
 
-use super::expansion::{self, check_expansion};
 use crate::stores::pinned::{DiskFile, PinnedFile};
 
 const MAGIC: &[u8] = b"ARROW1";
@@ -193,19 +194,19 @@ fn check_lengths(batch: ipc::RecordBatch<'_>, body: &[u8]) -> Result<()> {
     if !(lengths.chain([batch.length()])).all(|len| (0..=MAX_ARRAY_LEN).contains(&len)) {
         return Err(damaged("a batch states a length that it cannot have"));
     }
-    let ratio = batch.compression().map(|it| match it.codec() {
-        CompressionType::LZ4_FRAME => expansion::LZ4,
-        _ => expansion::ZSTD,
+    let codec = batch.compression().map(|it| match it.codec() {
+        CompressionType::LZ4_FRAME => Compression::LZ4_RAW,
+        _ => Compression::ZSTD(Default::default()),
     });
     for buffer in batch.buffers().into_iter().flatten() {
         let bytes = (body.get(buffer.offset() as usize..))
             .and_then(|rest| rest.get(..buffer.length() as usize))
             .ok_or_else(|| damaged("a buffer lies outside its batch"))?;
         // A negative length says that the buffer is not compressed.
-        if let Some((ratio, (stated, packed))) = ratio.zip(bytes.split_first_chunk())
+        if let Some((codec, (stated, packed))) = codec.zip(bytes.split_first_chunk())
             && let Ok(stated) = i64::from_le_bytes(*stated).try_into()
         {
-            check_expansion(packed.len(), stated, ratio)?;
+            check_expansion(packed.len(), stated, codec)?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@
 //! | `input`, `chunks` | A file's bytes, and its text in chunks of whole rows |
 //! | `cells` | Numbers, dates and booleans as people write them |
 //! | `csv`, `json`, `parquet`, `ipc` | The formats |
-//! | `expansion`, `stated_types` | The lengths and types that a file cannot have |
+//! | `stated_types` | The types that a file cannot have |
 //! | `converting_sink` | The types that Parquet and Arrow are written in |
 //! | `unite` | One schema for files whose columns differ |
 //! | `source`, `portable` | The scan, and the same for another process |
@@ -20,7 +20,6 @@ pub(crate) mod cells;
 mod chunks;
 pub(crate) mod converting_sink;
 pub(crate) mod csv;
-mod expansion;
 pub(crate) mod input;
 pub(crate) mod ipc;
 pub(crate) mod json;
@@ -56,7 +55,7 @@ pub enum FileKind {
     Csv,
     /// Objects, one after another or in one array.
     Json,
-    /// Apache Parquet, through DataFusion's decoder and writer.
+    /// Apache Parquet.
     Parquet,
     /// Arrow's IPC file or stream format.
     Arrow,

@@ -4,7 +4,7 @@
 //! Files are read and not mapped, since a mapped file that another program shortens would kill the process.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -19,6 +19,7 @@ use object_store::{
     GetOptions, GetResult, GetResultPayload, OBJECT_STORE_COALESCE_DEFAULT, ObjectMeta,
     ObjectStore, coalesce_ranges,
 };
+use rustix::io::{pread, retry_on_intr};
 use tokio::runtime::Handle;
 
 #[derive(Clone, Debug)]
@@ -97,7 +98,7 @@ impl PinnedFile {
         if !ranges.iter().all(is_within) {
             return Err(damaged("it points past its own end"));
         }
-        if let Some(mut file) = self.on_disk().await? {
+        if let Some(file) = self.on_disk().await? {
             let read = move || ranges.into_iter().map(|range| file.range(range)).collect();
             return blocking(read).await;
         }
@@ -151,18 +152,31 @@ impl DiskFile {
         }
     }
 
-    /// It writes no zeros to the buffer first. A column of a row group is larger than the cache, so they would cost a trip
-    /// to memory.
-    pub(crate) fn range(&mut self, range: Range<u64>) -> Result<Bytes> {
-        let len_bytes = range.end - range.start;
-        let mut bytes = reserve(len_bytes)?;
-        self.file.seek(SeekFrom::Start(range.start))?;
-        (&mut self.file).take(len_bytes).read_to_end(&mut bytes)?;
-        self.check()?;
-        match bytes.len() as u64 == len_bytes {
-            true => Ok(bytes.into()),
-            false => Err(changed().into()),
+    /// Appends `len` bytes from `at` on, without writing zeros to their room first.
+    pub(crate) fn append(
+        &self,
+        mut at: u64,
+        mut len: usize,
+        bytes: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        bytes.reserve(len);
+        while len > 0 {
+            let room = &mut bytes.spare_capacity_mut()[..len];
+            let count = retry_on_intr(|| Ok(pread(&self.file, &mut *room, at)?.0.len()))?;
+            if count == 0 {
+                return Err(changed());
+            }
+            // SAFETY: `pread` has filled so many bytes at the start of the spare capacity.
+            unsafe { bytes.set_len(bytes.len() + count) };
+            (at, len) = (at + count as u64, len - count);
         }
+        self.check()
+    }
+
+    pub(crate) fn range(&self, range: Range<u64>) -> Result<Bytes> {
+        let mut bytes = reserve(range.end - range.start)?;
+        self.append(range.start, (range.end - range.start) as usize, &mut bytes)?;
+        Ok(bytes.into())
     }
 }
 

@@ -29,7 +29,7 @@ pub const MAX_HELD_ROWS: u64 = 1 << 31;
 pub enum GroupWord {
     /// A word of the key, by its index among those.
     Key(usize),
-    /// A key that tells only the values of `DISTINCT` aggregates apart.
+    /// A key that tells only the values of `DISTINCT` aggregates, or the strings of a `min` or `max`, apart.
     Distinct(usize),
     /// A word of the folds' state, by its index among those.
     State(usize),
@@ -61,6 +61,8 @@ pub enum Coding {
     Text(GroupWord, Source),
     /// The list of this column's values that are not NULL, over the groups that have one key.
     List(Box<StateColumn>),
+    /// The least of this column's strings over those groups, or with `false` the greatest.
+    TextExtreme(Box<StateColumn>, bool),
 }
 
 /// One column of the partial state.
@@ -240,6 +242,17 @@ impl Lowerer {
             let counted = self.all_valid(&arguments, mask)?;
             return Ok(vec![column(
                 Coding::Plain(self.count_word(counted, grouping), None),
+                None,
+            )]);
+        }
+        // Codes have no order, so the host compares a group's distinct strings. Without groups, that saves nothing.
+        if matches!(function, AggregateKind::Min | AggregateKind::Max)
+            && call.field().data_type().is_string()
+            && !grouping.keys.is_empty()
+        {
+            let strings = Box::new(self.key_column(&arguments[0], mask, true, grouping)?);
+            return Ok(vec![column(
+                Coding::TextExtreme(strings, function == AggregateKind::Min),
                 None,
             )]);
         }

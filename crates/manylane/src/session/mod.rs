@@ -45,7 +45,7 @@ use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::pool::LimitedPool;
 use manylane_common::{Plan, lock};
-use manylane_engine::{Options, Settings, physical_plan};
+use manylane_engine::{Options, Settings, physical_plan, with_encoded_input};
 use manylane_io::{CopyJob, FileCatalog, StoreRegistry, disk_manager, register_formats};
 use manylane_sql::{
     Parameters, ReportKind, Statement, bind_names, copy_within, describe, expand_row_tests,
@@ -465,7 +465,7 @@ impl Session {
         let plan = state.optimize(&plan)?;
         let mut plan = physical_plan(&state, &plan).await?;
         if let Some(job) = job {
-            plan = job.replace_sink(plan)?;
+            plan = with_encoded_input(job.replace_sink(plan)?, manylane_io::takes_encoded)?;
         }
         watch(&plan);
         let mut execution = Execution {

@@ -48,7 +48,10 @@ impl Progress {
             }
             let children = node.children();
             if children.is_empty() {
-                let given = node.metrics().and_then(|metrics| metrics.output_rows());
+                let given = node.metrics().and_then(|metrics| {
+                    let dropped = metrics.sum_by_name("pushdown_rows_pruned");
+                    Some(metrics.output_rows()? + dropped.map_or(0, |rows| rows.as_usize()))
+                });
                 progress.rows += given
                     .filter(|&rows| rows > 0)
                     .map_or(taken, |rows| rows as u64);

@@ -17,7 +17,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::memory::hold_all;
 use manylane_common::task::ahead;
-use manylane_engine::{physical_plan, without_ordered_merge};
+use manylane_engine::physical_plan;
 use manylane_sql::{Statement, statements};
 
 use super::Session;
@@ -104,7 +104,7 @@ impl Query {
     /// Runs it to its end.
     pub fn collect(&self) -> BoxFuture<'_, Result<(SchemaRef, Vec<RecordBatch>)>> {
         Box::pin(async move {
-            let plan = without_ordered_merge(physical_plan(&self.state, &self.optimised).await?);
+            let plan = physical_plan(&self.state, &self.optimised).await?;
             let pool = &self.state.runtime_env().memory_pool;
             let reservation = Arc::new(MemoryConsumer::new("the result").register(pool));
             let batches = hold_all(&plan, &self.state.task_ctx(), &reservation).await;

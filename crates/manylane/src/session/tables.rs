@@ -17,7 +17,7 @@ use manylane_common::memory::quota::TABLE_CONSUMER;
 use manylane_common::memory::{MemoryCounter, hold_all};
 use manylane_common::names::check_names;
 use manylane_common::{Plan, lock};
-use manylane_engine::{MemoryTable, unordered_plan};
+use manylane_engine::{MemoryTable, partitioned_plan};
 
 use super::{BATCH_ROWS, Session};
 
@@ -49,7 +49,7 @@ pub(super) async fn create(
     check_names(input.schema().as_arrow())?;
     let state = context.state();
     let query = state.optimize(&input)?;
-    let plan = unordered_plan(&state, &query).await?;
+    let plan = partitioned_plan(&state, &query).await?;
     on_start(&plan);
     let consumer = MemoryConsumer::new(format!("{TABLE_CONSUMER}{name}"));
     let reservation = Arc::new(consumer.register(&state.runtime_env().memory_pool));

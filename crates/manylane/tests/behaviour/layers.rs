@@ -22,17 +22,18 @@ const NO_GPU: &str = "manylane-gpu cudarc opencl ballista pgwire";
 const NO_PROTOCOLS: &str = "ballista pgwire";
 
 #[rustfmt::skip]
-const LAYERS: [Layer; 18] = [
+const LAYERS: [Layer; 19] = [
     layer("kernel", "", NO_DATAFUSION, ""),
     layer("cpu", "kernel", NO_DATAFUSION, ""),
     layer("gpu", "kernel", NO_DATAFUSION, ""),
     layer("placement", "kernel cpu gpu", NO_DATAFUSION, ""),
     layer("common", "kernel cpu", NO_GPU, "datafusion::sql sqlparser"),
-    layer("io", "common", NO_GPU, ""),
+    layer("parquet", "kernel cpu", "datafusion sqlparser manylane-gpu", ""),
+    layer("io", "common parquet", NO_GPU, ""),
     layer("functions", "common kernel cpu", NO_GPU, "datafusion::sql sqlparser ExecutionPlan object_store"),
     layer("sql", "common functions", NO_GPU, "physical_plan ExecutionPlan object_store"),
     layer("lower", "common functions kernel", NO_GPU, "datafusion::sql sqlparser datasource object_store futures"),
-    layer("engine", "common functions kernel cpu gpu placement lower", NO_PROTOCOLS, "datafusion::sql sqlparser csv"),
+    layer("engine", "common functions kernel cpu gpu placement lower parquet", NO_PROTOCOLS, "datafusion::sql sqlparser csv"),
     layer("manylane", "common functions kernel cpu gpu placement lower engine io sql", NO_PROTOCOLS, "manylane_kernel::Builder"),
     layer("tsdb", "manylane", NO_PROTOCOLS, ""),
     layer("server", "manylane tsdb", "ballista", ""),

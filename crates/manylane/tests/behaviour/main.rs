@@ -9,6 +9,7 @@ mod faults;
 mod layers;
 mod limits;
 mod lossless_text;
+mod morsels;
 mod names;
 mod ordering;
 mod parquet;
@@ -33,6 +34,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::Result;
+use datafusion::physical_plan::ExecutionPlan;
 use futures::TryStreamExt;
 use manylane::{DeviceName, Devices, Execution, Options, STACK_BYTES, Session, statements};
 use manylane_engine::Settings;
@@ -167,6 +169,23 @@ async fn checked(session: &Session, device: DeviceName, sql: &str) -> Vec<String
         .unwrap_or_else(|error| panic!("{sql}: {error}"));
     assert_ran(&execution, device, sql);
     lines(&mut execution).await.unwrap()
+}
+
+/// The rows that the scans of an `execution` that has ended have read, and not skipped by statistics.
+fn rows_scanned(execution: &Execution) -> usize {
+    fn of(plan: &Arc<dyn ExecutionPlan>) -> usize {
+        let metrics = plan
+            .metrics()
+            .filter(|_| plan.children().is_empty())
+            .unwrap_or_default();
+        let dropped = metrics
+            .sum_by_name("pushdown_rows_pruned")
+            .map_or(0, |rows| rows.as_usize());
+        dropped
+            + metrics.output_rows().unwrap_or(0)
+            + plan.children().into_iter().map(of).sum::<usize>()
+    }
+    execution.plan().map_or(0, of)
 }
 
 #[track_caller]

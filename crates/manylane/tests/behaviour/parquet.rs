@@ -4,10 +4,10 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::TryStreamExt;
 use manylane::{DeviceName, Session};
-use manylane_engine::open_parquet;
+use manylane_engine::open_encoded;
 use manylane_gpu::testing::Folder;
 
-use crate::{block_on, checked, devices, lines, session, text};
+use crate::{block_on, checked, devices, lines, rows_scanned, session, text};
 
 /// Three files of one table. The first has dictionaries that differ by row group, the second has none, and
 /// the third has one host and lacks a column.
@@ -56,31 +56,36 @@ fn the_scan_gives_compact_forms_and_still_prunes() {
             .await
             .unwrap();
         let scan = execution.pipelines().next().unwrap().children()[0].clone();
-        let mut batches = open_parquet(&scan, 0, &session.context().task_ctx()).unwrap();
+        let mut batches = open_encoded(&scan, 0, &session.context().task_ctx()).unwrap();
         let batch = batches.try_next().await.unwrap().unwrap();
-        let ty = |name| batch.column_by_name(name).unwrap().data_type().clone();
+        let ty = |name| {
+            batch
+                .column(scan.schema().index_of(name).unwrap())
+                .data_type()
+                .clone()
+        };
         assert!(matches!(ty("host"), DataType::Dictionary(..)));
-        assert_eq!(
-            [ty("price"), ty("note")],
-            [DataType::Decimal64(5, 0), DataType::Utf8View]
-        );
+        assert_eq!(ty("price"), DataType::Decimal64(5, 0));
 
         for (condition, rows) in [
             ("host = 'a rather long host 0'", 3000),
             ("huge < 999999999999994500", 1000),
         ] {
             let sql = format!("SELECT host, sum(huge) FROM a WHERE {condition} GROUP BY 1");
-            let read = rows_read(&session, &sql).await;
+            let (read, _) = rows_read(&session, &sql).await;
             assert!((1..=rows).contains(&read), "{read} rows for {sql}");
         }
     });
 }
 
-/// The rows that reach the kernel.
-async fn rows_read(session: &Session, sql: &str) -> u64 {
+/// The rows that the scan reads, and those that reach the kernel.
+async fn rows_read(session: &Session, sql: &str) -> (usize, u64) {
     let mut execution = session.sql(sql).await.unwrap();
     lines(&mut execution).await.unwrap();
-    execution.usage().rows.values().sum()
+    (
+        rows_scanned(&execution),
+        execution.usage().rows.values().sum(),
+    )
 }
 
 #[test]
@@ -101,19 +106,74 @@ fn a_scan_drops_rows_itself_only_for_a_filter_that_keeps_few() {
             ("id = 77", 2),
             ("id IN (1, 2, 3, 4, 5) OR host IS NULL", 90),
             ("host LIKE '%t 77'", 80),
-            ("host = 'host 77' AND price < 100", 40),
-            ("id < 10000", 40000),
-            ("id = 77 AND 1 / (id - 78) < 5", 40000),
+            ("lower(host) = 'host 77'", 80),
+            ("price < 250", 10000),
+            ("id < 15000", 40000),
+            ("id + 0 * id = 77", 40000),
+            ("id = 77 AND 1 / (id - 78) < 5", 2),
         ] {
             let sql = format!("SELECT * FROM t WHERE {condition}");
             assert!(!checked(&session, DeviceName::CPU, &sql).await.is_empty());
-            assert_eq!(rows_read(&session, &sql).await, rows, "{sql}");
+            assert_eq!(rows_read(&session, &sql).await.1, rows, "{sql}");
         }
 
         let sql = "SELECT count(id) FROM t WHERE x > 1998";
         let mut execution = session.sql(sql).await.unwrap();
         assert_eq!(lines(&mut execution).await.unwrap(), ["22"]);
-        assert_eq!(rows_read(&session, sql).await, 22);
+        assert_eq!(rows_read(&session, sql).await.1, 22);
+    });
+}
+
+#[test]
+fn a_row_group_whose_dictionary_lacks_a_value_is_not_decoded() {
+    block_on(async || {
+        let (session, folder) = (session(DeviceName::CPU), Folder::new());
+        let path = folder.path().join("t.parquet").display().to_string();
+        let script = format!(
+            "COPY (SELECT nullif(value * 7919 % 1000 * 2, 0) AS k FROM range(200000)) TO '{path}' (COMPRESSION none)"
+        );
+        session.sql(&script).await.unwrap();
+        for (condition, rows) in [
+            ("k = 501", "0"),
+            ("k IN (3, 5, 7, 9)", "0"),
+            ("k = 500", "200"),
+        ] {
+            let sql = format!("SELECT count(*) FROM '{path}' WHERE {condition}");
+            let mut execution = session.sql(&sql).await.unwrap();
+            assert_eq!(lines(&mut execution).await.unwrap(), [rows]);
+            let metrics =
+                std::iter::successors(execution.plan(), |plan| plan.children().pop()).last();
+            let read = metrics
+                .unwrap()
+                .metrics()
+                .unwrap()
+                .sum_by_name("bytes_scanned")
+                .unwrap();
+            assert_eq!(read.as_usize() < 100_000, rows == "0", "{sql}: {read}");
+        }
+    });
+}
+
+#[test]
+fn the_least_and_greatest_strings_of_groups_are_fused() {
+    block_on(async || {
+        for device in devices() {
+            let (session, folder) = (session(device), Folder::new());
+            write(&session, &folder).await;
+            let sql = "SELECT n % 11 AS k, min(host), max(host) FILTER (WHERE n < 3000), max(note), count(DISTINCT day) \
+                       FROM t WHERE day < 3 GROUP BY 1 ORDER BY 1 LIMIT 2";
+            let rows = checked(&session, device, sql).await;
+            assert!(rows[0].starts_with("0 NULL NULL f"), "{rows:?}");
+            assert!(
+                rows[1].starts_with("1 a rather long host 0 a rather long host 9 f"),
+                "{rows:?}"
+            );
+            assert!(
+                !text(&session, &format!("EXPLAIN {sql}"))
+                    .await
+                    .contains("mode=Partial,")
+            );
+        }
     });
 }
 
@@ -172,7 +232,7 @@ fn statistics_hide_no_nan() {
             session.sql(&reset).await.unwrap();
             checked(&session, device, "SELECT n FROM t ORDER BY x DESC LIMIT 2").await;
             let bounded = "SELECT count(*) FROM t WHERE x > 100 AND x < 200";
-            assert_eq!(rows_read(&session, bounded).await, 1000);
+            assert_eq!(rows_read(&session, bounded).await, (1000, 99));
         }
     });
 }

@@ -4,7 +4,7 @@ use insta::assert_snapshot;
 use manylane::{DeviceName, Session};
 use tempfile::TempDir;
 
-use crate::{block_on, checked, devices, lines, session, text};
+use crate::{block_on, checked, devices, lines, rows_scanned, session, text};
 
 const POINTS: &str =
     "CREATE TABLE points(x DOUBLE, y DOUBLE, name VARCHAR) AS VALUES (20, 10, 'a'), (0, 0, 'b')";
@@ -106,11 +106,11 @@ async fn with_file(device: DeviceName) -> (Session, TempDir) {
     (session, folder)
 }
 
-async fn rows_in_kernels(session: &Session, device: DeviceName, sql: &str) -> u64 {
+async fn rows_read(session: &Session, device: DeviceName, sql: &str) -> usize {
     checked(session, device, sql).await;
     let mut execution = session.sql(sql).await.unwrap();
     lines(&mut execution).await.unwrap();
-    execution.usage().rows[&device]
+    rows_scanned(&execution)
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn parquet_is_still_pruned() {
     block_on(async || {
         for device in devices() {
             let (session, _folder) = with_file(device).await;
-            let rows = async |sql| rows_in_kernels(&session, device, sql).await;
+            let rows = async |sql| rows_read(&session, device, sql).await;
             assert_eq!(
                 rows("SELECT sum(x) FROM t WHERE id BETWEEN 5100 AND 5200").await,
                 1000
@@ -142,10 +142,7 @@ fn a_joins_dynamic_filter_reaches_the_scan() {
                     "SELECT k, x FROM few JOIN (SELECT {items} FROM t WHERE x * x > 1) ON k = id"
                 )
             };
-            assert_eq!(
-                rows_in_kernels(&session, device, &join("x, id")).await,
-                1000
-            );
+            assert_eq!(rows_read(&session, device, &join("x, id")).await, 1000);
             // This `id` is not the file's, so the filter must stop at the kernel.
             let rows = checked(&session, device, &join("x, id - 50000 AS id")).await;
             assert_eq!(rows, ["7001 28500.5", "7002 28501.0"]);

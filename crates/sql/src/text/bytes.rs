@@ -1,13 +1,17 @@
 //! `BYTEA` as text and back, `encode`, `decode`, and the lengths of bytes.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
-use datafusion::arrow::array::{BinaryViewArray, Int64Array, StringViewArray};
+use datafusion::arrow::array::{
+    Array, AsArray, BinaryViewArray, Int32Array, Int64Array, StringViewArray,
+};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
 use datafusion::functions::{encoding, string, unicode};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
 use manylane_functions::text::{HostFunction, Nulls, call_stock};
+use manylane_functions::views;
 
 use crate::corrections::Corrections;
 use crate::functions::calls::{Shared, columns, decoded, map_rows, parameters};
@@ -22,10 +26,7 @@ pub(super) fn install(corrections: &mut Corrections) {
             .then(|| (vec![DataType::BinaryView], DataType::Int32))
     };
     let functions = [
-        HostFunction::replacing(unicode::character_length(), |call| {
-            length(&unicode::character_length(), call, 1)
-        })
-        .typed(measures),
+        HostFunction::replacing(unicode::character_length(), character_length).typed(measures),
         HostFunction::replacing(string::octet_length(), |call| {
             length(&string::octet_length(), call, 1)
         })
@@ -42,6 +43,21 @@ pub(super) fn install(corrections: &mut Corrections) {
     (corrections.functions).extend(functions.map(HostFunction::build));
     corrections.functions.push(CONVERT_FROM.clone());
     (corrections.unlisted).extend([AS_BYTES.clone(), TRY_AS_BYTES.clone()]);
+}
+
+fn character_length(call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+    let given = call.args[0].to_array(1)?;
+    let Some(strings) = given.as_string_view_opt() else {
+        return length(&unicode::character_length(), call, 1);
+    };
+    let lengths: Vec<i32> = match views::is_ascii(strings) {
+        true => strings.lengths().map(|len| len as i32).collect(),
+        false => (0..strings.len())
+            .map(|row| strings.value(row).chars().count() as i32)
+            .collect(),
+    };
+    let lengths = Int32Array::new(lengths.into(), strings.nulls().cloned());
+    Ok(ColumnarValue::Array(Arc::new(lengths)))
 }
 
 fn length(stock: &ScalarUDF, call: ScalarFunctionArgs, per_byte: i64) -> Result<ColumnarValue> {

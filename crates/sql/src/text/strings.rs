@@ -9,6 +9,7 @@ use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::functions::{string, unicode};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF};
 use manylane_functions::text::{HostFunction, Nulls, call_stock};
+use manylane_functions::views;
 
 use super::casts::as_text;
 use crate::corrections::Corrections;
@@ -21,7 +22,10 @@ const MAX_PADDED_CHARS: i64 = 1 << 28;
 pub(super) fn install(corrections: &mut Corrections) {
     let functions = [
         HostFunction::replacing(string::upper(), |call| {
-            change_case(&string::upper(), call, |c, _| uppercase(c))
+            all_at_once(&call, true).map_or_else(
+                || change_case(&string::upper(), call, |c, _| uppercase(c)),
+                Ok,
+            )
         }),
         HostFunction::replacing(unicode::initcap(), |call| {
             change_case(&unicode::initcap(), call, |c, before| {
@@ -49,7 +53,12 @@ pub(super) fn install(corrections: &mut Corrections) {
 }
 
 pub(super) static LOWER: Shared = Shared::new(|| {
-    let invoke = |call| change_case(&string::lower(), call, |c, _| lowercase(c));
+    let invoke = |call| {
+        all_at_once(&call, false).map_or_else(
+            || change_case(&string::lower(), call, |c, _| lowercase(c)),
+            Ok,
+        )
+    };
     HostFunction::replacing(string::lower(), invoke).build()
 });
 
@@ -72,6 +81,14 @@ pub(super) fn lowercase(c: char) -> char {
     c.to_lowercase().next().unwrap_or(c)
 }
 
+fn all_at_once(call: &ScalarFunctionArgs, is_upper: bool) -> Option<ColumnarValue> {
+    let ColumnarValue::Array(given) = &call.args[0] else {
+        return None;
+    };
+    let changed = views::in_ascii_case(given.as_string_view_opt()?, is_upper)?;
+    Some(ColumnarValue::Array(Arc::new(changed)))
+}
+
 /// `change` gets each character and the one before it. ASCII is left to `stock`.
 fn change_case(
     stock: &ScalarUDF,
@@ -83,7 +100,7 @@ fn change_case(
     let is_ascii = match values.data_type() {
         DataType::Utf8 => values.as_string::<i32>().is_ascii(),
         DataType::LargeUtf8 => values.as_string::<i64>().is_ascii(),
-        DataType::Utf8View => values.as_string_view().is_ascii(),
+        DataType::Utf8View => views::is_ascii(values.as_string_view()),
         _ => true,
     };
     if is_ascii {

@@ -156,30 +156,30 @@ impl std::fmt::Debug for SchedulerState {
 
 impl AdaptiveScheduler {
     /// The one that the partitions of `fused` share, if there is anything to decide.
-    pub(super) fn of(fused: &FusedExec) -> Option<Arc<Self>> {
+    pub(super) fn of(fused: &FusedExec, threads: usize) -> Option<Arc<Self>> {
         let mut shared = fused
             .placement
             .is_adaptive()
             .then(|| lock(&fused.scheduler))?;
         Some(shared.upgrade().unwrap_or_else(|| {
-            let scheduler = Arc::new(Self::new(fused));
+            let scheduler = Arc::new(Self::new(fused, threads));
             *shared = Arc::downgrade(&scheduler);
             scheduler
         }))
     }
 
-    fn new(fused: &FusedExec) -> Self {
+    fn new(fused: &FusedExec, threads: usize) -> Self {
         let (table, series) = (TableScan::of(fused.input()), fused.series());
         let rows = series
             .map(|series| series.rows() as usize)
             .or_else(|| fused.input_rows());
         let kept = table.filter(|_| fused.placement.keep_on_gpu != KeepOnGpu::Never);
         let mut hasher = DefaultHasher::new();
-        (fused.input().name(), table.is_some(), fused.partitions()).hash(&mut hasher);
+        (fused.input().name(), table.is_some(), threads).hash(&mut hasher);
         Self {
             placement: fused.placement.clone(),
             device_metrics: fused.device_metrics.clone(),
-            threads: fused.partitions() as f64,
+            threads: threads as f64,
             rows: rows
                 .filter(|_| fused.fetch.is_none())
                 .map(|rows| rows as f64),

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
-use datafusion::common::{HashMap, Result, exec_err};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::{HashMap, Result, Statistics, exec_err};
 use datafusion::execution::cache::cache_manager::FileMetadata;
 use datafusion::parquet::basic::Compression;
 use datafusion::parquet::file::FOOTER_SIZE;
@@ -14,9 +15,10 @@ use datafusion::parquet::file::metadata::{
     RowGroupMetaData,
 };
 use manylane_common::scan::damaged;
+use manylane_parquet::thrift;
 
 use super::types::{self, Int96Check, TypeOptions};
-use super::{page_index, statistics, thrift};
+use super::{page_index, statistics};
 use crate::stores::pinned::PinnedFile;
 
 /// So much of a file's end is read at once, in the hope that it holds the footer and the page index.
@@ -33,6 +35,9 @@ pub(super) struct Footer {
     pub options: TypeOptions,
     /// For each column.
     pub int96_checks: Vec<Option<Int96Check>>,
+    /// What planning has derived from it: its schema, and its statistics for the schema that they were last asked for in.
+    pub schema: OnceLock<SchemaRef>,
+    pub statistics: Mutex<Option<(SchemaRef, Statistics)>>,
     /// The start of each column chunk, with its row group and its column, in the file's order.
     chunks: Vec<(u64, usize, usize)>,
 }
@@ -102,6 +107,8 @@ impl Footer {
             metadata: Arc::new(metadata),
             options,
             int96_checks: typed.int96_checks,
+            schema: OnceLock::new(),
+            statistics: Mutex::default(),
             chunks,
         })
     }

@@ -1,4 +1,4 @@
-//! Parquet as its writers leave it. DataFusion's scan prunes and decodes, and gets each footer and each page from here.
+//! Parquet as its writers leave it. The engine's scan and DataFusion's get each footer and all bytes from here.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -6,14 +6,13 @@
 //! | `statistics`, `page_index` | The bounds and counts that can be trusted |
 //! | `types` | The unit of INT96, and strings that lack their annotation |
 //! | `intervals` | Refuses the intervals that would be cut |
-//! | `pages`, `thrift` | Checks checksums, and stated lengths before anything is reserved for them |
+//! | `pages` | Checks the pages that the parquet crate is to decode |
 
 mod footer;
 mod intervals;
 mod page_index;
 mod pages;
 mod statistics;
-mod thrift;
 pub(crate) mod types;
 
 use std::ops::Range;
@@ -37,10 +36,11 @@ use datafusion::parquet::file::metadata::ParquetMetaData;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use manylane_common::scan::{GuardedSource, contain, contain_future};
+use manylane_common::lock;
+use manylane_common::scan::{DiskFiles, GuardedSource, ReadAt, contain, contain_future};
 use object_store::{ObjectMeta, ObjectStore};
 
-use crate::stores::pinned::PinnedFile;
+use crate::stores::pinned::{DiskFile, PinnedFile};
 use footer::Footer;
 use types::TypeOptions;
 
@@ -83,7 +83,12 @@ impl ParquetFiles {
     }
 
     pub(crate) async fn schema(&self, meta: &ObjectMeta) -> Result<SchemaRef> {
-        let mut schema = types::arrow_schema(self.footer(meta).await?.metadata.file_metadata())?;
+        let footer = self.footer(meta).await?;
+        let stored = match footer.schema.get() {
+            Some(known) => known.clone(),
+            None => Arc::new(types::arrow_schema(footer.metadata.file_metadata())?),
+        };
+        let mut schema = Schema::clone(footer.schema.get_or_init(|| stored));
         if self.options.global.skip_metadata {
             let bare = |field: &Arc<Field>| Field::clone(field).with_metadata(Default::default());
             schema = Schema::new(schema.fields().iter().map(bare).collect::<Fields>());
@@ -100,7 +105,15 @@ impl ParquetFiles {
         schema: &SchemaRef,
     ) -> Result<Statistics> {
         let footer = self.footer(meta).await?;
-        contain(|| statistics::of_file(&footer.metadata, schema))
+        let last = &mut *lock(&footer.statistics);
+        let known = match last.take().filter(|(known, _)| known == schema) {
+            Some(known) => known,
+            None => (
+                schema.clone(),
+                contain(|| statistics::of_file(&footer.metadata, schema))?,
+            ),
+        };
+        Ok(last.insert(known).1.clone())
     }
 
     /// `source`, reading from here.
@@ -108,7 +121,19 @@ impl ParquetFiles {
         let source = source
             .with_table_parquet_options(TableParquetOptions::clone(&self.options))
             .with_parquet_file_reader_factory(Arc::new(self.clone()));
-        GuardedSource::around(Arc::new(source))
+        GuardedSource::around(Arc::new(source), Some(Arc::new(self.clone())))
+    }
+}
+
+impl DiskFiles for ParquetFiles {
+    fn open(&self, file: &ObjectMeta) -> BoxFuture<'static, Result<Option<ReadAt>>> {
+        let file = PinnedFile::new(self.store.clone(), file.clone());
+        Box::pin(async move {
+            let read_at = |file: DiskFile| {
+                Arc::new(move |at, len, to: &mut _| file.append(at, len, to)) as ReadAt
+            };
+            Ok(file.on_disk().await?.map(read_at))
+        })
     }
 }
 

@@ -14,10 +14,10 @@ use datafusion::parquet::file::page_index::column_index::{
 use datafusion::parquet::file::page_index::offset_index::PageLocation;
 use datafusion::parquet::schema::types::ColumnDescriptor;
 use manylane_common::scan::damaged;
+use manylane_parquet::thrift;
 
 use super::footer::Tail;
 use super::statistics::{are_in_order, has_known_order};
-use super::thrift;
 
 /// Where the index of the pages' bounds is, and that of their places.
 fn ranges(chunk: &ColumnChunkMetaData) -> impl Iterator<Item = Range<u64>> {

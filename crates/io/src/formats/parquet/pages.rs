@@ -5,17 +5,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use datafusion::common::{DataFusionError, Result};
-use datafusion::parquet::basic::{Compression, Encoding};
+use datafusion::parquet::basic::Encoding;
 use datafusion::parquet::column::page::Page;
 use datafusion::parquet::file::metadata::ColumnChunkMetaData;
 use datafusion::parquet::file::serialized_reader::SerializedPageReader;
-use manylane_common::scan::damaged;
-
-use super::thrift::{varint, walk};
-use crate::formats::expansion::{self, check_expansion};
-
-/// A page may unpack to so much even if its chunk states less, as some writers' do.
-const SMALL_PAGE_BYTES: i64 = 4 << 20;
+use manylane_parquet::header::{self, PageHeader};
+use manylane_parquet::thrift::varint;
 
 /// The encodings that have a count of their own within a page, as the format numbers them.
 const DELTA_STRINGS: [i64; 2] = [
@@ -23,52 +18,12 @@ const DELTA_STRINGS: [i64; 2] = [
     Encoding::DELTA_BYTE_ARRAY as i64,
 ];
 
-#[derive(Default)]
-struct PageHeader {
-    unpacked_bytes: i64,
-    packed_bytes: i64,
-    checksum: Option<u32>,
-    /// Those of a data page, with its NULLs.
-    values: i64,
-    encoding: i64,
-    /// Those of a dictionary.
-    entries: i64,
-}
-
-impl PageHeader {
-    fn take(bytes: &mut &[u8]) -> Option<Self> {
-        let mut header = Self::default();
-        let len = walk(bytes, |fields, value| match (fields, value) {
-            ([2], Some(value)) => header.unpacked_bytes = value,
-            ([3], Some(value)) => header.packed_bytes = value,
-            ([4], Some(value)) => header.checksum = Some(value as u32),
-            ([5 | 8, 1], Some(value)) => header.values = value,
-            ([5, 2] | [8, 4], Some(value)) => header.encoding = value,
-            ([7, 1], Some(value)) => header.entries = value,
-            _ => {}
-        })?;
-        *bytes = &bytes[len..];
-        Some(header)
-    }
-}
-
 fn bad_page(chunk: &ColumnChunkMetaData, why: &str) -> DataFusionError {
-    damaged(format!(
-        "a page of the column {} {why}",
-        chunk.column_path()
-    ))
+    header::bad_page(chunk, why).into()
 }
 
 /// Checks `bytes`, which are some whole pages of `chunk`, or all.
 pub(super) fn check(bytes: &Bytes, chunk: &ColumnChunkMetaData) -> Result<()> {
-    let ratio = match chunk.compression() {
-        Compression::UNCOMPRESSED => None,
-        Compression::SNAPPY => Some(expansion::SNAPPY),
-        Compression::LZ4 | Compression::LZ4_RAW => Some(expansion::LZ4),
-        Compression::GZIP(_) => Some(expansion::DEFLATE),
-        Compression::ZSTD(_) => Some(expansion::ZSTD),
-        Compression::BROTLI(_) | Compression::LZO => Some(u64::MAX),
-    };
     let (mut rest, mut values_left, mut has_deltas) = (&bytes[..], chunk.num_values(), false);
     while !rest.is_empty() && values_left > 0 {
         let page = PageHeader::take(&mut rest).and_then(|header| {
@@ -76,19 +31,7 @@ pub(super) fn check(bytes: &Bytes, chunk: &ColumnChunkMetaData) -> Result<()> {
             Some((header, body))
         });
         let (header, body) = page.ok_or_else(|| bad_page(chunk, "has no valid header"))?;
-        if (header.checksum).is_some_and(|stated| stated != crc32fast::hash(body)) {
-            return Err(bad_page(chunk, "fails its checksum"));
-        }
-        let len_bytes = ratio.map_or(header.packed_bytes, |_| header.unpacked_bytes);
-        let most_bytes = (chunk.uncompressed_size()).max(header.packed_bytes.max(SMALL_PAGE_BYTES));
-        // An entry takes a byte at least, unless it is one of the two booleans.
-        if !(0..=most_bytes).contains(&len_bytes)
-            || !(0..=values_left).contains(&header.values)
-            || !(0..=len_bytes.saturating_add(2)).contains(&header.entries)
-        {
-            return Err(bad_page(chunk, "states a size that it cannot have"));
-        }
-        check_expansion(body.len(), len_bytes as u64, ratio.unwrap_or(1))?;
+        header.check(body, chunk, values_left)?;
         values_left -= header.values;
         has_deltas |= DELTA_STRINGS.contains(&header.encoding);
     }

@@ -13,6 +13,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::anchored::AnchoredPattern;
+use super::class::Class;
 use super::parse::{Node, Parsed, Preference, Syntax, parse};
 
 /// The whole match and then each group, in bytes.
@@ -28,36 +30,8 @@ pub(super) struct Pattern {
     /// Whether `regex` gives PostgreSQL's match and groups.
     is_plain: bool,
     has_lookaround: bool,
+    anchored: Option<AnchoredPattern>,
     classes: Vec<OnceCell<Class>>,
-}
-
-struct Class {
-    ascii: u128,
-    regex: Option<Regex>,
-}
-
-impl Class {
-    fn new(pattern: &str) -> Self {
-        let mut class = Self {
-            ascii: 0,
-            regex: Regex::new(pattern).ok(),
-        };
-        let members = (0..128_u8).filter(|&code| class.search(code.into()));
-        class.ascii = members.map(|code| 1 << code).sum();
-        class
-    }
-
-    fn search(&self, c: char) -> bool {
-        (self.regex.as_ref()).is_some_and(|regex| regex.is_match(c.encode_utf8(&mut [0; 4])))
-    }
-
-    fn has(&self, c: char) -> bool {
-        if c.is_ascii() {
-            self.ascii >> u32::from(c) & 1 == 1
-        } else {
-            self.search(c)
-        }
-    }
 }
 
 impl Pattern {
@@ -80,6 +54,7 @@ impl Pattern {
             has_lookaround: syntax
                 .root
                 .has(&|node| matches!(node, Node::Lookaround { .. })),
+            anchored: AnchoredPattern::new(&syntax),
             classes: syntax.classes.iter().map(|_| OnceCell::new()).collect(),
             syntax,
             regex,
@@ -136,6 +111,12 @@ impl Pattern {
                 None => from = after(text, first.start)?,
             }
         }
+    }
+
+    /// The groups of the first match.
+    pub(super) fn first_captures(&self, text: &str) -> Option<Captures> {
+        let quick = self.anchored.as_ref().and_then(|it| it.captures(text));
+        quick.unwrap_or_else(|| Some(self.captures(text, self.find(text, 0)?)))
     }
 
     /// The groups of a match.
@@ -389,5 +370,70 @@ impl Walk<'_> {
             r"\b{end}" => is_word(before) && !is_word(next),
             _ => (is_word(before) != is_word(next)) == (anchor == r"\b"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backtracking_finds_the_same_groups_wherever_it_is_used() {
+        let parts = [
+            "a",
+            "b",
+            "é",
+            "a?",
+            "b*",
+            ".*",
+            "[^b]+",
+            "[ab]{1,2}",
+            "(?:ab)?",
+            "(?:ba)?",
+            "a{2}",
+            "$",
+        ];
+        let mut seed = 1_u64;
+        let mut below = |bound: usize| {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (seed >> 33) as usize % bound
+        };
+        let (mut used, mut matched) = (0, 0);
+        for _ in 0..1500 {
+            let mut source = "^".to_owned();
+            for _ in 0..1 + below(3) {
+                let part: String = (0..1 + below(3))
+                    .map(|_| parts[below(parts.len())])
+                    .collect();
+                source += &if below(2) == 0 {
+                    format!("({part})")
+                } else {
+                    part
+                };
+            }
+            source += ["", "$"][below(2)];
+            let mut pattern = Pattern::new(&source, "").unwrap();
+            let Some(anchored) = pattern.anchored.take() else {
+                continue;
+            };
+            (pattern.is_plain, used) = (false, used + 1);
+            for _ in 0..30 {
+                let text: String = (0..below(7))
+                    .map(|_| ['a', 'a', 'b', 'b', 'é'][below(5)])
+                    .collect();
+                let want = pattern.first_captures(&text);
+                matched += usize::from(want.is_some());
+                assert_eq!(anchored.captures(&text), Some(want), "{source} on {text}");
+            }
+        }
+        assert!(used > 400 && matched > 2000, "{used}, {matched}");
+    }
+
+    #[test]
+    fn backtracking_gives_up_where_it_would_take_long() {
+        let pattern = Pattern::new("^(.*)(.*)(.*)(.*)b$", "").unwrap();
+        let text = "a".repeat(5000);
+        assert_eq!(pattern.anchored.as_ref().unwrap().captures(&text), None);
+        assert_eq!(pattern.first_captures(&text), None);
     }
 }

@@ -5,7 +5,11 @@
 //! |---|---|
 //! | `parse` | The syntax and the flags |
 //! | `matcher` | Which match is found, and its groups |
+//! | `anchored` | The same, quickly, for a plain pattern that starts with `^` |
+//! | `class` | A set of characters |
 
+mod anchored;
+mod class;
 mod matcher;
 mod parse;
 
@@ -126,6 +130,8 @@ struct Search {
     flags: Option<usize>,
     /// The pattern and the flags of the row before, which mostly are the same.
     last: Option<(String, String, Rc<Pattern>)>,
+    /// Whether all rows have the same.
+    is_constant: bool,
 }
 
 impl Search {
@@ -148,6 +154,7 @@ impl Search {
         let (integers, flags): (Vec<_>, Vec<_>) =
             (required..types.len()).partition(|&place| types[place].is_integer());
         let flags = flags.first().copied();
+        let is_scalar = |place: usize| matches!(call.args[place], ColumnarValue::Scalar(_));
         Ok((
             columns,
             Self {
@@ -155,6 +162,7 @@ impl Search {
                 integers,
                 flags,
                 last: None,
+                is_constant: [1].into_iter().chain(flags).all(is_scalar),
             },
         ))
     }
@@ -166,7 +174,7 @@ impl Search {
     fn pattern(&mut self, row: Row<'_>) -> Result<&Pattern> {
         let (pattern, flags) = (row.text(1), self.flags(row));
         let entry = match self.last.take() {
-            Some(entry) if entry.0 == pattern && entry.1 == flags => entry,
+            Some(entry) if self.is_constant || entry.0 == pattern && entry.1 == flags => entry,
             _ if flags.contains('g') && self.name != "regexp_replace" => {
                 return exec_err!("{} does not take the flag g", self.name);
             }
@@ -202,7 +210,7 @@ impl Search {
 
 /// The groups of the first match, or the match itself if there are none.
 fn first_groups<'a>(pattern: &Pattern, text: &'a str) -> Option<Vec<Option<&'a str>>> {
-    let captures = pattern.captures(text, pattern.matches(text, 0).next()?);
+    let captures = pattern.first_captures(text)?;
     let groups = captures.into_iter().skip(usize::from(pattern.groups() > 0));
     Some(groups.map(|group| Some(&text[group?])).collect())
 }
@@ -287,6 +295,9 @@ fn replace(call: ScalarFunctionArgs) -> Result<ColumnarValue> {
             number => (number.unwrap_or(1) - 1, 1),
         };
         let pattern = search.pattern(row)?;
+        if (start, skipped, taken) == (Some(0), 0, 1) && replacement.contains('\\') {
+            return Ok(Some(replace_first(pattern, text, replacement)));
+        }
         let matches = start
             .into_iter()
             .flat_map(|start| pattern.matches(text, start));
@@ -309,6 +320,16 @@ fn replace(call: ScalarFunctionArgs) -> Result<ColumnarValue> {
             false => Cow::Owned(replaced + &text[copied..]),
         }))
     })
+}
+
+fn replace_first<'a>(pattern: &Pattern, text: &'a str, replacement: &str) -> Cow<'a, str> {
+    let Some(captures) = pattern.first_captures(text) else {
+        return text.into();
+    };
+    let found = captures[0].clone().unwrap_or_default();
+    let mut replaced = text[..found.start].to_owned();
+    expand(replacement, text, &captures, &mut replaced);
+    (replaced + &text[found.end..]).into()
 }
 
 /// Appends `replacement`, in which `\1` to `\9` are groups, `\&` is the match and `\\` a backslash.

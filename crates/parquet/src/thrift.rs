@@ -4,13 +4,15 @@
 /// Parquet's own structs nest 7 deep.
 const MAX_DEPTH: usize = 32;
 
-pub(super) const STRUCT: u8 = 12;
+/// The type of a field or an element that is a struct.
+pub const STRUCT: u8 = 12;
 
 /// A visitor gets this after the fields of an empty list without a type, with the count of the bytes that follow.
-pub(super) const UNTYPED_LIST: i16 = -1;
+pub const UNTYPED_LIST: i16 = -1;
 
 /// Takes a number of seven bits a byte from `bytes`.
-pub(super) fn varint(bytes: &mut &[u8]) -> Option<u64> {
+#[inline]
+pub fn varint(bytes: &mut &[u8]) -> Option<u64> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {
         let byte = bytes.split_off_first()?;
@@ -22,13 +24,22 @@ pub(super) fn varint(bytes: &mut &[u8]) -> Option<u64> {
     None
 }
 
-fn signed(bytes: &mut &[u8]) -> Option<i64> {
+/// Appends what [`varint`] takes.
+pub(crate) fn put_varint(mut value: u64, bytes: &mut Vec<u8>) {
+    while value >= 0x80 {
+        bytes.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    bytes.push(value as u8);
+}
+
+pub(crate) fn signed(bytes: &mut &[u8]) -> Option<i64> {
     varint(bytes).map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
 /// The length of the struct at the start of `bytes`, if it is whole. `visit` is given the numbers of the fields that lead
-/// to each integer, with its value, and those that lead to each struct as it ends, without one.
-pub(super) fn walk(bytes: &[u8], visit: impl FnMut(&[i16], Option<i64>)) -> Option<usize> {
+/// to each integer or boolean, with its value, and those that lead to each struct as it ends, without one.
+pub fn walk(bytes: &[u8], visit: impl FnMut(&[i16], Option<i64>)) -> Option<usize> {
     let mut walker = Walker {
         rest: bytes,
         fields: Vec::new(),
@@ -91,12 +102,13 @@ impl<F: FnMut(&[i16], Option<i64>)> Walker<'_, F> {
                 (0, _) => (signed(&mut self.rest)?.try_into().ok()).filter(|&field| field >= 0)?,
                 (step, _) => field.checked_add(step.into())?,
             };
-            // A boolean field has its value in its head.
-            if head & 15 > 2 {
-                self.fields.push(field);
-                self.value(head & 15, depth + 1)?;
-                self.fields.pop();
+            self.fields.push(field);
+            match head & 15 {
+                // A boolean field has its value in its head.
+                kind @ (1 | 2) => (self.visit)(&self.fields, Some((kind == 1).into())),
+                kind => self.value(kind, depth + 1)?,
             }
+            self.fields.pop();
         }
         (self.visit)(&self.fields, None);
         Some(())
