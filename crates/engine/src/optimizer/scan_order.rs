@@ -122,24 +122,20 @@ async fn in_morsels(plan: &Plan, threads: usize) -> Result<Option<Plan>> {
             .map(|rows| table.in_morsels(rows)),
         None => split(source, threads).await?,
     };
-    let rebuild = |input: Plan, step: &Plan| with_child(step, 0, input);
+    let rebuild = |input: Plan, step: &Plan| with_first_child(step, input);
     split
         .map(|source| steps.into_iter().rev().try_fold(source, rebuild))
         .transpose()
 }
 
-fn with_child(node: &Plan, index: usize, child: Plan) -> Result<Plan> {
+fn with_first_child(node: &Plan, child: Plan) -> Result<Plan> {
     let mut children: Vec<Plan> = node.children().into_iter().cloned().collect();
-    children[index] = child;
+    children[0] = child;
     replace_children_if_necessary(node.clone(), children)
 }
 
 /// `node` with morsels below each ordered merge, and below the result if it `is_result`.
-fn with_morsels(
-    mut node: Plan,
-    is_result: bool,
-    threads: usize,
-) -> BoxFuture<'static, Result<Plan>> {
+fn with_morsels(node: Plan, is_result: bool, threads: usize) -> BoxFuture<'static, Result<Plan>> {
     Box::pin(async move {
         let scan = node.downcast_ref::<InOrderExec>().map(|merge| &merge.input);
         if let Some(scan) = scan.or(is_result.then_some(&node))
@@ -148,12 +144,12 @@ fn with_morsels(
             return Ok(Arc::new(InOrderExec::of_morsels(morsels)) as Plan);
         }
         let gives_result = node.is::<DataSinkExec>() || node.is::<AnalyzeExec>();
-        for index in 0..node.children().len() {
-            let child = node.children()[index].clone();
+        let mut children: Vec<Plan> = node.children().into_iter().cloned().collect();
+        for child in &mut children {
             let is_result = gives_result && child.output_partitioning().partition_count() == 1;
-            node = with_child(&node, index, with_morsels(child, is_result, threads).await?)?;
+            *child = with_morsels(child.clone(), is_result, threads).await?;
         }
-        Ok(node)
+        replace_children_if_necessary(node, children)
     })
 }
 
@@ -167,15 +163,16 @@ fn with_own_decoders(plan: Plan) -> Result<Plan> {
         }),
         false => input,
     };
-    let replace = |mut node: Plan| {
+    let replace = |node: Plan| {
         let opens_input = usage_of(&node).is_some() && !node.is::<VectorProjectionExec>();
-        let before = node.clone();
-        for index in usize::from(opens_input)..node.children().len() {
-            node = with_child(&node, index, decoded(node.children()[index].clone()))?;
+        let mut children: Vec<Plan> = node.children().into_iter().cloned().collect();
+        for child in children.iter_mut().skip(opens_input.into()) {
+            *child = decoded(child.clone());
         }
+        let replaced = replace_children_if_necessary(node.clone(), children)?;
         Ok(Transformed::new_transformed(
-            node.clone(),
-            !Arc::ptr_eq(&node, &before),
+            replaced.clone(),
+            !Arc::ptr_eq(&replaced, &node),
         ))
     };
     plan.transform_up(replace).data().map(decoded)
@@ -195,7 +192,7 @@ pub fn with_encoded_input(plan: Plan, takes_encoded: fn(&dyn DataSink) -> bool) 
             open_input: operators::open_merged,
             form: BatchForm::Encoded,
         };
-        with_child(&node, 0, Arc::new(input)).map(Transformed::yes)
+        with_first_child(&node, Arc::new(input)).map(Transformed::yes)
     };
     plan.transform_down(replace).data()
 }

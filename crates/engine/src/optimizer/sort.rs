@@ -179,7 +179,7 @@ fn keeps_order_of(mut plan: &Plan, mut keys: SortKeys) -> bool {
 }
 
 /// The column of its input that `column` of `plan` is a copy of, if it keeps each partition's rows in their order.
-fn source_column(plan: &Plan, column: usize) -> Option<usize> {
+pub(super) fn source_column(plan: &Plan, column: usize) -> Option<usize> {
     if let Some(fused) = plan.downcast_ref::<FusedExec>() {
         fused.source_column(column)
     } else if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {

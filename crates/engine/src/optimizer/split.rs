@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
 use datafusion::physical_expr::projection::ProjectionExpr;
+use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalSortExpr, conjunction, split_conjunction};
 use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use manylane_common::{ExprRef, Plan};
 use manylane_lower::{
@@ -17,7 +20,10 @@ use manylane_lower::{
 };
 
 use super::isolate::{ComputedColumns, check_shape, hoist, is_costly, lift, obstacle};
+use super::sort::source_column;
 use crate::plan::merged;
+use crate::scan::parquet::is_own_scan;
+use crate::table::scan::TableScan;
 use crate::upstream::float_order::plain_key;
 
 /// The largest `LIMIT` of a top-k. Each partition keeps twice as many words.
@@ -53,6 +59,29 @@ pub(super) fn split(node: &Plan) -> Lowered<Vec<SplitPart>> {
     } else {
         Err(NotFused::no_form("this operator"))
     }
+}
+
+/// Whether `column` of `plan` is a source's that comes as codes into a small dictionary.
+fn is_dictionary(mut plan: &Plan, mut column: usize) -> bool {
+    while let Some(below) = source_column(plan, column) {
+        (plan, column) = (plan.children()[0], below);
+    }
+    if let Some(table) = TableScan::of(plan) {
+        return table.dictionaries().contains(&column);
+    }
+    // Without a dictionary, the length before each string takes four bytes alone.
+    let statistics = is_own_scan(plan).then(|| {
+        StatisticsContext::new()
+            .compute(plan.as_ref(), &StatisticsArgs::new())
+            .ok()
+    });
+    statistics.flatten().is_some_and(|all| {
+        let sizes = all.column_statistics[column]
+            .byte_size
+            .get_value()
+            .zip(all.num_rows.get_value());
+        sizes.is_some_and(|(len_bytes, rows)| len_bytes / 3 < *rows)
+    })
 }
 
 /// A join has one table for all partitions, and is fused whole or not at all.
@@ -239,6 +268,19 @@ impl Chain {
         let keys = aggregate.group_expr().expr();
         keys.iter().try_for_each(|(key, _)| check_shape(key))?;
         check_aggregate(aggregate)?;
+        let orders_strings = |call: &AggregateFunctionExpr| {
+            let mut columns = call
+                .expressions()
+                .into_iter()
+                .flat_map(|it| collect_columns(&it));
+            call.field().data_type().is_string()
+                && !columns.all(|it| is_dictionary(aggregate.input(), it.index()))
+        };
+        if calls().any(|(call, _)| orders_strings(call)) {
+            return Err(NotFused(
+                "a kernel would have to hash each string of its min or max, since they have no dictionary".to_owned(),
+            ));
+        }
         let schema = aggregate.input().schema();
         let mut hosted = self.host_columns();
         let keys = keys

@@ -24,7 +24,7 @@ const MAX_ROWS: usize = 1 << 19;
 /// Of its files, whether they are compressed or not.
 const MAX_FILE_BYTES: u64 = 24 << 20;
 
-/// Each piece of a text file is held whole.
+/// A piece of a text file should fit what it may read ahead.
 const MAX_PIECE_BYTES: u64 = 8 << 20;
 
 /// A row group is cut into parts of no fewer rows, since each unpacks the dictionaries again.

@@ -3,52 +3,100 @@
 //! A text file has no place where a second reader could start. Its chunks are decoded on all threads and come as one stream. As
 //! morsels, they go through the operators above on all threads too.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning,
-    PlanProperties,
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
+use futures::stream::Fuse;
 use futures::{FutureExt, StreamExt};
-use manylane_common::{ExprRef, Plan};
-use tokio::sync::Mutex;
+use manylane_common::batch::batch_bytes;
+use manylane_common::memory::share_of_limit;
+use manylane_common::{ExprRef, Plan, lock};
+use tokio::sync::oneshot;
 
-/// Its partitions must be started in their order, a few at a time, since it holds the rows of those that are passed over.
+/// A partition reads so many bytes ahead of the operators above it, so that the next can start. Under a limit on memory,
+/// all threads together read an eighth of that.
+const AHEAD_BYTES: usize = 16 << 20;
+
+/// The input, and the rows that have been read of it.
+type Rest = (Fuse<SendableRecordBatchStream>, usize);
+
+/// Where a partition gets the rest of the input from, and where it leaves that. The first and the last lack one.
+type Links = (
+    Option<oneshot::Receiver<Rest>>,
+    Option<oneshot::Sender<Rest>>,
+);
+
+/// Each of its partitions waits until the one before has read its rows. If that is dropped first, as by an error or a
+/// limit, those after it have none.
 pub(crate) struct PiecesExec {
     input: Plan,
     piece_rows: usize,
     properties: Arc<PlanProperties>,
-    dealer: Arc<Mutex<Dealer>>,
-}
-
-#[derive(Default)]
-struct Dealer {
-    input: Option<futures::stream::Fuse<SendableRecordBatchStream>>,
-    /// The pieces that have been cut, and the rows in them.
-    count: usize,
-    rows: usize,
-    waiting: HashMap<usize, Vec<Result<RecordBatch>>>,
+    links: Mutex<Vec<Option<Links>>>,
 }
 
 impl PiecesExec {
     /// The one partition of `input` in `count` pieces of about `piece_rows`. The last has all that is left.
     pub(crate) fn new(input: Plan, count: usize, piece_rows: usize) -> Self {
+        let mut earlier = None;
+        let links = (1..=count).map(|number| {
+            let (next, later) = (number < count).then(oneshot::channel).unzip();
+            Some((std::mem::replace(&mut earlier, later), next))
+        });
         let properties = PlanProperties::clone(input.properties());
         Self {
             properties: Arc::new(
                 properties.with_partitioning(Partitioning::UnknownPartitioning(count)),
             ),
+            links: Mutex::new(links.collect()),
             input,
             piece_rows,
-            dealer: Arc::default(),
         }
+    }
+}
+
+struct Piece {
+    /// Absent once it has been handed on.
+    rest: Option<Rest>,
+    next: Option<oneshot::Sender<Rest>>,
+    /// The rows of the input up to its end.
+    end: usize,
+    ahead_bytes: usize,
+}
+
+impl Piece {
+    /// Its next batches.
+    async fn read(&mut self) -> Option<Vec<Result<RecordBatch>>> {
+        let ((mut input, mut rows), mut batches, mut len_bytes) =
+            (self.rest.take()?, Vec::new(), 0);
+        while (rows < self.end || self.next.is_none())
+            && let Some(batch) = input.next().await
+        {
+            let size = batch
+                .as_ref()
+                .ok()
+                .map(|it| (it.num_rows(), batch_bytes(it)));
+            batches.push(batch);
+            let Some(size) = size else {
+                return Some(batches);
+            };
+            (rows, len_bytes) = (rows + size.0, len_bytes + size.1);
+            if len_bytes >= self.ahead_bytes {
+                self.rest = Some((input, rows));
+                return Some(batches);
+            }
+        }
+        // The next may have been dropped.
+        let _ = self.next.take().map(|next| next.send((input, rows)));
+        Some(batches)
     }
 }
 
@@ -98,41 +146,36 @@ impl ExecutionPlan for PiecesExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let (plan, dealer, piece_rows) = (self.input.clone(), self.dealer.clone(), self.piece_rows);
-        let last = (self as &dyn ExecutionPlan)
-            .output_partitioning()
-            .partition_count()
-            - 1;
-        let piece = async move {
-            let Dealer {
-                input,
-                count,
-                rows,
-                waiting,
-            } = &mut *dealer.lock().await;
-            let input = match input {
-                Some(input) => input,
-                None => match plan.execute(0, context) {
-                    Ok(started) => input.insert(started.fuse()),
-                    Err(error) => return futures::stream::iter(vec![Err(error)]),
-                },
-            };
-            while *count <= partition {
-                let piece = waiting.entry(*count).or_default();
-                while (*count == last || *rows < (*count + 1) * piece_rows)
-                    && !piece.last().is_some_and(Result::is_err)
-                    && let Some(batch) = input.next().await
-                {
-                    *rows += batch.as_ref().map_or(0, RecordBatch::num_rows);
-                    piece.push(batch);
-                }
-                *count += 1;
+        let links = lock(&self.links)[partition].take();
+        let (earlier, next) =
+            links.ok_or_else(|| internal_datafusion_err!("a piece is read once"))?;
+        let ahead_bytes =
+            share_of_limit(&context, 8 * context.session_config().target_partitions())
+                .min(AHEAD_BYTES);
+        let rest = match earlier {
+            Some(earlier) => earlier.map(Result::ok).boxed(),
+            None => {
+                futures::future::ready(Some((self.input.execute(0, context)?.fuse(), 0))).boxed()
             }
-            futures::stream::iter(waiting.remove(&partition).unwrap_or_default())
         };
+        let end = (partition + 1) * self.piece_rows;
+        let read =
+            |mut piece: Piece| async { Some((futures::stream::iter(piece.read().await?), piece)) };
+        let batches = rest.map(move |rest| {
+            futures::stream::unfold(
+                Piece {
+                    rest,
+                    next,
+                    end,
+                    ahead_bytes,
+                },
+                read,
+            )
+            .flatten()
+        });
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
-            piece.flatten_stream(),
+            batches.flatten_stream(),
         )))
     }
 }

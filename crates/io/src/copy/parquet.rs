@@ -25,11 +25,12 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 use manylane_common::Plan;
+use manylane_common::batch::{batch_bytes, record_batch};
 use manylane_common::encoding::{decode, strings::compact_views};
 use manylane_common::memory::share_of_limit;
 use manylane_common::task::spawn;
 use manylane_parquet::write::{
-    EncodedPage, FieldEncoder, FieldEnd, FieldFormat, FileWriter, GroupStarter, plain_bytes,
+    EncodedPage, FieldEncoder, FieldEnd, FieldFormat, FileWriter, GroupStarter,
 };
 use object_store::ObjectStore;
 use object_store::buffered::BufWriter;
@@ -251,15 +252,18 @@ impl PieceCutter {
             && let Some(batch) = self.ahead.take()
         {
             let len = batch.num_rows().min(most_rows - rows);
-            for (arrays, column) in columns.iter_mut().zip(batch.columns()) {
+            let mut taken = batch.slice(0, len);
+            if len == batch.num_rows() {
                 // A few rows of a partition must not keep alive the strings of all others.
-                let array = if len < batch.num_rows() {
-                    column.slice(0, len)
-                } else {
-                    compact_views(column)
-                };
-                len_bytes += ARRAY_BYTES + plain_bytes(&array);
-                arrays.push(array);
+                taken = record_batch(
+                    batch.schema_ref(),
+                    batch.columns().iter().map(compact_views).collect(),
+                    len,
+                )?;
+            }
+            len_bytes += batch_bytes(&taken) + ARRAY_BYTES * columns.len();
+            for (arrays, array) in columns.iter_mut().zip(taken.columns()) {
+                arrays.push(array.clone());
             }
             (rows, self.ahead) = (rows + len, Some(batch.slice(len, batch.num_rows() - len)));
         }

@@ -33,7 +33,7 @@ const FILE_FOR_FOLDER: &str = "it is a file, and the output is a folder";
 
 const FILES_AT_ONCE: usize = 4;
 
-const SYNC_PERIOD: Duration = Duration::from_millis(100);
+const SYNC_PERIOD: Duration = Duration::from_millis(25);
 
 /// A hidden folder, on the target's file system if it has one. Dropping it discards the output.
 pub(super) struct Staging {

@@ -160,12 +160,12 @@ fn the_least_and_greatest_strings_of_groups_are_fused() {
         for device in devices() {
             let (session, folder) = (session(device), Folder::new());
             write(&session, &folder).await;
-            let sql = "SELECT n % 11 AS k, min(host), max(host) FILTER (WHERE n < 3000), max(note), count(DISTINCT day) \
-                       FROM t WHERE day < 3 GROUP BY 1 ORDER BY 1 LIMIT 2";
+            let sql = "SELECT n % 11 AS k, min(host), max(host) FILTER (WHERE n < 3000), count(DISTINCT n % 1) \
+                       FROM a GROUP BY 1 ORDER BY 1 LIMIT 2";
             let rows = checked(&session, device, sql).await;
-            assert!(rows[0].starts_with("0 NULL NULL f"), "{rows:?}");
+            assert!(rows[0] == "0 NULL NULL 1", "{rows:?}");
             assert!(
-                rows[1].starts_with("1 a rather long host 0 a rather long host 9 f"),
+                rows[1] == "1 a rather long host 0 a rather long host 9 1",
                 "{rows:?}"
             );
             assert!(
@@ -173,6 +173,12 @@ fn the_least_and_greatest_strings_of_groups_are_fused() {
                     .await
                     .contains("mode=Partial,")
             );
+            let distinct = text(
+                &session,
+                "EXPLAIN SELECT n % 11, max(note) FROM a GROUP BY 1",
+            )
+            .await;
+            assert!(distinct.contains("they have no dictionary"), "{distinct}");
         }
     });
 }

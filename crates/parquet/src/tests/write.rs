@@ -241,3 +241,43 @@ fn entries_that_no_row_has_stay_out_of_the_file() {
     };
     assert!(has("kept") && !has("secret"));
 }
+
+#[test]
+fn pages_are_cut_by_the_bytes_that_they_come_to_have() {
+    let pages_of = |entries: Vec<String>, keys: Vec<i32>| {
+        let array: ArrayRef = Arc::new(DictionaryArray::new(
+            Int32Array::from(keys),
+            Arc::new(StringViewArray::from(entries)),
+        ));
+        let properties = WriterProperties::builder()
+            .set_dictionary_page_size_limit(10_000)
+            .set_data_page_size_limit(10_000);
+        let file = write(
+            schema(&DataType::Utf8View, true),
+            &[vec![vec![array.clone()]]],
+            properties,
+        );
+        assert_eq!(
+            by_crate(&file).column(0),
+            &cast(&array, &DataType::Utf8View).unwrap()
+        );
+        let footer = footer(&file, PageIndexPolicy::Optional);
+        let pages = footer.offset_index().unwrap()[0][0].page_locations().iter();
+        Vec::from_iter(pages.map(|page| page.compressed_page_size))
+    };
+    let one_long = vec!["ok".to_owned(), "x".repeat(9000)];
+    assert_eq!(
+        pages_of(one_long, (0..40_000).map(|row| row % 2).collect()).len(),
+        2
+    );
+    let long_last =
+        (0..1200).map(|entry| format!("{entry}").repeat(if entry < 1100 { 1 } else { 100 }));
+    let sizes = pages_of(
+        long_last.collect(),
+        (0..3000).map(|row| 1100 + row % 100).collect(),
+    );
+    assert!(
+        sizes.len() > 100 && sizes.iter().all(|&len| len < 11_000),
+        "{sizes:?}"
+    );
+}

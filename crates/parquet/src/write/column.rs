@@ -82,6 +82,7 @@ impl EncodedPage {
 #[derive(Debug, Default)]
 pub(super) struct ChunkState {
     has_started: bool,
+    has_codes: bool,
     dictionary: Option<Dictionary>,
 }
 
@@ -165,26 +166,21 @@ impl ColumnFormat {
             state.dictionary = self
                 .dictionary_bytes
                 .filter(is_worthwhile)
-                .map(|_| Dictionary::default());
+                .map(Dictionary::new);
         }
         let plan = |values: PageValues| {
-            let has_room =
-                |it: &&mut Dictionary| it.len() == 0 || Some(it.page.len()) < self.dictionary_bytes;
-            let codes = state
-                .dictionary
-                .as_mut()
-                .filter(has_room)
-                .map(|dictionary| {
-                    let codes = dictionary.codes(&values, self.width);
-                    PageCodes {
-                        width: (dictionary.len().max(2) - 1).ilog2() as usize + 1,
-                        measured: self
-                            .width
-                            .is_none()
-                            .then(|| dictionary.measure(&codes, self.key_bytes())),
-                        codes,
-                    }
-                });
+            let codes = state.dictionary.as_mut().and_then(|dictionary| {
+                let codes = dictionary.codes(&values, self.width)?;
+                Some(PageCodes {
+                    width: (dictionary.len().max(2) - 1).ilog2() as usize + 1,
+                    measured: self
+                        .width
+                        .is_none()
+                        .then(|| dictionary.measure(&codes, self.key_bytes())),
+                    codes,
+                })
+            });
+            state.has_codes |= codes.is_some();
             PlannedPage { values, codes }
         };
         pages.into_iter().map(plan).collect()
@@ -215,7 +211,19 @@ impl ColumnFormat {
         Ok((bytes.into(), unpacked_bytes))
     }
 
-    pub(super) fn encode(&self, PlannedPage { values, codes }: PlannedPage) -> Result<EncodedPage> {
+    /// Appends `page`, which becomes several if its strings are long and have no codes.
+    pub(super) fn encode(&self, page: PlannedPage, to: &mut Vec<EncodedPage>) -> Result<()> {
+        if page.codes.is_some() {
+            to.push(self.encode_one(page.values, page.codes)?);
+            return Ok(());
+        }
+        for values in page.values.cut_by_bytes(self.page_size.1)? {
+            to.push(self.encode_one(values, None)?);
+        }
+        Ok(())
+    }
+
+    fn encode_one(&self, values: PageValues, codes: Option<PageCodes>) -> Result<EncodedPage> {
         let encoding = if codes.is_some() {
             Encoding::RLE_DICTIONARY
         } else {
@@ -283,7 +291,11 @@ impl ColumnFormat {
                 string_bytes: None,
             })
         };
-        state.dictionary.map(encode).transpose()
+        state
+            .dictionary
+            .filter(|_| state.has_codes)
+            .map(encode)
+            .transpose()
     }
 
     /// The bytes of the chunk that has these data `pages`, and what the footer is to say of it if it starts a file.

@@ -132,6 +132,9 @@ fn hash(strings: &BinaryViewArray, row: usize, view: u128) -> u64 {
 pub(super) struct Dictionary {
     /// The entries in `PLAIN`.
     pub page: Vec<u8>,
+    /// It takes no other page once its own has so many bytes, and no page that would double that.
+    most_bytes: usize,
+    is_full: bool,
     /// For each entry, a number itself or the hash of a string.
     keys: Vec<u64>,
     /// For each string, its view if it is short, and where it starts in `page`.
@@ -142,19 +145,19 @@ pub(super) struct Dictionary {
     translated: Option<(BinaryViewArray, Vec<u32>)>,
 }
 
-impl Default for Dictionary {
-    fn default() -> Self {
+impl Dictionary {
+    pub(super) fn new(most_bytes: usize) -> Self {
         Self {
             page: Vec::new(),
+            most_bytes,
+            is_full: false,
             keys: Vec::new(),
             strings: Vec::new(),
             slots: vec![EMPTY; 256],
             translated: None,
         }
     }
-}
 
-impl Dictionary {
     pub(super) fn len(&self) -> usize {
         self.keys.len()
     }
@@ -245,6 +248,10 @@ impl Dictionary {
             false => self.search(key, |code| self.string(code) == strings.value(row)),
         };
         found.unwrap_or_else(|slot| {
+            self.is_full |= !self.keys.is_empty() && self.page.len() / 2 > self.most_bytes;
+            if self.is_full {
+                return 0;
+            }
             self.page.extend((view as u32).to_le_bytes());
             self.strings.push((view, self.page.len()));
             self.page.extend_from_slice(strings.value(row));
@@ -252,8 +259,19 @@ impl Dictionary {
         })
     }
 
-    /// The code of each value of `page`, whose numbers take `width` bytes.
-    pub(super) fn codes(&mut self, page: &PageValues, width: Option<usize>) -> Vec<u32> {
+    /// The code of each value of `page`, whose numbers take `width` bytes. Absent from the first page on that it has no room for.
+    pub(super) fn codes(&mut self, page: &PageValues, width: Option<usize>) -> Option<Vec<u32>> {
+        let before = (self.len(), self.page.len());
+        self.is_full |= self.page.len() > self.most_bytes;
+        let codes = (!self.is_full).then(|| self.add_page(page, width));
+        if self.is_full {
+            self.keys.truncate(before.0);
+            self.page.truncate(before.1);
+        }
+        codes.filter(|_| !self.is_full)
+    }
+
+    fn add_page(&mut self, page: &PageValues, width: Option<usize>) -> Vec<u32> {
         let mut codes = Vec::with_capacity(page.rows);
         for part in &page.parts {
             match (part, width) {

@@ -41,7 +41,6 @@ pub use column::EncodedPage;
 use column::{ChunkState, ColumnFormat, PlannedPage};
 use splice::{Placeholder, SplicedOutput};
 use values::PageValues;
-pub use values::plain_bytes;
 
 /// How one field of the schema is written.
 #[derive(Debug)]
@@ -153,10 +152,13 @@ impl PlannedPiece {
 
     /// The third step.
     pub fn encode(self) -> Result<Vec<EncodedPage>> {
-        match &self.0.own {
-            Some(own) => self.1.into_iter().map(|page| own.encode(page)).collect(),
-            None => Ok(Vec::new()),
+        let mut pages = Vec::new();
+        if let Some(own) = &self.0.own {
+            self.1
+                .into_iter()
+                .try_for_each(|page| own.encode(page, &mut pages))?;
         }
+        Ok(pages)
     }
 }
 

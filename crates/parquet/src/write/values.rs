@@ -7,7 +7,7 @@ use arrow::array::{
     downcast_primitive_array,
 };
 use arrow::buffer::{BooleanBuffer, Buffer, ScalarBuffer};
-use arrow::compute::{cast, filter};
+use arrow::compute::{cast, filter, take};
 use arrow::datatypes::{DataType, Decimal128Type, Int32Type};
 use manylane_cpu::wide;
 use parquet::errors::{ParquetError, Result};
@@ -29,6 +29,8 @@ pub(super) struct PageValues {
     /// Absent without NULLs.
     pub validity: Option<BooleanBuffer>,
     pub parts: Vec<Part>,
+    /// The same with their NULLs.
+    slices: Vec<ArrayRef>,
 }
 
 impl PageValues {
@@ -39,28 +41,52 @@ impl PageValues {
         })
     }
 
+    /// A page of strings as several, if it would take far more than `most_bytes` without a dictionary.
+    pub(super) fn cut_by_bytes(self, most_bytes: usize) -> Result<Vec<Self>> {
+        let len = |view: u128| 4 + view as u32 as usize;
+        let plain_bytes = |part: &Part| match part {
+            Part::Words(_) => 0,
+            Part::Strings(strings) => strings.views().iter().map(|&view| len(view)).sum(),
+            Part::Coded(keys, entries) => keys
+                .iter()
+                .map(|&key| len(entries.views()[key as usize]))
+                .sum(),
+        };
+        if self.parts.iter().map(plain_bytes).sum::<usize>() / 3 * 2 <= most_bytes {
+            return Ok(vec![self]);
+        }
+        let (mut pages, mut slices, mut held_bytes) = (Vec::new(), Vec::new(), 0);
+        for slice in &self.slices {
+            let strings = match slice.as_any_dictionary_opt() {
+                Some(coded) => as_views(&take(coded.values(), coded.keys(), None)?)?,
+                None => as_views(slice)?,
+            };
+            let mut start = 0;
+            for (row, &view) in strings.views().iter().enumerate() {
+                held_bytes += if strings.is_valid(row) { len(view) } else { 0 };
+                if held_bytes >= most_bytes {
+                    slices.push(Arc::new(strings.slice(start, row + 1 - start)) as ArrayRef);
+                    pages.push(page(&std::mem::take(&mut slices), None)?);
+                    (start, held_bytes) = (row + 1, 0);
+                }
+            }
+            let rest = strings.slice(start, strings.len() - start);
+            slices.extend((!rest.is_empty()).then(|| Arc::new(rest) as ArrayRef));
+        }
+        pages.extend(
+            (!slices.is_empty())
+                .then(|| page(&slices, None))
+                .transpose()?,
+        );
+        Ok(pages)
+    }
+
     pub(super) fn null_count(&self) -> usize {
         self.rows
             - self
                 .validity
                 .as_ref()
                 .map_or(self.rows, BooleanBuffer::count_set_bits)
-    }
-}
-
-/// About the bytes that the values of `array` take, whatever it shares with others.
-pub fn plain_bytes(array: &dyn Array) -> usize {
-    let of_views = |views: &[u128]| views.iter().map(|&view| 4 + view as u32 as usize).sum();
-    match array.data_type() {
-        DataType::Utf8View => of_views(array.as_string_view().views()),
-        DataType::BinaryView => of_views(array.as_binary_view().views()),
-        DataType::Dictionary(..) => {
-            // Spread over the entries, of which there may be far more than rows.
-            let entries = array.as_any_dictionary().values();
-            let sample = entries.slice(0, entries.len().min(1024));
-            plain_bytes(&sample).div_ceil(sample.len().max(1)) * array.len()
-        }
-        _ => array.to_data().get_slice_memory_size().unwrap_or(0),
     }
 }
 
@@ -117,17 +143,14 @@ fn part(array: &ArrayRef, valid: Option<&BooleanBuffer>, width: Option<usize>) -
     })
 }
 
-/// `arrays` in even pages of at most about `most_rows` and `most_bytes`. A value takes `width` bytes, unless it is a string.
+/// `arrays` in even pages of at most `most_rows`, and of `most_bytes` if each value takes `width`. Strings have no width.
 pub(super) fn cut(
     arrays: &[ArrayRef],
     width: Option<usize>,
     (most_rows, most_bytes): (usize, usize),
 ) -> Result<Vec<PageValues>> {
     let rows: usize = arrays.iter().map(|array| array.len()).sum();
-    let len_bytes = width.map_or_else(
-        || arrays.iter().map(|it| plain_bytes(it)).sum(),
-        |it| it * rows,
-    );
+    let len_bytes = width.unwrap_or(0) * rows;
     let count = rows
         .div_ceil(most_rows.max(1))
         .max(len_bytes.div_ceil(most_bytes.max(1)));
@@ -145,21 +168,19 @@ pub(super) fn cut(
             slices.push(array.slice(start, len));
             (start, held) = (start + len, held + len);
             if held == page_rows {
-                pages.push(page(
-                    &std::mem::take(&mut slices),
-                    std::mem::take(&mut held),
-                    width,
-                )?);
+                pages.push(page(&std::mem::take(&mut slices), width)?);
+                held = 0;
             }
         }
     }
     if held > 0 {
-        pages.push(page(&slices, held, width)?);
+        pages.push(page(&slices, width)?);
     }
     Ok(pages)
 }
 
-fn page(slices: &[ArrayRef], rows: usize, width: Option<usize>) -> Result<PageValues> {
+fn page(slices: &[ArrayRef], width: Option<usize>) -> Result<PageValues> {
+    let rows = slices.iter().map(|slice| slice.len()).sum();
     let valid = |slice: &ArrayRef| {
         Some(
             slice
@@ -186,6 +207,7 @@ fn page(slices: &[ArrayRef], rows: usize, width: Option<usize>) -> Result<PageVa
     Ok(PageValues {
         rows,
         validity,
+        slices: slices.to_vec(),
         parts: parts.collect::<Result<_>>()?,
     })
 }

@@ -166,7 +166,10 @@ impl PartitionReader {
                     self.metrics.output_rows().add(batch.num_rows());
                     return Ok(Some(batch));
                 }
-                None => self.group = None,
+                None => {
+                    self.group = None;
+                    tokio::task::yield_now().await;
+                }
             }
         }
         Ok(None)
