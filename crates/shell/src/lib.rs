@@ -23,5 +23,5 @@ mod terminal_table;
 pub use arguments::{EngineArguments, Format, ScriptArguments, parse_devices, parse_size};
 pub use failure::Failure;
 pub use interrupt::SHUTDOWN_GRACE;
-pub use program::{block_on, run, run_statements, runtime};
+pub use program::{block_on, run, run_statements, runtime, shut_down};
 pub use script::{read_file, session};

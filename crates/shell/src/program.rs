@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use manylane::Session;
@@ -25,7 +26,7 @@ fn start_with_small_pages() {
     use std::ffi::c_ulong;
     const SET_THP_DISABLE: c_int = 41;
     const GET_THP_DISABLE: c_int = 42;
-    const YOUTH: std::time::Duration = std::time::Duration::from_millis(50);
+    const YOUTH: Duration = Duration::from_millis(50);
     unsafe extern "C" {
         fn prctl(option: c_int, ...) -> c_int;
     }
@@ -74,7 +75,7 @@ pub fn run_statements(
             // Ctrl-C ends only the statement.
             drop(interrupt::watch(&[SIGTERM, SIGHUP]).map_err(cannot_start)?);
             let ended = repl::run(&open()?, options, &runtime);
-            runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE);
+            shut_down(runtime, interrupt::SHUTDOWN_GRACE);
             ended
         }
     }
@@ -90,6 +91,21 @@ pub fn runtime(threads: Option<NonZeroUsize>) -> Result<Runtime, Failure> {
         builder.worker_threads(threads.get());
     }
     builder.build().map_err(cannot_start)
+}
+
+/// Ends the tasks of `runtime`, and waits for them for so long. One that is still running and sets a timer panics, as a
+/// download may after its statement has failed. That is not printed.
+pub fn shut_down(runtime: Runtime, grace: Duration) {
+    let earlier = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panic
+            .payload_as_str()
+            .is_some_and(|cause| cause.ends_with("it is being shutdown."))
+        {
+            earlier(panic);
+        }
+    }));
+    runtime.shutdown_timeout(grace);
 }
 
 /// Does `work` until it ends or a signal cancels it.
@@ -108,8 +124,8 @@ pub fn block_on(
     });
     match result {
         // Its tasks undo what they have begun as they end.
-        Err(Failure::Interrupted) => runtime.shutdown_timeout(interrupt::SHUTDOWN_GRACE),
-        _ => runtime.shutdown_background(),
+        Err(Failure::Interrupted) => shut_down(runtime, interrupt::SHUTDOWN_GRACE),
+        _ => shut_down(runtime, Duration::ZERO),
     }
     result
 }

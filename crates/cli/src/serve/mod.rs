@@ -246,7 +246,7 @@ pub fn run(serve: &ServeArguments, arguments: &EngineArguments) -> Result<(), Fa
             .await?)
     });
     sockets.shutdown_background();
-    compute.shutdown_timeout(shell::SHUTDOWN_GRACE);
+    shell::shut_down(compute, shell::SHUTDOWN_GRACE);
     let closed = store.map_or(Ok(()), |store| store.close().map_err(failed));
     ended.and(closed)
 }

@@ -10,6 +10,7 @@ use datafusion::datasource::physical_plan::parquet::apply_file_schema_type_coerc
 use datafusion::datasource::physical_plan::{FileSource, ParquetFileMetrics};
 use datafusion::parquet::arrow::async_reader::AsyncFileReader;
 use datafusion::parquet::arrow::parquet_to_arrow_schema;
+use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::metadata::ParquetMetaData;
 use datafusion::physical_expr::expressions::{CastExpr, Column};
 use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
@@ -139,7 +140,11 @@ impl OpenFile {
 
     pub(super) async fn on_disk(&self) -> Result<Option<&ReadAt>> {
         let open = || self.scan.disk.open(&self.listed.object_meta);
-        Ok(self.on_disk.get_or_try_init(open).await?.as_ref())
+        // As the errors of the other reads come, so that it gets the file's name.
+        let opened = self.on_disk.get_or_try_init(open).await;
+        Ok(opened
+            .map_err(|error| ParquetError::External(Box::new(error)))?
+            .as_ref())
     }
 
     /// Whether the later rows of a row group can be read without fetching or decoding the earlier ones.
