@@ -81,6 +81,7 @@ WRITERS = {
 QUERIES = [
     "FROM t",
     "FROM t WHERE k = 7",
+    "FROM t WHERE x <= -0.5 AND x > -2",
     "FROM t WHERE k = 1001",
     "FROM t WHERE k IS NULL AND day < DATE '1970-01-20'",
     "FROM t WHERE id BETWEEN 20990 AND 21700 OR id = 49999",
@@ -135,6 +136,19 @@ def test_others_read_what_passes_through_encoded(con, table, tmp_path, codec):
         assert stated.min == min(values), name
         # A long string's bound is cut, and raised.
         assert stated.max == max(values) or name == "note" and stated.max > max(values)
+
+
+def test_a_sorted_file_states_its_order(con, table, tmp_path):
+    path, order = tmp_path / "t.parquet", "ORDER BY host DESC NULLS FIRST, price, id"
+    con.register("t", table)
+    con.sql(f"COPY (FROM t {order}) TO '{path}'")
+    want = duckdb.sql(f'FROM "table" {order}').to_arrow_table()
+    assert pq.read_table(path).cast(want.schema).equals(want)
+    assert pq.read_metadata(path).row_group(0).sorting_columns == (
+        pq.SortingColumn(8, descending=True, nulls_first=True),
+        pq.SortingColumn(5),
+        pq.SortingColumn(0),
+    )
 
 
 def test_the_file_does_not_depend_on_the_threads(tmp_path):

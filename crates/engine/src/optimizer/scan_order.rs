@@ -16,6 +16,7 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::future::BoxFuture;
 use manylane_common::Plan;
@@ -134,11 +135,26 @@ fn with_first_child(node: &Plan, child: Plan) -> Result<Plan> {
     replace_children_if_necessary(node.clone(), children)
 }
 
+/// The input of `node` if it merges the sorted partitions of a series, and otherwise `node`. Their order comes from that of
+/// the series, so one after another they are in order too.
+fn below_merge_of_series(node: &Plan) -> &Plan {
+    let merge = (node.downcast_ref::<SortPreservingMergeExec>()).filter(|_| node.fetch().is_none());
+    let is_of_series = |input: &&Plan| {
+        steps(input)
+            .pop()
+            .is_some_and(|source| source.is::<SeriesExec>())
+    };
+    merge
+        .map(|merge| merge.input())
+        .filter(is_of_series)
+        .unwrap_or(node)
+}
+
 /// `node` with morsels below each ordered merge, and below the result if it `is_result`.
 fn with_morsels(node: Plan, is_result: bool, threads: usize) -> BoxFuture<'static, Result<Plan>> {
     Box::pin(async move {
         let scan = node.downcast_ref::<InOrderExec>().map(|merge| &merge.input);
-        if let Some(scan) = scan.or(is_result.then_some(&node))
+        if let Some(scan) = scan.or(is_result.then(|| below_merge_of_series(&node)))
             && let Some(morsels) = in_morsels(scan, threads).await?
         {
             return Ok(Arc::new(InOrderExec::of_morsels(morsels)) as Plan);

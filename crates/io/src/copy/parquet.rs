@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetSink as StockSink;
@@ -20,7 +20,10 @@ use datafusion::datasource::physical_plan::{FileSink, FileSinkConfig};
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::parquet::file::metadata::SortingColumn;
 use datafusion::parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+use datafusion::physical_expr::LexRequirement;
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
@@ -66,7 +69,7 @@ pub(crate) struct ParquetSink {
 impl ParquetSink {
     /// `writer` with this sink in place of DataFusion's, unless it has an option that only that one heeds.
     pub(crate) fn replace(writer: Plan) -> Result<Plan> {
-        let exec = (writer.downcast_ref::<DataSinkExec>()).filter(|it| it.sort_order().is_none());
+        let exec = writer.downcast_ref::<DataSinkExec>();
         let Some((exec, stock)) =
             exec.and_then(|it| Some((it, it.sink().downcast_ref::<StockSink>()?)))
         else {
@@ -79,10 +82,16 @@ impl ParquetSink {
         {
             return Ok(writer);
         }
+        let (schema, order) = (get_writer_schema(&config), exec.sort_order().clone());
         if !options.global.skip_arrow_metadata {
-            options.arrow_schema(&get_writer_schema(&config));
+            options.arrow_schema(&schema);
         }
-        let properties = Arc::new(WriterPropertiesBuilder::try_from(&options)?.build());
+        let sorted = order
+            .as_ref()
+            .map(|order| sorting_columns(order, &config, &schema));
+        let properties = WriterPropertiesBuilder::try_from(&options)?
+            .set_sorting_columns(sorted.filter(|it| !it.is_empty()));
+        let properties = Arc::new(properties.build());
         let sink = Arc::new(Self {
             config,
             properties,
@@ -91,7 +100,7 @@ impl ParquetSink {
         Ok(Arc::new(DataSinkExec::new(
             exec.input().clone(),
             sink,
-            None,
+            order,
         )))
     }
 
@@ -168,6 +177,35 @@ impl ParquetSink {
         self.open_files.fetch_sub(1, Relaxed);
         Ok(total)
     }
+}
+
+/// The first keys of `order` that a file of `schema` can state. A folder's key is the same in all its rows.
+fn sorting_columns(
+    order: &LexRequirement,
+    config: &FileSinkConfig,
+    schema: &Schema,
+) -> Vec<SortingColumn> {
+    let keys = order
+        .iter()
+        .map_while(|key| Some((key.expr.downcast_ref::<Column>()?, key.options?)));
+    let keys = keys.filter_map(|(column, options)| {
+        let name = config.output_schema().field(column.index()).name();
+        Some((schema.index_of(name).ok()?, options))
+    });
+    // The format counts leaves.
+    let is_leaf = |index: usize| {
+        schema.fields()[..=index]
+            .iter()
+            .all(|it| !it.data_type().is_nested())
+    };
+    let stated = keys
+        .take_while(|key| is_leaf(key.0))
+        .map(|(index, options)| SortingColumn {
+            column_idx: index as i32,
+            descending: options.descending,
+            nulls_first: options.nulls_first,
+        });
+    stated.collect()
 }
 
 /// Stores `parts` while later ones are encoded. The file is complete only if they end with `None`.

@@ -112,6 +112,37 @@ fn a_thread_takes_many_morsels_through_joins_into_a_file() {
 }
 
 #[test]
+fn a_copy_of_sorted_rows_has_our_writer_and_a_series_its_morsels() {
+    block_on(async || {
+        let (session, folder) = (session(DeviceName::CPU), Folder::new());
+        let path = folder.path().join("out.parquet").display().to_string();
+        for (order, has_morsels) in [
+            ("", true),
+            ("ORDER BY value", true),
+            ("ORDER BY value DESC", false),
+        ] {
+            let sql = format!(
+                "COPY (SELECT value FROM range({ROWS}) WHERE value % 3 = 0 {order}) TO '{path}'"
+            );
+            let execution = session.sql(&sql).await.unwrap();
+            let plan = execution.plan().unwrap();
+            assert_eq!(plan.children()[0].name(), "KeepEncodedExec", "{sql}");
+            assert_eq!(morsels(plan.as_ref()) >= 8, has_morsels, "{sql}");
+            let batches: Vec<_> = session
+                .sql(&format!("FROM '{path}'"))
+                .await
+                .unwrap()
+                .try_collect()
+                .await
+                .unwrap();
+            let mut want = Vec::from_iter((0..ROWS).step_by(3));
+            want.sort_by_key(|&value| if has_morsels { value } else { -value });
+            assert!(numbers(&batches) == want, "{sql}");
+        }
+    });
+}
+
+#[test]
 fn repeated_strings_of_a_large_build_side_reach_the_file() {
     block_on(async || {
         let (session, folder) = (session(DeviceName::CPU), Folder::new());

@@ -36,6 +36,8 @@ pub(super) struct Test {
     evaluator: SourceEvaluator,
     /// For a comparison of integers, dates or decimals with a constant: the integers that pass, or with `false` those that fail.
     range: Option<(RangeInclusive<i128>, bool)>,
+    /// For a comparison of floats with a constant: the least and the greatest that pass. So does NaN.
+    floats: Option<(f64, f64)>,
     /// Whether it takes about as long as the decoding that it could save.
     pub is_slow: bool,
     is_dynamic: bool,
@@ -109,7 +111,17 @@ impl Test {
         }
         let own: SchemaRef = Arc::new(file.read_schema.project(&columns).ok()?);
         let expr = reassign_expr_columns(expr.clone(), &own).ok()?;
+        let floats = as_float_range(&expr);
+        // SQL's order of floats takes DataFusion longer than the decoding that it could save.
+        let tests_null = expr.is::<IsNullExpr>() || expr.is::<IsNotNullExpr>();
+        if floats.is_none()
+            && !tests_null
+            && own.fields().iter().any(|it| it.data_type().is_floating())
+        {
+            return None;
+        }
         Some(Self {
+            floats,
             range: as_range(&expr),
             is_slow: is_derived(&expr, &own) && fallibility(&expr, &own) != Fallibility::None,
             source: Source {
@@ -148,8 +160,8 @@ impl Test {
         column: impl Fn(usize) -> ArrayRef,
     ) -> Result<BooleanBuffer> {
         let first = column(self.source.columns[0]);
-        let (passes, nulls) = match (self.range.as_ref()).and_then(|range| in_range(&first, range))
-        {
+        let quick = (self.range.as_ref()).and_then(|range| in_range(&first, range));
+        let (passes, nulls) = match quick.or_else(|| in_float_range(&first, self.floats?)) {
             Some(passes) => (passes, first.nulls().cloned()),
             None => {
                 let truths = self
@@ -205,6 +217,41 @@ fn as_range(expr: &ExprRef) -> Option<(RangeInclusive<i128>, bool)> {
         Operator::Lt => (from, false),
         _ => return None,
     })
+}
+
+/// The fusion rule has added `OR isnan(x)` to most such tests.
+fn as_float_range(expr: &ExprRef) -> Option<(f64, f64)> {
+    let test = expr.downcast_ref::<BinaryExpr>()?;
+    if *test.op() == Operator::Or {
+        let is_nan = ScalarFunctionExpr::try_downcast_func::<IsNanFunc>(test.right().as_ref())?;
+        let is_alike = test.left().children().first() == is_nan.args().first().as_ref();
+        return as_float_range(test.left()).filter(|_| is_alike);
+    }
+    let value = match *test.right().downcast_ref::<Literal>()?.value() {
+        ScalarValue::Float32(value) => value?.into(),
+        ScalarValue::Float64(value) => value?,
+        _ => return None,
+    };
+    // An infinity is kept even where it is the strict bound.
+    let range = match test.op() {
+        Operator::Eq => (value, value),
+        Operator::Lt => (f64::NEG_INFINITY, value.next_down()),
+        Operator::LtEq => (f64::NEG_INFINITY, value),
+        Operator::Gt => (value.next_up(), f64::INFINITY),
+        Operator::GtEq => (value, f64::INFINITY),
+        _ => return None,
+    };
+    (test.left().is::<Column>() && !value.is_nan()).then_some(range)
+}
+
+fn in_float_range(array: &ArrayRef, (low, high): (f64, f64)) -> Option<BooleanBuffer> {
+    let passes = move |value: f64| !((value < low) | (value > high));
+    let values = bytes(array)?;
+    Some(pack(&match array.data_type() {
+        DataType::Float32 => wide::map(values.typed_data(), move |value: f32| passes(value.into())),
+        DataType::Float64 => wide::map(values.typed_data(), passes),
+        _ => return None,
+    }))
 }
 
 /// Absent unless `array` has signed integers of at most 64 bits, of which some could be in `range`.
