@@ -69,6 +69,7 @@ SECTIONS = [
     Section(
         "tpch-memory", "TPC-H from memory", "queries.tpch_memory", ("tpch",), ENGINES
     ),
+    Section("h2o", "db-benchmark", "queries.h2o", ("h2o",), ENGINES),
     Section("everyday", "Everyday queries", "queries.everyday", ("everyday",), ENGINES),
     Section("windows", "Windows", "queries.windows", ("windows",), ENGINES),
     Section("sorts", "Sorts", "queries.sorts", ("sorts",), ENGINES),

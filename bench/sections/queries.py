@@ -88,6 +88,13 @@ def tpch_memory(setup: Setup) -> Result:
     return tpch(setup, "tpch-memory", "memory")
 
 
+def h2o(setup: Setup) -> Result:
+    times = race(setup, load_suite("h2o", setup.data), "Parquet")
+    return Result(
+        {"h2o": table(with_mean(times))}, f"{setup.rows // 2:,} rows. {setup.best_of}"
+    )
+
+
 def everyday(setup: Setup) -> Result:
     workloads = load_suite("everyday", setup.data)
     variants = {

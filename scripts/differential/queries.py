@@ -36,6 +36,7 @@ _JOINS = (
     + ("RIGHT JOIN", "FULL JOIN") * 2
     + ("CROSS JOIN",)
 )
+_MANY_JOINS = ("JOIN",) * 9 + ("LEFT JOIN",) * 5 + ("RIGHT JOIN", "FULL JOIN")
 _SET_OPERATORS = (
     "UNION",
     "UNION ALL",
@@ -267,6 +268,8 @@ class Queries(Expressions):
         return replace(order, limit=limit, offset=offset)
 
     def source(self, outer: Sequence[Expr]) -> Source:
+        if not outer and self.takes_query(0.08):
+            return self._many_joins(self.random.randint(4, 8))
         joins = self.random.choice(
             (0, 0, 0, 0, 1) if outer else (0, 0, 0, 0, 1, 1, 1, 2)
         )
@@ -277,6 +280,24 @@ class Queries(Expressions):
         for _ in range(joins):
             source = self._join(source, outer)
         return self._respelled(source) if isinstance(source, Join) else source
+
+    def _many_joins(self, tables: int) -> Source:
+        """A tree of joins. Each has an equality, mostly on a side's key, so that the rows stay few."""
+        if tables == 1:
+            return self._single_source(())
+        count = 1 if self.chance(0.75) else self.random.randint(1, tables - 1)
+        left, right = self._many_joins(tables - count), self._many_joins(count)
+        kind = self.random.choice(_MANY_JOINS)
+        keys = (right.key() or ())[:1] if self.chance(0.8) else ()
+        on = self._link(left.columns(), keys or right.columns(), is_equality=True)
+        if on is None:
+            return self._joined(kind, left, right, ())
+        if self.chance(0.15):
+            more = self._link(left.columns(), right.columns())
+            on = call(AND, on, more or on)
+        elif self.chance(0.1):
+            on = call(AND, on, self.condition(Scope(left.columns() + right.columns())))
+        return Join(kind, left, right, on)
 
     def _respelled(self, join: Join) -> Join:
         """Sometimes the last join has a comma or USING."""

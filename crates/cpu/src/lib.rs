@@ -57,4 +57,5 @@ mod vector;
 pub mod wide;
 
 pub use config::{Cpu, JitMode};
+pub use group::NumberedGroups;
 pub use isa::Isa;

@@ -14,6 +14,8 @@ use crate::explain::ExplainPlanner;
 use crate::optimizer::FusionRule;
 use crate::optimizer::sort::SortRule;
 use crate::options::Options;
+use crate::planner::JoinOrderRule;
+use crate::planner::key_filters::KeyFilterRule;
 use crate::settings::Settings;
 use crate::upstream::bounded_windows::BoundedWindows;
 use crate::upstream::filter_projections::SplitFilters;
@@ -37,6 +39,9 @@ pub fn install(context: SessionContext, options: Options) -> Result<SessionConte
     let mut state = shared.write();
     let mut rules = state.physical_optimizers().to_vec();
     if !rules.iter().any(|rule| rule.name() == FusionRule::NAME) {
+        let selection = rules
+            .extract_if(.., |rule| rule.name() == "join_selection")
+            .next();
         let position = rules
             .iter()
             .position(|rule| rule.name() == NEXT_RULE)
@@ -46,10 +51,14 @@ pub fn install(context: SessionContext, options: Options) -> Result<SessionConte
         rules.insert(position + 1, Arc::new(OffsetBarrier::Reveal));
         rules.insert(position, Arc::new(OffsetBarrier::Hide));
         rules.insert(position, Arc::new(FusionRule));
+        if let Some(selection) = selection {
+            rules.insert(position, Arc::new(JoinOrderRule(selection)));
+        }
         rules.insert(0, Arc::new(PaddedConstants));
         rules.insert(0, Arc::new(InexactFloatBounds));
         rules.push(Arc::new(SortRule));
         rules.push(Arc::new(BoundedWindows));
+        rules.push(Arc::new(KeyFilterRule));
         for place in (0..rules.len()).rev() {
             if rules[place].name() == "ProjectionPushdown" {
                 rules.insert(place, Arc::new(SplitFilters));

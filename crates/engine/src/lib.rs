@@ -9,6 +9,7 @@
 //! | `plan` | Helpers for plans |
 //! | `upstream` | Corrections of DataFusion's faults |
 //! | `batch`, `rendezvous` | Helpers for arrays, and for work that partitions share |
+//! | `sample`, `shared` | Samples of columns, and rows that are computed once for several readers |
 //! | `metrics` | What each device did, and its place in `EXPLAIN ANALYZE` |
 //! | `table`, `scan` | Tables in memory, and the other inputs of a pipeline |
 //! | `device` | Leases of devices, and the GPU column cache |
@@ -16,7 +17,9 @@
 //! | `sort`, `window`, `vector` | The operators that see more than a row at a time |
 //! | `pipeline` | [`FusedExec`], which feeds morsels to devices |
 //! | `operators` | The functions that must know every one of those operators |
-//! | `optimizer`, `explain` | The rules that place them, and the reasons where they did not |
+//! | `optimizer` | The rules that place them |
+//! | `planner` | Estimates, the order of joins, and where their keys filter |
+//! | `explain` | The reasons where nothing was fused, and estimated beside actual rows |
 //! | `accelerate` | Puts the rules into a context |
 //!
 //! This crate is a layer of `manylane`, whose users should use only that one.
@@ -34,9 +37,12 @@ mod optimizer;
 mod options;
 mod pipeline;
 mod plan;
+mod planner;
 mod rendezvous;
+mod sample;
 mod scan;
 mod settings;
+mod shared;
 mod sort;
 mod table;
 mod topk;
@@ -45,6 +51,7 @@ mod vector;
 mod window;
 
 pub use accelerate::install;
+pub use aggregate::merge::MergeGroupsExec;
 pub use error::device_error;
 pub use explain::reasons::{is_unfused, unfused_reasons};
 pub use metrics::Usage;
@@ -58,8 +65,10 @@ pub use optimizer::{FusionRule, fuse_operator};
 pub use options::{DeviceName, Devices, Options};
 pub use pipeline::FusedExec;
 pub use plan::with_input;
+pub use planner::is_worth_sharing;
 pub use scan::series::{Series, SeriesExec};
 pub use settings::Settings;
+pub use shared::{SharedRows, all_operators};
 pub use table::MemoryTable;
 pub use table::pieces::{Piece, Pieces};
 pub use table::scan::TableScan;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::Schema;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, ScalarValue, Statistics, internal_err};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{
-    BinaryExpr, CaseExpr, InListExpr, IsNotNullExpr, IsNullExpr, Literal, NotExpr,
+    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, Literal, NotExpr,
 };
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -38,7 +38,7 @@ pub(crate) fn is_lazy(expr: &ExprRef) -> bool {
         || call.is_some_and(|call| call.fun().short_circuits())
 }
 
-/// Whether `expr` only compares and tests flat values.
+/// Whether `expr` only compares, tests and widens flat values.
 pub(crate) fn cannot_fail(expr: &ExprRef, schema: &Schema) -> bool {
     use Operator as O;
     let might_fail = |expr: &ExprRef| {
@@ -46,11 +46,27 @@ pub(crate) fn cannot_fail(expr: &ExprRef, schema: &Schema) -> bool {
             Some(O::Eq | O::NotEq | O::Lt | O::LtEq | O::Gt | O::GtEq | O::And | O::Or) => true,
             Some(O::IsDistinctFrom | O::IsNotDistinctFrom) => true,
             _ if expr.is::<InListExpr>() || expr.is::<NotExpr>() => true,
+            _ if let Some(cast) = expr.downcast_ref::<CastExpr>() => {
+                cast.is_bigger_cast(&cast.expr().data_type(schema)?)
+            }
             _ => is_leaf(expr) || expr.is::<IsNullExpr>() || expr.is::<IsNotNullExpr>(),
         };
         Ok(!harmless || expr.data_type(schema)?.is_nested())
     };
     matches!(expr.exists(might_fail), Ok(false))
+}
+
+/// `expr` with what `replace` gives for each of its columns.
+pub(crate) fn map_columns(expr: &ExprRef, replace: impl Fn(&Column) -> ExprRef) -> ExprRef {
+    let mapped = expr.clone().transform_up(|part| {
+        Ok(part
+            .downcast_ref()
+            .map(&replace)
+            .map_or(Transformed::no(part.clone()), Transformed::yes))
+    });
+    mapped
+        .expect("an expression takes any children of the same types")
+        .data
 }
 
 /// The functions of `node`, if it is one of DataFusion's windows.

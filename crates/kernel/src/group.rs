@@ -23,6 +23,8 @@ pub enum Fold {
     Max(Value),
     /// The [`Moments`] of an `F64`, over the rows whose second operand, a `U64`, is not zero.
     Moments(Value, Value),
+    /// The [`PairMoments`] of two `F64`s, over the rows whose third operand, a `U64`, is not zero.
+    PairMoments(Value, Value, Value),
 }
 
 impl Fold {
@@ -32,6 +34,7 @@ impl Fold {
             Self::Sum(_) | Self::FloatSum(_) | Self::Max(_) => 1,
             Self::WideSum(_) => 2,
             Self::Moments(..) => 4,
+            Self::PairMoments(..) => 8,
         }
     }
 
@@ -43,6 +46,7 @@ impl Fold {
             Self::FloatSum(_) => "float_sum",
             Self::Max(_) => "max",
             Self::Moments(..) => "moments",
+            Self::PairMoments(..) => "pair_moments",
         }
     }
 
@@ -53,6 +57,9 @@ impl Fold {
             Self::WideSum(a) => vec![(a, Type::I64)],
             Self::FloatSum(a) => vec![(a, Type::F64)],
             Self::Moments(a, counts) => vec![(a, Type::F64), (counts, Type::U64)],
+            Self::PairMoments(x, y, counts) => {
+                vec![(x, Type::F64), (y, Type::F64), (counts, Type::U64)]
+            }
         }
     }
 
@@ -63,6 +70,7 @@ impl Fold {
             Self::FloatSum(a) => Self::FloatSum(f(a)),
             Self::Max(a) => Self::Max(f(a)),
             Self::Moments(a, counts) => Self::Moments(f(a), f(counts)),
+            Self::PairMoments(x, y, counts) => Self::PairMoments(f(x), f(y), f(counts)),
         }
     }
 
@@ -73,6 +81,11 @@ impl Fold {
             Self::WideSum(a) => vec![operand(a).bits(), (operand(a).as_int() >> 64) as u64],
             Self::Moments(_, counts) if operand(counts).bits() == 0 => vec![0; 4],
             Self::Moments(a, _) => vec![1, !operand(a).canonical().bits(), 0, 0],
+            Self::PairMoments(.., counts) if operand(counts).bits() == 0 => vec![0; 8],
+            Self::PairMoments(x, y, _) => {
+                let [x, y] = [x, y].map(|a| !operand(a).canonical().bits());
+                vec![1, x, 0, 0, y, 0, 0, 0]
+            }
         }
     }
 
@@ -88,7 +101,19 @@ impl Fold {
                 state[0] = (f64::from_bits(state[0]) + f64::from_bits(other[0])).to_bits();
             }
             Self::Max(_) => state[0] = state[0].max(other[0]),
-            Self::Moments(..) if other[0] == 0 => {}
+            Self::Moments(..) | Self::PairMoments(..) if other[0] == 0 => {}
+            Self::PairMoments(..) if state[0] == 0 => state[..8].copy_from_slice(&other[..8]),
+            Self::PairMoments(..) => {
+                let mut total = PairMoments::read(state);
+                let other = PairMoments::read(other).about(total.x.origin, total.y.origin);
+                for (total, other) in [(&mut total.x, other.x), (&mut total.y, other.y)] {
+                    total.count += other.count;
+                    total.sum += other.sum;
+                    total.squares += other.squares;
+                }
+                total.products += other.products;
+                total.write(state);
+            }
             Self::Moments(..) => {
                 let other = Moments::read(other);
                 let mut total = Moments::read(state);
@@ -175,6 +200,57 @@ impl Moments {
     }
 }
 
+/// The sums from which a covariance follows too. The words are those of `x`, those of `y` after its count, and the
+/// products.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PairMoments {
+    /// Of the first variable.
+    pub x: Moments,
+    /// Of the second, with the same count.
+    pub y: Moments,
+    /// The sum of the products of their distances from their origins.
+    pub products: f64,
+}
+
+impl PairMoments {
+    /// The state that begins `words`.
+    #[inline(always)]
+    pub fn read(words: &[u64]) -> Self {
+        Self {
+            x: Moments::read(words),
+            y: Moments {
+                count: words[0],
+                ..Moments::read(&words[3..])
+            },
+            products: f64::from_bits(words[7]),
+        }
+    }
+
+    /// Writes the state to the start of `words`.
+    #[inline(always)]
+    pub fn write(self, words: &mut [u64]) {
+        self.y.write(&mut words[3..]);
+        self.x.write(words);
+        words[7] = self.products.to_bits();
+    }
+
+    /// The same pairs, measured from other origins.
+    pub fn about(self, origin_x: f64, origin_y: f64) -> Self {
+        let (x, y) = (self.x.about(origin_x), self.y.about(origin_y));
+        let (shift_x, shift_y) = (self.x.origin - origin_x, self.y.origin - origin_y);
+        Self {
+            x,
+            y,
+            products: self.products + shift_x * y.sum + shift_y * self.x.sum,
+        }
+    }
+
+    /// The sum of the products of their distances from their means, which is zero for no pairs.
+    pub fn centred_products(self) -> f64 {
+        self.products - self.x.sum * (self.y.sum / self.x.count.max(1) as f64)
+    }
+}
+
 /// Groups in no order, each as its key words and then its state. A key may come more than once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Groups {
@@ -223,8 +299,20 @@ impl Groups {
         for group in merged.values_mut() {
             let mut state = &mut group[keys..];
             for fold in folds {
-                if matches!(fold, Fold::Moments(..)) && state[0] > 0 {
-                    Moments::read(state).about(0.0).write(state);
+                match fold {
+                    Fold::Moments(..) if state[0] > 0 => {
+                        Moments::read(state).about(0.0).write(state)
+                    }
+                    Fold::PairMoments(..) if state[0] > 0 => {
+                        let pairs = PairMoments::read(state).about(0.0, 0.0);
+                        // A sum of products may be either zero.
+                        PairMoments {
+                            products: pairs.products + 0.0,
+                            ..pairs
+                        }
+                        .write(state);
+                    }
+                    _ => {}
                 }
                 state = &mut state[fold.words()..];
             }

@@ -31,6 +31,7 @@
 //! | [`math`], [`trace()`] | `exp`, `sin` and the rest, written once for every device, and their IR |
 //! | [`group`] | The states of a grouping sink |
 //! | [`Index`], [`table`] | A join's index, and the code that searches it |
+//! | [`parallel`] | Splits the building of an index among threads |
 //! | [`ordered`] | The primitives of sorts and windows, which see whole columns |
 //! | [`vector`] | Distances, matrix products and Fourier transforms |
 //! | [`Cost`] | What a row costs, by which a device is chosen |
@@ -48,6 +49,7 @@ pub mod math;
 mod op;
 mod opcodes;
 pub mod ordered;
+pub mod parallel;
 mod passes;
 mod print;
 pub mod reference;

@@ -56,6 +56,7 @@ impl Display for Fold {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match *self {
             Self::Moments(value, counts) => write!(f, "moments {value} where {counts}"),
+            Self::PairMoments(x, y, counts) => write!(f, "pair_moments {x}, {y} where {counts}"),
             fold => write!(f, "{} {}", fold.name(), fold.operands()[0].0),
         }
     }

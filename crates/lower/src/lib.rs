@@ -21,7 +21,9 @@ mod vector;
 
 pub use leaf::is_leaf;
 pub use lowerer::aggregate::{AggregateKind, TotalColumn, check_aggregate};
-pub use lowerer::group::{Coding, GroupLayout, GroupWord, MAX_HELD_ROWS, StateColumn};
+pub use lowerer::group::{
+    Coding, CollectedValue, GroupLayout, GroupWord, MAX_HELD_ROWS, StateColumn,
+};
 pub use lowerer::join::{JoinEnding, JoinKeys, ends_pipeline, gives_only_build, marks_build};
 pub use lowerer::pipeline::{lower, passthrough};
 pub use lowerer::source::{

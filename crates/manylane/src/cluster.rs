@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+pub use crate::share::without_sharing;
 use datafusion::catalog::TableProvider;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};

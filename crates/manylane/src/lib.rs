@@ -26,7 +26,7 @@
 //! | `session`, `error` | Takes a statement from its text to its rows, and words its errors |
 //! | `vector` | The tables of `nearest` and `matmul` |
 //! | `upstream` | Corrections of DataFusion's faults |
-//! | `materialize` | Computes first the rows that a statement reads twice |
+//! | `share`, `materialize` | Compute once the rows that a statement reads twice, and first what its plan depends on |
 //! | `verify` | Compares an answer with the one without kernels |
 //! | `cluster`, `remote` | What `manylane-cluster` needs of the above, and the markers that the two share |
 //! | [`loader`] | A query's rows as batches of tensors |
@@ -42,6 +42,7 @@ pub mod loader;
 mod materialize;
 mod remote;
 mod session;
+mod share;
 mod upstream;
 mod vector;
 mod verify;

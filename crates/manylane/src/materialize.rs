@@ -1,5 +1,5 @@
-//! Computes the parts of a statement that must be known before the rest gets its physical plan: the rows that several
-//! readers share, and the subqueries in `LIMIT` and `OFFSET`.
+//! Computes the parts of a statement that must be known before the rest gets its physical plan: the subqueries in `LIMIT`
+//! and `OFFSET`, and rows that several readers must agree on if [`share`](crate::share) has not taken them.
 
 use std::sync::Arc;
 
@@ -20,10 +20,15 @@ use futures::TryStreamExt;
 use manylane_common::Plan;
 use manylane_engine::physical_plan;
 use manylane_sql::Materialized;
+use manylane_sql::sharing::ShareSubplans;
+
+use crate::share::plan_shared;
 
 /// Has the planner of `state` do so.
 pub(crate) fn install(state: &mut SessionState) {
+    let rules = [&[Arc::new(ShareSubplans) as _], state.optimizers()].concat();
     *state = SessionStateBuilder::new_from_existing(state.clone())
+        .with_optimizer_rules(rules)
         .with_session_id(state.session_id().to_owned())
         .with_query_planner(Arc::new(Materializer(state.query_planner().clone())))
         .build();
@@ -39,7 +44,10 @@ impl QueryPlanner for Materializer {
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Plan> {
-        let rest = materialize(plan, session).await?;
+        let rest = match plan_shared(plan, state_of(session)?).await? {
+            Some(rest) => Some(rest),
+            None => materialize(plan, session).await?,
+        };
         let plan = rest.as_ref().unwrap_or(plan);
         self.0.create_physical_plan(plan, session).await
     }
@@ -64,8 +72,7 @@ pub(crate) async fn materialize(
         let inlined = plan.transform_up_with_subqueries(inline)?;
         return Ok(inlined.transformed.then_some(inlined.data));
     }
-    let state = session.as_any().downcast_ref::<SessionState>();
-    let state = state.ok_or_else(|| internal_datafusion_err!("a session has a state"))?;
+    let state = state_of(session)?;
     let reservation = MemoryConsumer::new("the rows of a CTE or subquery that is read twice")
         .register(&state.runtime_env().memory_pool);
     while let Some(part) = first_part(&plan)? {
@@ -83,6 +90,11 @@ pub(crate) async fn materialize(
         };
     }
     Ok(Some(plan))
+}
+
+fn state_of(session: &dyn Session) -> Result<&SessionState> {
+    (session.as_any().downcast_ref())
+        .ok_or_else(|| internal_datafusion_err!("a session has a state"))
 }
 
 enum Part {

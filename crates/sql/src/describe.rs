@@ -7,7 +7,7 @@ use datafusion::arrow::array::{
     ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, StringArray,
 };
 use datafusion::arrow::compute::cast as cast_array;
-use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Float64Type, Int64Type};
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::{Column, DFSchema, Result};
 use datafusion::functions::math::expr_fn::isnan;
@@ -19,8 +19,8 @@ use manylane_common::types::sql_type;
 
 use crate::functions::hash::hash;
 
-fn names_and_types(schema: &DFSchema) -> Vec<(&'static str, ArrayRef)> {
-    let fields = || schema.fields().iter();
+fn names_and_types(fields: &[FieldRef]) -> Vec<(&'static str, ArrayRef)> {
+    let fields = || fields.iter();
     let types = fields().map(|field| sql_type(field.data_type()));
     vec![
         (
@@ -42,7 +42,7 @@ pub fn describe(schema: &DFSchema) -> Result<RecordBatch> {
         .fields()
         .iter()
         .map(|field| if field.is_nullable() { "YES" } else { "NO" });
-    let mut columns = names_and_types(schema);
+    let mut columns = names_and_types(schema.fields());
     columns.push(("null", Arc::new(StringArray::from_iter_values(nulls))));
     Ok(RecordBatch::try_from_iter(columns)?)
 }
@@ -94,8 +94,8 @@ pub fn measure(query: LogicalPlan) -> Result<LogicalPlan> {
         .build()
 }
 
-/// The result of `SUMMARIZE`, from the row that [`measure`] gave for a query with this `schema`.
-pub fn summary(schema: &DFSchema, measures: &RecordBatch) -> Result<RecordBatch> {
+/// The result of `SUMMARIZE`, from the row that [`measure`] gave for a query with these `fields`.
+pub fn summary(fields: &[FieldRef], measures: &RecordBatch) -> Result<RecordBatch> {
     let by_name: HashMap<_, _> = (measures
         .schema_ref()
         .fields()
@@ -104,8 +104,7 @@ pub fn summary(schema: &DFSchema, measures: &RecordBatch) -> Result<RecordBatch>
     .zip(measures.columns())
     .collect();
     let each = |name: &str| {
-        let found = (0..schema.fields().len())
-            .map(|index| by_name.get(&format!("{name} {index}")).copied());
+        let found = (0..fields.len()).map(|index| by_name.get(&format!("{name} {index}")).copied());
         found
             .map(|value| value.filter(|value| value.logical_null_count() == 0))
             .collect::<Vec<_>>()
@@ -121,7 +120,7 @@ pub fn summary(schema: &DFSchema, measures: &RecordBatch) -> Result<RecordBatch>
             .map(|value| value.map(number).transpose())
             .collect::<Result<Float64Array>>()
     };
-    let mut columns = names_and_types(schema);
+    let mut columns = names_and_types(fields);
     for name in ["min", "max"] {
         let texts = each(name).into_iter().map(|value| {
             value

@@ -8,6 +8,7 @@
 //! | `corrections`, `install` | Put the next rows into a context, so that its answers are PostgreSQL's |
 //! | `numbers`, `floats`, `times`, `text` | The types, operators, casts and functions of each kind of value |
 //! | `subqueries`, `rewrites` | Decorrelation and set operations, and sound forms of DataFusion's optimizer rules |
+//! | [`sharing`] | Makes one table of a CTE, view or subquery that is there several times |
 //! | `assignments` | Casts what `INSERT` and `UPDATE` store |
 //! | `range_frames` | Exact bounds for `RANGE` |
 //! | [`describe`] | `DESCRIBE` and `SUMMARIZE` |
@@ -30,6 +31,7 @@ mod range_frames;
 mod rewrite;
 mod rewrites;
 mod settings;
+pub mod sharing;
 mod subqueries;
 mod syntax;
 #[cfg(test)]

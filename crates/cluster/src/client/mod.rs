@@ -48,7 +48,7 @@ pub fn attach(session: Session, scheduler: &Address, partitions: Option<usize>) 
             connections: Arc::default(),
         },
     };
-    *state = SessionStateBuilder::new_from_existing(state.clone())
+    *state = SessionStateBuilder::new_from_existing(engine::without_sharing(state.clone()))
         .with_session_id(state.session_id().to_owned())
         .with_query_planner(Arc::new(planner))
         .build();

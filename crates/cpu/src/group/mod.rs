@@ -6,18 +6,20 @@
 //! a JIT-compiled loop does all folds in one. Where many rows in a row have one key, they go as [runs].
 
 mod index;
+mod numbered;
 mod runs;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use manylane_kernel::group::{Moments, wide};
+use manylane_kernel::group::{Moments, PairMoments, wide};
 use manylane_kernel::{Fold, Groups, HeldGroups};
 
 use crate::jit::{Routine, RoutineSpec, supports_folds};
 use crate::layout::{MAX_TILE_ROWS, Mask};
 use crate::{Isa, bits};
 use index::GroupIndex;
+pub use numbered::NumberedGroups;
 
 const SMALL_GROUPS: usize = 1 << 16;
 
@@ -84,13 +86,17 @@ impl GroupTable {
 
     /// Adds the rows that are `alive`. `operands` has the keys, then what each fold reads.
     pub fn add(&mut self, operands: &[&[u64]], rows: usize, alive: &Mask) {
-        let (keys, mut operands) = operands.split_at(self.key_words);
+        let (keys, folded) = operands.split_at(self.key_words);
         self.rows += bits::count(self.isa, alive);
-        if runs::find(self.isa, keys, rows, alive, &mut self.runs) {
-            return self.add_runs(keys, operands);
+        match runs::find(self.isa, keys, rows, alive, &mut self.runs) {
+            true => self.add_runs(keys, folded),
+            false => self.add_rows(operands, alive, &mut [0; MAX_TILE_ROWS][..rows]),
         }
-        let mut numbers = [0; MAX_TILE_ROWS];
-        let numbers = &mut numbers[..rows];
+    }
+
+    /// Also writes each row's group to `numbers`, which are zero.
+    fn add_rows(&mut self, operands: &[&[u64]], alive: &Mask, numbers: &mut [u32]) {
+        let ((keys, mut operands), rows) = (operands.split_at(self.key_words), numbers.len());
         (self.index).number(self.isa, &mut self.groups, keys, alive, numbers);
         if let Some((routine, slots)) = &mut self.routine {
             let states = self.groups.words[self.key_words..].as_mut_ptr();
@@ -134,6 +140,15 @@ impl GroupTable {
                         }
                     });
                 }
+                Fold::PairMoments(..) => {
+                    let mut rest = operands[1].iter().zip(operands[2]);
+                    operands = &operands[2..];
+                    states.fold(values, |state: &mut [u64; 8], x| {
+                        if let Some((&y, 1..)) = rest.next() {
+                            add_pair(state, x, y);
+                        }
+                    });
+                }
             }
             operands = &operands[1..];
             states.words = &mut states.words[fold.words()..];
@@ -158,8 +173,24 @@ impl GroupTable {
 }
 
 #[inline(always)]
-fn add_moment(state: &mut [u64; 4], value: f64) {
+fn add_moment(state: &mut [u64], value: f64) {
     let mut moments = Moments::read(state);
+    add_distance(&mut moments, value);
+    moments.write(state);
+}
+
+#[inline(always)]
+fn add_pair(state: &mut [u64; 8], x: u64, y: u64) {
+    let mut pairs = PairMoments::read(state);
+    let [x, y] = [(&mut pairs.x, x), (&mut pairs.y, y)]
+        .map(|(own, bits)| add_distance(own, f64::from_bits(bits)));
+    pairs.products += x * y;
+    pairs.write(state);
+}
+
+/// Adds `value`, and gives its distance from the origin.
+#[inline(always)]
+fn add_distance(moments: &mut Moments, value: f64) -> f64 {
     if moments.count == 0 {
         moments.origin = value;
     }
@@ -167,7 +198,7 @@ fn add_moment(state: &mut [u64; 4], value: f64) {
     moments.count += 1;
     moments.sum += distance;
     moments.squares += distance * distance;
-    moments.write(state);
+    distance
 }
 
 /// One fold's words of every group, and the group of each row.

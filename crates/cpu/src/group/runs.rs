@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use manylane_kernel::Fold;
 
-use super::add_moment;
+use super::{add_moment, add_pair};
 use crate::Isa;
 use crate::layout::{MAX_TILE_ROWS, Mask};
 
@@ -90,7 +90,7 @@ pub(super) fn fold(
         #[inline(always)]
         move || {
             for &fold in folds {
-                let (values, mut own) = (&operands[0][rows.clone()], [0; 4]);
+                let (values, mut own) = (&operands[0][rows.clone()], [0; 8]);
                 match fold {
                     Fold::Sum(_) => own[0] = values.iter().fold(0, |sum, x| x.wrapping_add(sum)),
                     Fold::Max(_) => own[0] = values.iter().fold(0, |most, &x| x.max(most)),
@@ -102,6 +102,12 @@ pub(super) fn fold(
                         for (&x, _) in pairs.filter(|(_, counts)| **counts != 0) {
                             add_moment(&mut own, f64::from_bits(x));
                         }
+                    }
+                    Fold::PairMoments(..) => {
+                        for row in rows.clone().filter(|&row| operands[2][row] != 0) {
+                            add_pair(&mut own, operands[0][row], operands[1][row]);
+                        }
+                        operands = &operands[2..];
                     }
                 }
                 fold.merge(state, &own);

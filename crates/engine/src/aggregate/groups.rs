@@ -12,9 +12,10 @@ use datafusion::common::{Result, internal_err};
 use manylane_common::batch::record_batch;
 use manylane_common::encoding::decode;
 use manylane_kernel::Groups;
-use manylane_kernel::group::{Moments, merge_state, wide};
+use manylane_kernel::group::{Moments, PairMoments, merge_state, wide};
 use manylane_lower::{Coding, GroupLayout, GroupWord, Source, StateColumn, unrank};
 
+use super::collect::GroupedValues;
 use crate::batch::arrays::{decimal_array, stored_type, word_array};
 
 /// The strings of a source that have the given codes.
@@ -26,7 +27,7 @@ const BATCH_GROUPS: usize = 8192;
 pub(crate) fn batches(
     schema: &SchemaRef,
     layout: &GroupLayout,
-    groups: &Groups,
+    (groups, collected): (&Groups, &[GroupedValues]),
     strings: StringDecoder<'_>,
 ) -> Result<Vec<RecordBatch>> {
     let reader = GroupReader { layout, strings };
@@ -36,19 +37,25 @@ pub(crate) fn batches(
         None => (groups, [].chunks(1)),
     };
     let chunks = groups.words.chunks(BATCH_GROUPS * groups.stride);
-    let batches = chunks.map(|words| {
-        let rows: Vec<&[u64]> = words.chunks_exact(groups.stride).collect();
-        let members = members.next().unwrap_or_default();
-        let columns = layout.columns.iter().zip(schema.fields());
-        let columns = columns.map(|(cell, field)| match &cell.coding {
-            Coding::List(item) => reader.list(item, field.data_type(), members),
-            Coding::TextExtreme(item, is_min) => {
-                reader.extremes(item, *is_min, field.data_type(), members)
-            }
-            _ => reader.column(cell, field.data_type(), &rows),
+    let batches = (0..)
+        .step_by(BATCH_GROUPS)
+        .zip(chunks)
+        .map(|(first, words)| {
+            let rows: Vec<&[u64]> = words.chunks_exact(groups.stride).collect();
+            let members = members.next().unwrap_or_default();
+            let columns = layout.columns.iter().zip(schema.fields());
+            let columns = columns.map(|(cell, field)| match &cell.coding {
+                Coding::Collected(index) => {
+                    collected[*index].lists(field.data_type(), first..first + rows.len())
+                }
+                Coding::List(item) => reader.list(item, field.data_type(), members),
+                Coding::TextExtreme(item, is_min) => {
+                    reader.extremes(item, *is_min, field.data_type(), members)
+                }
+                _ => reader.column(cell, field.data_type(), &rows),
+            });
+            record_batch(schema, columns.collect::<Result<_>>()?, rows.len())
         });
-        record_batch(schema, columns.collect::<Result<_>>()?, rows.len())
-    });
     batches.collect()
 }
 
@@ -107,6 +114,7 @@ impl GroupReader<'_> {
             None => word_array(ty, low, nulls),
         };
         let centred = |word| from(word).map(|words| Moments::read(words).centred());
+        let pairs = |word| from(word).map(PairMoments::read);
         match cell.coding {
             Coding::Plain(low, None) if !ty.is_decimal() => word_array(ty, words(low), nulls),
             Coding::Bucket(word, ticks) => of_words(
@@ -153,6 +161,17 @@ impl GroupReader<'_> {
             Coding::SquaredDistances(word) => {
                 word_array(ty, centred(word).map(|(_, sum)| sum.to_bits()), nulls)
             }
+            Coding::SecondMean(word) => {
+                word_array(ty, pairs(word).map(|it| it.y.centred().0.to_bits()), nulls)
+            }
+            Coding::SecondSquaredDistances(word) => {
+                word_array(ty, pairs(word).map(|it| it.y.centred().1.to_bits()), nulls)
+            }
+            Coding::Products(word) => word_array(
+                ty,
+                pairs(word).map(|it| it.centred_products().to_bits()),
+                nulls,
+            ),
             Coding::Text(word, ref source) => {
                 let strings =
                     (self.strings)(source, words(word).map(|code| code as u32).collect())?;
@@ -162,7 +181,7 @@ impl GroupReader<'_> {
                     None => strings,
                 })
             }
-            Coding::List(_) | Coding::TextExtreme(..) => {
+            Coding::List(_) | Coding::TextExtreme(..) | Coding::Collected(_) => {
                 internal_err!("a member of a group has no members")
             }
         }

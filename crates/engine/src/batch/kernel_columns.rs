@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, UInt32Array, downcast_primitive_array, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, MAX_INLINE_VIEW_LEN, UInt32Array,
+    downcast_primitive_array, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer};
 use datafusion::arrow::compute::{concat, take};
@@ -122,6 +123,27 @@ fn spread(array: &ArrayRef, results: &ArrayRef) -> Result<ArrayRef> {
     })
 }
 
+/// For each string its first eight bytes, with zeros after a shorter one.
+fn prefixes(array: &ArrayRef) -> Result<Vec<u64>> {
+    if let Some(values) = array
+        .as_any_dictionary_opt()
+        .map(|it| it.values())
+        .filter(|it| it.len() <= array.len())
+    {
+        return Ok(by_key(array, &[prefixes(values)?, vec![0]].concat()));
+    }
+    let strings = decode(array, &DataType::Utf8View)?;
+    let strings = strings.as_string_view();
+    let prefix = |(row, &view): (usize, &u128)| match view as u32 > MAX_INLINE_VIEW_LEN
+        && strings.is_valid(row)
+    {
+        true => (strings.value(row).as_bytes().first_chunk())
+            .map_or(0, |bytes| u64::from_be_bytes(*bytes)),
+        false => ((view >> 32) as u64).swap_bytes(),
+    };
+    Ok(strings.views().iter().enumerate().map(prefix).collect())
+}
+
 pub(crate) fn pack(truths: &[bool]) -> BooleanBuffer {
     // The product moves the low bit of each byte into the top byte, with no carries.
     let byte = |eight: &[bool; 8]| {
@@ -156,10 +178,10 @@ pub(crate) enum KernelColumn {
 }
 
 impl KernelColumn {
-    /// Any part but a string's code. Only a decimal's may be a copy.
+    /// Any part but a string's code. Only a decimal's or a string's may be a copy.
     pub(crate) fn new(array: &ArrayRef, part: ColumnPart) -> Result<Self> {
         let vectors = || VectorColumn::new(array);
-        let (array, is_decimal) = (array.as_ref(), array.data_type().is_decimal());
+        let (whole, array, is_decimal) = (array, array.as_ref(), array.data_type().is_decimal());
         Ok(match part {
             ColumnPart::Validity => (array.logical_nulls())
                 .map_or(Self::AllTrue, |nulls| Self::Bits(nulls.into_inner())),
@@ -171,6 +193,7 @@ impl KernelColumn {
                 }))
             }
             ColumnPart::High => Self::Values(high_words(array)),
+            ColumnPart::Prefix => Self::Values(Buffer::from_vec(prefixes(whole)?)),
             ColumnPart::Values(Type::I32) if is_decimal => Self::Values(low_half_words(array)),
             ColumnPart::Values(_) if is_decimal => Self::Values(low_words(array)),
             ColumnPart::Values(_) => downcast_primitive_array!(

@@ -1,4 +1,5 @@
-//! Adds manylane's rows to `EXPLAIN`: why operators were not fused and, if verbose, the kernels.
+//! Adds manylane's rows to `EXPLAIN`: the plans that readers share, why operators were not fused, estimated beside
+//! actual rows and, if verbose, the kernels.
 
 pub(crate) mod reasons;
 
@@ -9,20 +10,24 @@ use async_trait::async_trait;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray};
 use datafusion::catalog::Session;
 use datafusion::common::format::ExplainFormat;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::analyze::AnalyzeExec;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, TryStreamExt, stream};
-use manylane_common::{ExprRef, Plan};
+use manylane_common::{ExprRef, Plan, join};
 use manylane_gpu::Api;
 use manylane_placement::Placement;
 
 use crate::pipeline::FusedExec;
+use crate::planner::estimated_rows;
 use crate::settings::Settings;
+use crate::shared::{all_operators, definitions};
 use reasons::unfused_reasons;
 
 /// Wraps the context's own planner.
@@ -37,9 +42,6 @@ impl QueryPlanner for ExplainPlanner {
         session: &dyn Session,
     ) -> Result<Plan> {
         let input = self.0.create_physical_plan(logical, session).await?;
-        let Some(settings) = Settings::active(session.config_options()) else {
-            return Ok(input);
-        };
         // The other formats are one document for a program to read.
         let is_text = |format| matches!(format, &ExplainFormat::Indent | &ExplainFormat::Tree);
         let (subject, verbose) = match logical {
@@ -59,7 +61,8 @@ impl QueryPlanner for ExplainPlanner {
             input,
             subject,
             verbose,
-            placement: settings.placement(session.config_options()),
+            placement: Settings::active(session.config_options())
+                .map(|it| it.placement(session.config_options())),
         }))
     }
 }
@@ -70,26 +73,64 @@ struct ExplainNotesExec {
     input: Plan,
     subject: Plan,
     verbose: bool,
-    placement: Placement,
+    /// Absent under `--device off`.
+    placement: Option<Placement>,
 }
 
 impl ExplainNotesExec {
     fn notes(&self) -> Result<RecordBatch> {
-        let (mut unfused, mut rows) = (Vec::new(), Vec::new());
-        self.subject.apply(|node| {
-            unfused.extend(unfused_reasons(node, &self.placement));
-            if let Some(fused) = node.downcast_ref::<FusedExec>().filter(|_| self.verbose) {
-                rows.extend(kernel_rows(fused)?);
-            }
-            Ok(TreeNodeRecursion::Continue)
-        })?;
-        if !unfused.is_empty() {
-            rows.insert(0, ("fusion".to_owned(), unfused.join("\n")));
+        let (mut rows, has_run) = (Vec::new(), self.subject.is::<AnalyzeExec>());
+        let query = if has_run {
+            self.subject.children()[0]
+        } else {
+            &self.subject
+        };
+        let definitions = definitions(query);
+        for (name, plan) in &definitions {
+            let shown = match has_run {
+                true => DisplayableExecutionPlan::with_metrics(plan.as_ref()),
+                false => DisplayableExecutionPlan::new(plan.as_ref()),
+            };
+            rows.push(((*name).to_owned(), shown.indent(self.verbose).to_string()));
+        }
+        let mut reasons = Vec::new();
+        if let Some(placement) = &self.placement {
+            reasons.extend(all_operators(query).flat_map(|node| unfused_reasons(node, placement)));
+        }
+        rows.extend((!reasons.is_empty()).then(|| ("fusion".to_owned(), reasons.join("\n"))));
+        if has_run {
+            let named = definitions
+                .iter()
+                .map(|(name, plan)| format!("{name}:\n{}", estimates(plan)));
+            rows.push((
+                "estimates".to_owned(),
+                join([estimates(query)].into_iter().chain(named), "\n"),
+            ));
+        }
+        for fused in all_operators(query)
+            .filter_map(|node| node.downcast_ref())
+            .filter(|_| self.verbose)
+        {
+            rows.extend(kernel_rows(fused)?);
         }
         let (titles, texts): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
         let columns = [titles, texts].map(|column| Arc::new(StringArray::from(column)) as ArrayRef);
         Ok(RecordBatch::try_new(self.schema(), columns.to_vec())?)
     }
+}
+
+/// A line for each operator of `plan` that has counted its rows.
+fn estimates(plan: &Plan) -> String {
+    let lines = estimated_rows(plan)
+        .into_iter()
+        .filter_map(|(depth, node, estimated)| {
+            let (actual, indent) = (node.metrics()?.output_rows()?, "  ".repeat(depth));
+            Some(format!(
+                "{indent}{}: estimated_rows={estimated:.0}, actual_rows={actual}",
+                node.name()
+            ))
+        });
+    join(lines, "\n")
 }
 
 /// Each kernel's IR, and its source for the GPUs named, or for CUDA if none is.
@@ -151,8 +192,16 @@ impl ExecutionPlan for ExplainNotesExec {
         let input = children
             .pop()
             .ok_or_else(|| internal_datafusion_err!("EXPLAIN has input"))?;
+        // The operators that count rows are those that run.
+        let subject = if input.is::<AnalyzeExec>() {
+            &input
+        } else {
+            &self.subject
+        }
+        .clone();
         Ok(Arc::new(Self {
             input,
+            subject,
             ..Self::clone(&self)
         }))
     }

@@ -23,8 +23,8 @@ use crate::topk::grouped::GroupTopKExec;
 use crate::upstream::unfused::as_written;
 use crate::vector::project::VectorProjectionExec;
 
-/// Operators that move rows without computing on them, so that there is nothing to fuse.
-const PLUMBING: [&str; 19] = [
+/// Operators that move rows or merge the groups of kernels, so that there is nothing to fuse.
+const PLUMBING: [&str; 22] = [
     "AnalyzeExec",
     "BufferExec",
     "CoalesceBatchesExec",
@@ -35,14 +35,17 @@ const PLUMBING: [&str; 19] = [
     "DecodeExec",
     "ExplainNotesExec",
     "GlobalLimitExec",
+    "GroupingSetsExec",
     "InOrderExec",
     "InterleaveExec",
     "JoinKeysExec",
     "KeepEncodedExec",
     "LocalLimitExec",
+    "MergeGroupsExec",
     "PiecesExec",
     "RepartitionExec",
     "ScalarSubqueryExec",
+    "SharedScanExec",
     "UnionExec",
 ];
 

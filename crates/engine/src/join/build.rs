@@ -1,30 +1,38 @@
 //! A join's build side: read once, indexed, and shared by all partitions and devices.
 
 use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, RecordBatch, new_empty_array, new_null_array,
+};
 use datafusion::arrow::buffer::{Buffer, NullBuffer};
 use datafusion::arrow::compute::concat;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{JoinType, NullEquality, Result, resources_err};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::execute_stream_partitioned;
 use datafusion::physical_plan::joins::HashJoinExec;
-use futures::FutureExt;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use manylane_common::batch::record_batch;
 use manylane_common::encoding::strings::StringDictionary;
 use manylane_common::encoding::{PerDictionary, decimals, decode};
 use manylane_common::lock;
-use manylane_common::memory::{MemoryCounter, hold_all};
+use manylane_common::memory::{MemoryCounter, hold};
 use manylane_common::task::spawn;
 use manylane_common::types::is_text;
+use manylane_kernel::parallel::{self, map_values, part_len};
 use manylane_kernel::{Index, MAX_INDEX_ROWS, Scalar, Table, Type};
 use manylane_lower::{ColumnPart, JoinKeys, KernelInput, ObservedProperties, Source};
 
-use super::key_range::KeyRangeFilter;
+use super::key_filter::{BatchFilter, JoinFilters};
 use crate::batch::arrays::stored_type;
 use crate::batch::encoded::unite_arrays;
 use crate::batch::kernel_columns::{KernelColumn, SourceEvaluator, observed_properties};
@@ -51,42 +59,71 @@ pub(crate) struct BuildSide {
     pub marks: Mutex<Vec<u64>>,
     /// The partitions that have not finished.
     running: AtomicUsize,
-    derived: Mutex<DerivedTables>,
+    arrays: Derived<Source, (ArrayRef, ObservedProperties)>,
+    tables: Derived<KernelInput, Table>,
+    threads: usize,
     reservation: Arc<MemoryReservation>,
 }
 
-/// What kernels have asked for.
-struct DerivedTables {
-    sources: SourceEvaluator,
-    arrays: HashMap<Source, (ArrayRef, ObservedProperties)>,
-    tables: HashMap<KernelInput, Table>,
+/// What kernels have asked for. Each is made once, and only those that ask for the same wait for each other.
+struct Derived<K, V>(Mutex<HashMap<K, Arc<Mutex<Option<V>>>>>);
+
+impl<K, V> Default for Derived<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Clone + Eq + Hash, V: Clone> Derived<K, V> {
+    fn get(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<V> {
+        let entry = lock(&self.0).entry(key.clone()).or_default().clone();
+        let mut known = lock(&entry);
+        let value = known.take().map_or_else(make, Ok)?;
+        Ok(known.insert(value).clone())
+    }
 }
 
 pub(crate) type Builds = Arc<[BuildSide]>;
 
-/// Reads the build sides of `joins`, which come with their dynamic filters, for so many `partitions`.
+/// Reads the build sides of `joins`, which come with their filters, for so many `partitions`.
 pub(crate) async fn read_all(
-    joins: Vec<(Arc<HashJoinExec>, Option<KeyRangeFilter>)>,
+    joins: Vec<(Arc<HashJoinExec>, JoinFilters)>,
     partitions: usize,
     context: Arc<TaskContext>,
 ) -> Result<Builds> {
-    let read = |(join, filter)| spawn(BuildSide::read(join, filter, partitions, context.clone()));
-    try_join_all(joins.into_iter().map(read))
-        .await
-        .map(Builds::from)
+    let read = |(place, (join, filters))| {
+        spawn(BuildSide::read(join, filters, partitions, context.clone()))
+            .map_ok(move |side| (place, side))
+    };
+    let (later, first): (Vec<_>, Vec<_>) =
+        joins.into_iter().enumerate().partition(|it| it.1.1.waits);
+    let mut sides: Vec<(usize, _)> = try_join_all(first.into_iter().map(read)).await?;
+    sides.extend(try_join_all(later.into_iter().map(read)).await?);
+    sides.sort_by_key(|side| side.0);
+    Ok(sides.into_iter().map(|side| side.1).collect())
 }
 
 impl BuildSide {
     async fn read(
         join: Arc<HashJoinExec>,
-        filter: Option<KeyRangeFilter>,
+        filters: JoinFilters,
         partitions: usize,
         context: Arc<TaskContext>,
     ) -> Result<Self> {
         let reservation =
             MemoryConsumer::new("the table of a join").register(context.memory_pool());
         let (reservation, schema) = (Arc::new(reservation), join.left().schema());
-        let batches = hold_all(build_input(&join), &context, &reservation).await?;
+        let streams = execute_stream_partitioned(build_input(&join).clone(), context.clone())?;
+        let tasks = streams.into_iter().map(|batches| {
+            let (mut filter, reservation) =
+                (BatchFilter::new(&filters.applied), reservation.clone());
+            let batches = RecordBatchStreamAdapter::new(
+                schema.clone(),
+                batches.map(move |batch| filter.apply(batch?)),
+            );
+            spawn(async move { hold(Box::pin(batches), &reservation).await })
+        });
+        let batches = try_join_all(tasks).await?.concat();
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
         if rows > MAX_INDEX_ROWS {
             return resources_err!(
@@ -99,13 +136,20 @@ impl BuildSide {
         reservation.try_resize(held_bytes + 8 * rows * join.on().len())?;
 
         let batch = without_null_row(&schema, &columns, rows)?;
+        let threads = context.session_config().target_partitions();
         let keys = join
             .on()
             .iter()
-            .map(|(key, _)| key.evaluate(&batch)?.into_array(rows));
+            .map(|(key, _)| match key.downcast_ref::<Column>() {
+                Some(column) => Ok(batch.column(column.index()).clone()),
+                None => in_pieces(rows, threads, |piece| {
+                    key.evaluate(&batch.slice(piece.start, piece.len()))?
+                        .into_array(piece.len())
+                }),
+            });
         let keys = keys.collect::<Result<Vec<_>>>()?;
-        if let Some(filter) = filter {
-            filter.publish(&keys)?;
+        for filter in &filters.published {
+            filter.publish(&keys[filter.key])?;
         }
         let nulls_match = join.null_equality() == NullEquality::NullEqualsNull;
         let (mut words, mut strings, mut is_wide) = (Vec::new(), Vec::new(), Vec::new());
@@ -118,6 +162,7 @@ impl BuildSide {
                 &mut strings[last],
                 is_wide[last],
                 nulls_match,
+                threads,
             )?);
         }
         let nulls = keys.iter().map(|key| key.logical_nulls());
@@ -128,13 +173,15 @@ impl BuildSide {
         let indexed = has_key.as_ref().filter(|_| !nulls_match).map(|has_key| {
             let rows: Vec<u32> = has_key.inner().set_indices_u32().collect();
             for column in &mut words {
-                *column = rows.iter().map(|&row| column[row as usize]).collect();
+                *column = map_values(&rows, threads, |row| column[row as usize]);
             }
             rows
         });
         let of_strings: usize = strings.iter().map(StringDictionary::len_bytes).sum();
         reservation.try_grow(of_strings)?;
-        let index = Index::within(words, indexed, &|len_bytes| reservation.try_grow(len_bytes))?;
+        let index = Index::within(words, indexed, threads, &|len_bytes| {
+            reservation.try_grow(len_bytes)
+        })?;
         reservation.try_resize(held_bytes + index.len_bytes() + of_strings)?;
         Ok(Self {
             join,
@@ -149,11 +196,9 @@ impl BuildSide {
             has_key,
             marks: Mutex::default(),
             running: partitions.into(),
-            derived: Mutex::new(DerivedTables {
-                sources: SourceEvaluator::new(schema),
-                arrays: HashMap::new(),
-                tables: HashMap::new(),
-            }),
+            arrays: Derived::default(),
+            tables: Derived::default(),
+            threads,
             reservation,
         })
     }
@@ -193,51 +238,44 @@ impl BuildSide {
     }
 
     pub(crate) fn source(&self, source: &Source) -> Result<(ArrayRef, ObservedProperties)> {
-        let DerivedTables {
-            sources, arrays, ..
-        } = &mut *lock(&self.derived);
-        if let Some(known) = arrays.get(source) {
-            return Ok(known.clone());
-        }
-        let array = match source.column() {
-            Some(index) => self.columns[index].clone(),
-            // A piece at a time, since an expression's inner strings may be long.
-            None => {
-                let (len, mut counter) = (self.columns[0].len(), MemoryCounter::default());
-                let pieces = (0..len.max(1)).step_by(PIECE_ROWS).map(|start| {
-                    let rows = PIECE_ROWS.min(len - start);
-                    let column = |index: usize| Ok(self.columns[index].slice(start, rows));
-                    let piece = sources.get(source, rows, column)?;
-                    self.reservation
-                        .try_grow(counter.add(std::slice::from_ref(&piece)))?;
-                    decode(
-                        &piece,
-                        if is_text(&source.ty) {
-                            &DataType::Utf8View
-                        } else {
-                            &source.ty
-                        },
-                    )
-                });
-                let pieces = pieces.collect::<Result<Vec<_>>>()?;
-                concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?
-            }
+        let compute = |rows: Range<usize>| {
+            let column = |index: usize| Ok(self.columns[index].slice(rows.start, rows.len()));
+            let piece =
+                SourceEvaluator::new(self.join.left().schema()).get(source, rows.len(), column)?;
+            let piece = decode(
+                &piece,
+                if is_text(&source.ty) {
+                    &DataType::Utf8View
+                } else {
+                    &source.ty
+                },
+            )?;
+            let own = piece
+                .as_string_view_opt()
+                .map_or(0, |it| it.total_buffer_bytes_used());
+            self.reservation
+                .try_grow(own + piece.to_data().get_slice_memory_size()?)?;
+            Ok(piece)
         };
-        let observed = observed_properties(&array);
-        arrays.insert(source.clone(), (array.clone(), observed));
-        Ok((array, observed))
+        self.arrays.get(source, || {
+            let array = match source.column() {
+                Some(index) => self.columns[index].clone(),
+                None => in_pieces(self.columns[0].len(), self.threads, compute)?,
+            };
+            Ok((array.clone(), observed_properties(&array)))
+        })
     }
 
     /// The table of `input`, which is one of this side's. `all` are the pipeline's build sides.
     pub(crate) fn table(&self, input: &KernelInput, all: &[Self]) -> Result<Table> {
+        self.tables.get(input, || self.make_table(input, all))
+    }
+
+    fn make_table(&self, input: &KernelInput, all: &[Self]) -> Result<Table> {
         let array = self.source(&input.source)?.0;
-        let tables = &mut lock(&self.derived).tables;
-        if let Some(known) = tables.get(input) {
-            return Ok(known.clone());
-        }
         let ty = input.part.ty();
         self.reservation.try_grow(ty.len_bytes(1) * array.len())?;
-        let table = match input.part {
+        Ok(match input.part {
             ColumnPart::Codes => Table::new(ty, first_rows(&array)?),
             ColumnPart::KeyCodes { relation, key } => {
                 let strings = &all[relation - 1].strings[key];
@@ -253,10 +291,29 @@ impl BuildSide {
                     return datafusion::common::internal_err!("a table holds no vectors");
                 }
             },
-        };
-        tables.insert(input.clone(), table.clone());
-        Ok(table)
+        })
     }
+}
+
+/// What `compute` gives for so many `rows`, on all `threads`. It gets a piece at a time, since an expression's inner
+/// strings may be long.
+fn in_pieces(
+    rows: usize,
+    threads: usize,
+    compute: impl Fn(Range<usize>) -> Result<ArrayRef> + Sync,
+) -> Result<ArrayRef> {
+    let starts = Vec::from_iter((0..rows.max(1)).step_by(PIECE_ROWS));
+    let parts = parallel::map(
+        starts.chunks(part_len(rows, threads).div_ceil(PIECE_ROWS)),
+        |starts| {
+            (starts
+                .iter()
+                .map(|&start| compute(start..rows.min(start + PIECE_ROWS))))
+            .collect::<Result<Vec<_>>>()
+        },
+    );
+    let pieces = parts.into_iter().collect::<Result<Vec<_>>>()?.concat();
+    Ok(concat(&Vec::from_iter(pieces.iter().map(AsRef::as_ref)))?)
 }
 
 struct Bytes(Buffer);
@@ -322,6 +379,7 @@ fn key_words(
     strings: &mut StringDictionary,
     is_wide: bool,
     nulls_match: bool,
+    threads: usize,
 ) -> Result<Vec<Vec<u64>>> {
     if is_text(key.data_type()) {
         let codes = strings.insert(key, &mut PerDictionary::default())?;
@@ -334,9 +392,11 @@ fn key_words(
     let words = |&part: &ColumnPart| {
         let (held, ty) = (KernelColumn::new(key, part)?, part.ty());
         Ok(match (&held, ty) {
-            (KernelColumn::Values(bytes), Type::I64 | Type::U64) => bytes.typed_data().to_vec(),
+            (KernelColumn::Values(bytes), Type::I64 | Type::U64) => {
+                map_values(bytes.typed_data(), threads, |n: u64| n)
+            }
             (KernelColumn::Values(bytes), Type::I32) => {
-                bytes.typed_data().iter().map(|&n: &i32| n as u64).collect()
+                map_values(bytes.typed_data(), threads, |n: i32| n as u64)
             }
             _ => (0..key.len())
                 .map(|row| key_word(held.column().get(ty, row)))

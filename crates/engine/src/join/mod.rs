@@ -8,11 +8,12 @@
 //! | Module | Job |
 //! |---|---|
 //! | `build` | Reads and indexes a build side |
-//! | `key_range` | Publishes the range of its keys as a dynamic filter on the scan |
+//! | `key_filter`, `key_set` | Publishes its keys as a filter on scans: their range, and a bitmap or a Bloom filter |
 //! | `keys` | Carries those keys to a semi-join reduction |
 //! | `outer` | Finishes the joins that a kernel cannot |
 
 pub(crate) mod build;
-pub(crate) mod key_range;
+pub(crate) mod key_filter;
+pub(crate) mod key_set;
 pub(crate) mod keys;
 pub(crate) mod outer;

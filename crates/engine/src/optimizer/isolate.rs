@@ -25,7 +25,7 @@ use crate::plan::{cannot_fail, is_lazy};
 const MAX_DEPTH: usize = 256;
 
 /// Refuses an expression that must not be taken apart. Everything else here assumes that it passed.
-pub(super) fn check_shape(expr: &ExprRef) -> Lowered<()> {
+pub(crate) fn check_shape(expr: &ExprRef) -> Lowered<()> {
     let mut pending = vec![(expr, 1)];
     while let Some((expr, depth)) = pending.pop() {
         if depth > MAX_DEPTH {

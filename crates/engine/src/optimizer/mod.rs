@@ -9,11 +9,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `split`, `isolate` | Separates what has a kernel form from the rest: in an operator, and in an expression |
+//! | `groups` | Replaces grouping sets, and the final stage of a `GROUP BY` |
 //! | `window`, `sort` | Replaces windows and sorts |
 //! | `required` | Puts a grouped top-k below a window of which only the first rows are needed |
 //! | `scan_order` | Keeps a scan's rows in their order |
 //! | `stage` | Applies all that to one stage of a cluster's plan |
 
+mod groups;
 pub(crate) mod isolate;
 mod required;
 pub(crate) mod scan_order;
@@ -29,8 +31,11 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec};
 use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
@@ -40,16 +45,21 @@ use manylane_placement::Placement;
 
 use crate::operators;
 use crate::pipeline::FusedExec;
-use crate::plan::{window_functions, with_input};
+use crate::plan::{estimated_rows, window_functions, with_input};
+use crate::scan::parquet::is_own_scan;
 use crate::scan::series::Series;
 use crate::settings::Settings;
 use crate::sort::SortScope;
 use crate::upstream::unfused::correct_plan;
 use crate::vector::project::VectorProjectionExec;
+use groups::{fuse_grouping_sets, merge_groups};
 use required::{RequiredProperties, first_of_groups};
 use sort::fuse_sort;
 use split::{SplitPart, split};
 use window::fuse_window;
+
+/// A smaller file is seldom more than one row group.
+const MIN_SPLIT_ROWS: usize = 1 << 17;
 
 /// Fuses pipelines and windows. It runs just before DataFusion's `EnsureRequirements`.
 #[derive(Debug)]
@@ -100,7 +110,8 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
                 let required = requirements.last().cloned().unwrap_or_default();
                 fuse_window(&node, functions, &required, &placement, threads, windows).ok()
             }
-            None => first_of_groups(&node),
+            None => first_of_groups(&node)
+                .or_else(|| fuse_grouping_sets(&node, &placement, partitions)?.ok()),
         };
         if let Some(replaced) = ordered {
             return Ok(Transformed::yes(replaced));
@@ -114,12 +125,54 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
             .map(reduce)
             .map_or(Transformed::no(node), Transformed::yes))
     };
-    let of_vectors = |node: Plan| {
-        Ok(VectorProjectionExec::of(&node, &placement)
-            .map_or(Transformed::no(node), Transformed::yes))
+    let replace = |node: Plan| {
+        // A later stage of a cluster's plan relies on which partition a group is in.
+        let merge = (windows == SortScope::Whole)
+            .then(|| merge_groups(&node, config))
+            .flatten();
+        let replaced = merge.or_else(|| VectorProjectionExec::of(&node, &placement));
+        Ok(replaced.map_or(Transformed::no(node), Transformed::yes))
+    };
+    let plan = match windows {
+        SortScope::Whole => {
+            plan.transform_down(|node| split_build_scans(node, config))?
+                .data
+        }
+        SortScope::Each => plan,
     };
     let fused = plan.transform_down_up(down, up)?.data;
-    correct_plan(fused, config)?.transform_up(of_vectors).data()
+    correct_plan(fused, config)?.transform_up(replace).data()
+}
+
+/// If `node` is a hash join, shares out among all threads the Parquet that it builds on. DataFusion would do that only
+/// if it could also deal out the batches of any other input, which costs a pipeline more than it gains.
+fn split_build_scans(node: Plan, config: &ConfigOptions) -> Result<Transformed<Plan>> {
+    fn split(plan: &Plan, config: &ConfigOptions) -> Result<Option<Plan>> {
+        if plan.fetch().is_some() || plan.output_ordering().is_some() {
+            Ok(None)
+        } else if plan.is::<FilterExec>() || plan.is::<ProjectionExec>() {
+            (split(step_input(plan), config)?.map(|input| with_input(plan, input))).transpose()
+        } else if is_own_scan(plan)
+            && estimated_rows(plan).is_some_and(|rows| rows >= MIN_SPLIT_ROWS)
+        {
+            plan.repartitioned(config.execution.target_partitions, config)
+        } else {
+            Ok(None)
+        }
+    }
+    let is_shared =
+        config.execution.target_partitions > 1 && config.optimizer.repartition_file_scans;
+    let build = node
+        .downcast_ref()
+        .filter(|_| is_shared)
+        .map(|join: &HashJoinExec| split(join.left(), config));
+    match build.transpose()?.flatten() {
+        Some(build) => {
+            replace_children_if_necessary(node.clone(), vec![build, step_input(&node).clone()])
+                .map(Transformed::yes)
+        }
+        None => Ok(Transformed::no(node)),
+    }
 }
 
 /// `node`, whose input has been through the rule, with as much fused as can be. A series below it
@@ -159,7 +212,9 @@ pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
         None if node.is::<SortExec>() && node.fetch().is_none() => {
             fuse_sort(node, placement, 1).err()
         }
-        None => fuse_operator(node, placement, 1).err(),
+        None => (fuse_grouping_sets(node, placement, 1)
+            .unwrap_or_else(|| fuse_operator(node, placement, 1)))
+        .err(),
     }
 }
 
@@ -200,9 +255,12 @@ pub(crate) fn only_renames(node: &Plan) -> bool {
     projection.is_some_and(|projection| projection.expr().iter().all(|item| is_leaf(&item.expr)))
 }
 
-fn is_one_row(mut plan: &Plan) -> bool {
+pub(super) fn is_one_row(mut plan: &Plan) -> bool {
     while plan.is::<ProjectionExec>() || plan.is::<FilterExec>() {
         plan = plan.children()[0];
+    }
+    if plan.is::<CrossJoinExec>() {
+        return plan.children().into_iter().all(is_one_row);
     }
     let aggregate = plan.downcast_ref::<AggregateExec>();
     plan.is::<PlaceholderRowExec>()

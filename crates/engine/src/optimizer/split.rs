@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use datafusion::common::JoinType;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_expr::expressions::{Column, Literal};
+use datafusion::physical_expr::expressions::{Column, Literal, lit};
 use datafusion::physical_expr::projection::ProjectionExpr;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalSortExpr, conjunction, split_conjunction};
 use datafusion::physical_plan::aggregates::{AggregateExec, PhysicalGroupBy};
 use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
-use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
+use datafusion::physical_plan::joins::{
+    CrossJoinExec, HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode,
+};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
@@ -19,9 +22,10 @@ use manylane_lower::{
     Lowered, NotFused, TopKFilterExec, check_aggregate, is_derived, is_leaf, value_type,
 };
 
+use super::is_one_row;
 use super::isolate::{ComputedColumns, check_shape, hoist, is_costly, lift, obstacle};
 use super::sort::source_column;
-use crate::plan::merged;
+use crate::plan::{estimated_rows, merged};
 use crate::scan::parquet::is_own_scan;
 use crate::table::scan::TableScan;
 use crate::upstream::float_order::plain_key;
@@ -54,6 +58,8 @@ pub(super) fn split(node: &Plan) -> Lowered<Vec<SplitPart>> {
         chain(aggregate.input()).aggregate(aggregate)
     } else if let Some(join) = node.downcast_ref::<HashJoinExec>() {
         probe(join)
+    } else if let Some(join) = with_one_row(node)? {
+        probe(&join)
     } else if let Some(sort) = node.downcast_ref::<SortExec>() {
         top(sort).map(|top| vec![SplitPart::Kernel(top), SplitPart::Host(node.clone())])
     } else {
@@ -82,6 +88,26 @@ fn is_dictionary(mut plan: &Plan, mut column: usize) -> bool {
             .zip(all.num_rows.get_value());
         sizes.is_some_and(|(len_bytes, rows)| len_bytes / 3 < *rows)
     })
+}
+
+/// `node` as a hash join on a constant, if it is a join without keys that builds on at most one row.
+fn with_one_row(node: &Plan) -> Lowered<Option<HashJoinExec>> {
+    let nested = node.downcast_ref::<NestedLoopJoinExec>();
+    if nested.is_none() && !node.is::<CrossJoinExec>() {
+        return Ok(None);
+    }
+    let (build, rows) = (node.children()[0], node.children()[1]);
+    if !is_one_row(build) && estimated_rows(build).is_none_or(|rows| rows > 1) {
+        return Err(NotFused::no_form(
+            "a join without keys of more than one row",
+        ));
+    }
+    let kind = nested.map_or(JoinType::Inner, |join| *join.join_type());
+    let join = HashJoinExecBuilder::new(build.clone(), rows.clone(), vec![(lit(0), lit(0))], kind)
+        .with_filter(nested.and_then(|join| join.filter().cloned()))
+        .with_projection_ref(nested.and_then(|join| join.projection().clone()))
+        .with_partition_mode(PartitionMode::CollectLeft);
+    Ok(Some(join.build()?))
 }
 
 /// A join has one table for all partitions, and is fused whole or not at all.
@@ -304,7 +330,12 @@ impl Chain {
             let fused = arguments
                 .iter()
                 .map(|argument| fuse(argument, filter.is_some()));
-            let call = call.with_new_expressions(fused.collect::<Lowered<_>>()?, Vec::new());
+            let order = call
+                .order_bys()
+                .iter()
+                .map(|key| key.expr.clone())
+                .collect();
+            let call = call.with_new_expressions(fused.collect::<Lowered<_>>()?, order);
             fused_calls.push(Arc::new(
                 call.ok_or_else(|| NotFused::no_form("this aggregate"))?,
             ));

@@ -14,7 +14,8 @@
 //! | `source`, `emit` | Gathers the input into morsels, and turns a kernel's rows into batches |
 //! | `worker`, `runner` | The kernel on one device, and the fallback to the CPU |
 //! | `scheduler`, `sample` | Brings GPUs in under `auto`, and drops them |
-//! | `pushdown`, `semi_join` | A join's keys as a filter on the scan, and on an aggregate below it |
+//! | `pushdown` | DataFusion's dynamic filters, on their way to the scan |
+//! | `semi_join` | A join's keys as a step before an aggregate below it |
 //! | `display` | What `EXPLAIN` shows |
 
 mod dispatcher;
@@ -31,14 +32,13 @@ pub(crate) mod stream;
 mod worker;
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics, internal_datafusion_err, internal_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalSortExpr;
-use datafusion::physical_expr::expressions::lit;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::{CardinalityEffect, replace_children_if_necessary};
 use datafusion::physical_plan::filter::FilterExec;
@@ -50,9 +50,7 @@ use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{
-    ExecutionPlan, PlanProperties, SortOrderPushdownResult, apply_expression_roots,
-};
+use datafusion::physical_plan::{ExecutionPlan, PlanProperties, SortOrderPushdownResult};
 use manylane_common::{ExprRef, Plan};
 use manylane_kernel::Kernel;
 use manylane_lower::{
@@ -62,17 +60,20 @@ use manylane_lower::{
 use manylane_placement::Placement;
 
 use crate::join::build::Builds;
-use crate::join::key_range::KeyRangeFilter;
+use crate::join::key_filter::{JoinFilters, PipelineFilters};
 use crate::metrics::{DeviceMetrics, Usage};
 use crate::plan::{build_input, estimated_rows, merged, with_input};
 use crate::rendezvous::Rendezvous;
 use crate::scan::OpenInput;
+use crate::scan::parquet::is_own_scan;
 use crate::scan::series::SeriesExec;
 use crate::table::scan::TableScan;
-use pushdown::own_filters;
 use scheduler::AdaptiveScheduler;
 use source::Stealing;
 use stream::IdleDrivers;
+
+/// Each new step lowers all before it again, so a longer pipeline would take quadratic time to plan.
+const MAX_STEPS: usize = 40;
 
 /// Filters, projections and the probes of joins, and perhaps an aggregate or a top-k, run as one
 /// kernel. Its children are its input, and then the build side of each join.
@@ -85,8 +86,9 @@ pub struct FusedExec {
     placement: Placement,
     /// The most rows that a partition gives.
     fetch: Option<usize>,
-    /// For each join, from the time that DataFusion pushes filters down. Copies share them.
-    published: Arc<OnceLock<Vec<Option<KeyRangeFilter>>>>,
+    filters: Arc<PipelineFilters>,
+    /// Whether its reader takes all partitions at once, and does not mind which has a row.
+    is_unordered: bool,
     rendezvous: Rendezvous<(Builds, IdleDrivers)>,
     stealing: Stealing,
     /// The partitions that are running own it.
@@ -127,7 +129,8 @@ impl FusedExec {
             properties,
             placement,
             fetch: None,
-            published: Arc::default(),
+            filters: Arc::default(),
+            is_unordered: false,
             rendezvous: Rendezvous::default(),
             stealing: Stealing::default(),
             scheduler: Mutex::default(),
@@ -139,7 +142,8 @@ impl FusedExec {
     fn with_steps(&self, steps: Vec<Plan>) -> Self {
         Self {
             fetch: self.fetch,
-            published: self.published.clone(),
+            filters: self.filters.clone(),
+            is_unordered: self.is_unordered,
             ..Self::unchecked(steps, self.open_input, self.placement.clone())
         }
     }
@@ -148,16 +152,29 @@ impl FusedExec {
     pub(crate) fn then(&self, step: Plan) -> Lowered<Self> {
         let top = self.top();
         let has_ended = self.ends_in_top() || top.downcast_ref().is_some_and(ends_pipeline);
-        if has_ended || self.reduces() || self.fetch.is_some() {
+        if has_ended || self.reduces() || self.fetch.is_some() || self.steps.len() >= MAX_STEPS {
             return Err(NotFused("the pipeline has ended".to_owned()));
         }
         let mut steps = self.steps.clone();
         steps.push(with_input(&step, top.clone())?);
-        let longer = Self::try_new(steps, self.open_input, self.placement.clone())?;
-        // Once filters have been pushed down, only a projection is added.
-        Ok(Self {
-            published: self.published.clone(),
-            ..longer
+        Self::try_new(steps, self.open_input, self.placement.clone())
+    }
+
+    /// This pipeline with other `children`, and the `filters` that have been attached to those.
+    pub(crate) fn with_filters(&self, children: &[Plan], filters: PipelineFilters) -> Result<Plan> {
+        let filters = Arc::new(filters);
+        Ok(Arc::new(Self {
+            filters,
+            ..self.with_steps(rebuild(&self.steps, children)?)
+        }))
+    }
+
+    /// This pipeline as the build side of a join, where the partitions of a Parquet scan may steal from each other.
+    pub(crate) fn in_any_order(&self) -> Plan {
+        let is_unordered = self.fetch.is_none() && is_own_scan(self.input());
+        Arc::new(Self {
+            is_unordered,
+            ..self.with_steps(self.steps.clone())
         })
     }
 
@@ -215,21 +232,21 @@ impl FusedExec {
         !self.steps.iter().all(keeps_rows)
     }
 
-    fn joins(&self) -> impl Iterator<Item = &HashJoinExec> {
+    pub(crate) fn steps(&self) -> &[Plan] {
+        &self.steps
+    }
+
+    pub(crate) fn joins(&self) -> impl Iterator<Item = &HashJoinExec> {
         self.steps.iter().filter_map(|step| step.downcast_ref())
     }
 
-    fn joins_and_filters(
-        &self,
-    ) -> impl Iterator<Item = (Arc<HashJoinExec>, Option<KeyRangeFilter>)> {
+    fn joins_and_filters(&self) -> impl Iterator<Item = (Arc<HashJoinExec>, JoinFilters)> {
         let joins = self.steps.iter().cloned();
         let joins = joins.filter_map(|step| Arc::downcast(step as Arc<dyn Any + Send + Sync>).ok());
-        let filters = self.published.get().into_iter().flatten().cloned();
-        joins.zip(filters.chain(std::iter::repeat(None)))
-    }
-
-    fn own_filters(&self) -> impl Iterator<Item = &KeyRangeFilter> {
-        self.published.get().into_iter().flatten().flatten()
+        joins.zip(
+            (self.filters.joins.iter().cloned())
+                .chain(std::iter::repeat_with(JoinFilters::default)),
+        )
     }
 
     /// About how many rows its input has, if DataFusion can tell.
@@ -250,11 +267,11 @@ impl FusedExec {
         (context.session_config().target_partitions()).min(self.partitions())
     }
 
-    fn input(&self) -> &Plan {
+    pub(crate) fn input(&self) -> &Plan {
         step_input(&self.steps[0])
     }
 
-    fn top(&self) -> &Plan {
+    pub(crate) fn top(&self) -> &Plan {
         &self.steps[self.steps.len() - 1]
     }
 
@@ -346,27 +363,11 @@ impl ExecutionPlan for FusedExec {
                 return Ok(TreeNodeRecursion::Stop);
             }
         }
-        apply_expression_roots(self.dynamic_expressions_produced(), f)
-    }
-
-    fn dynamic_expressions_produced(&self) -> Vec<ExprRef> {
-        self.own_filters()
-            .map(|own| own.filter.clone() as ExprRef)
-            .collect()
+        Ok(TreeNodeRecursion::Continue)
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
         Ok(Arc::new(self.with_steps(rebuild(&self.steps, &children)?)))
-    }
-
-    /// The scan keeps the filters that it was given, so they are opened and no longer used.
-    fn reset_state(self: Arc<Self>) -> Result<Plan> {
-        self.own_filters()
-            .try_for_each(|own| own.filter.update(lit(true)))?;
-        Ok(Arc::new(Self {
-            published: Arc::default(),
-            ..self.with_steps(self.steps.clone())
-        }))
     }
 
     fn execute(
@@ -437,16 +438,11 @@ impl ExecutionPlan for FusedExec {
 
     fn gather_filters_for_pushdown(
         &self,
-        phase: FilterPushdownPhase,
+        _phase: FilterPushdownPhase,
         filters: Vec<ExprRef>,
-        config: &ConfigOptions,
+        _config: &ConfigOptions,
     ) -> Result<FilterDescription> {
-        let publishes = phase == FilterPushdownPhase::Post
-            && config.optimizer.enable_join_dynamic_filter_pushdown
-            && TableScan::of(self.input()).is_none()
-            && self.published.set(own_filters(self)).is_ok();
-        let own = publishes.then(|| self.dynamic_expressions_produced());
-        pushdown::describe(self, &filters, own.unwrap_or_default())
+        pushdown::describe(self, &filters)
     }
 
     fn handle_child_pushdown_result(

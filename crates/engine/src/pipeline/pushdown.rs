@@ -1,4 +1,4 @@
-//! Dynamic filters: those of a [`FusedExec`]'s own joins, and those that pass through it.
+//! Passes the dynamic filters of DataFusion's joins and sorts through a [`FusedExec`].
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,33 +10,20 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::filter_pushdown::{ChildFilterDescription, FilterDescription};
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
-use manylane_common::ExprRef;
+use manylane_common::{ExprRef, Plan};
 use manylane_lower::{marks_build, passthrough};
 
 use super::FusedExec;
-use crate::join::key_range::{KeyRangeFilter, is_named_once};
 
-/// A filter for each of the pipeline's joins that can have one.
-pub(super) fn own_filters(fused: &FusedExec) -> Vec<Option<KeyRangeFilter>> {
-    let steps = fused.steps.iter().enumerate();
-    let filters = steps.filter_map(|(position, step)| {
-        let join = step.downcast_ref()?;
-        Some(KeyRangeFilter::new(
-            join,
-            &fused.steps[..position],
-            fused.input(),
-        ))
-    });
-    filters.collect()
+/// Whether DataFusion finds the column at `index` by its name, which gives the first of that name.
+fn is_named_once(plan: &Plan, index: usize) -> bool {
+    let schema = plan.schema();
+    schema.index_of(schema.field(index).name()).ok() == Some(index)
 }
 
 /// Passes each of `filters` to the child whose columns it reads, if they go round the kernel and
-/// dropping their rows early drops no others. The input also gets `own`.
-pub(super) fn describe(
-    fused: &FusedExec,
-    filters: &[ExprRef],
-    own: Vec<ExprRef>,
-) -> Result<FilterDescription> {
+/// dropping their rows early drops no others.
+pub(super) fn describe(fused: &FusedExec, filters: &[ExprRef]) -> Result<FilterDescription> {
     let is_open = fused.fetch.is_none() && !filters.is_empty();
     let origins = if is_open {
         passthrough(&fused.steps)
@@ -50,7 +37,7 @@ pub(super) fn describe(
     let sort = fused.top().downcast_ref::<SortExec>();
     let wants_least =
         sort.is_some_and(|sort| sort.expr().iter().all(|key| !key.options.descending));
-    let (mut description, mut own) = (FilterDescription::new(), Some(own));
+    let mut description = FilterDescription::new();
     for (relation, child) in fused.children().into_iter().enumerate() {
         let kind = relation.checked_sub(1).map(|join| *joins[join].join_type());
         let is_safe = match kind {
@@ -86,8 +73,7 @@ pub(super) fn describe(
             let renamed = renamed.collect::<Result<Vec<_>>>()?;
             ChildFilterDescription::from_child_with_allowed_indices(&renamed, allowed, child)?
         };
-        description =
-            description.with_child(passed.with_self_filters(own.take().unwrap_or_default()));
+        description = description.with_child(passed);
     }
     Ok(description)
 }

@@ -3,22 +3,22 @@
 //! A correlated subquery becomes a `GROUP BY` of a whole table, joined to the few rows that want its groups.
 //! If those rows are few, also beside any memory limit, their keys filter the aggregate's input. They are
 //! [collected](crate::join::keys) as the join is built, and the grouping pipeline probes them before it makes
-//! any group.
+//! any group. A scan of Parquet needs no such step, since a [filter](crate::join::key_filter) reaches into it.
 
 use std::sync::Arc;
 
-use datafusion::common::JoinType;
+use datafusion::common::{JoinType, NullEquality};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode};
 use manylane_common::{ExprRef, Plan};
-use manylane_lower::step_input;
+use manylane_lower::{passthrough, step_input};
 
 use super::{FusedExec, rebuild};
-use crate::join::key_range::droppable_keys;
 use crate::join::keys::collect_join_keys;
 use crate::plan::{build_input, estimated_rows, merged, with_input};
+use crate::scan::parquet::is_own_scan;
 
 /// The aggregate must have this many rows for each of the build side's, to repay a second index of those.
 /// DataFusion guesses that a filter keeps a fifth of its rows.
@@ -37,7 +37,8 @@ impl FusedExec {
         let last: &AggregateExec = self.input().downcast_ref()?;
         let below: &Self = last.input().downcast_ref()?;
         let first: &AggregateExec = below.top().downcast_ref()?;
-        let is_plain = *first.mode() == AggregateMode::Partial
+        let is_plain = !is_own_scan(below.input())
+            && *first.mode() == AggregateMode::Partial
             && first.group_expr().is_single()
             && [first, last]
                 .iter()
@@ -49,12 +50,9 @@ impl FusedExec {
             return None;
         }
         let groups = first.group_expr().expr();
-        let keys = droppable_keys(join, before, self.input()).into_iter();
+        let keys = droppable_keys(join, before).into_iter();
         let keys = keys.filter_map(|(position, column)| {
-            Some((
-                join.on()[position].0.clone(),
-                groups.get(column.index())?.0.clone(),
-            ))
+            Some((join.on()[position].0.clone(), groups.get(column)?.0.clone()))
         });
         let (built, probed): (Vec<ExprRef>, Vec<ExprRef>) = keys.unzip();
         if built.is_empty() {
@@ -86,4 +84,28 @@ impl FusedExec {
         let steps = rebuild(&self.steps, &children).ok()?;
         Some(Arc::new(self.with_steps(steps)))
     }
+}
+
+/// The keys by which the join that follows `before` may drop the rows of the input early: the place of each among its
+/// keys, and its column there.
+fn droppable_keys(join: &HashJoinExec, before: &[Plan]) -> Vec<(usize, usize)> {
+    let drops_unmatched = join.join_type().on_lr_is_preserved().1 && !join.null_aware;
+    if !drops_unmatched || join.null_equality() == NullEquality::NullEqualsNull {
+        return Vec::new();
+    }
+    let origins = (!before.is_empty()).then(|| passthrough(before));
+    let keys = join
+        .on()
+        .iter()
+        .enumerate()
+        .filter_map(|(position, (built, probed))| {
+            let index = probed.downcast_ref::<Column>()?.index();
+            let (relation, index) = origins
+                .as_ref()
+                .map_or(Some((0, index)), |all| *all.get(index)?)?;
+            let ty = built.data_type(&join.left().schema()).ok()?;
+            let is_alike = ty == probed.data_type(&join.right().schema()).ok()?;
+            (relation == 0 && is_alike && !ty.is_floating()).then_some((position, index))
+        });
+    keys.collect()
 }

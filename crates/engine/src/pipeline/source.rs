@@ -13,6 +13,7 @@ use manylane_common::Plan;
 use manylane_common::batch::{Batches, batch_bytes, record_batch};
 
 use super::worker::MorselWork;
+use crate::join::key_filter::BatchFilter;
 use crate::scan::OpenInput;
 use crate::scan::parquet::{SharedQueues, open_parquet};
 use crate::scan::series::{self, RUN_ROWS, SeriesExec};
@@ -32,6 +33,8 @@ pub(super) struct MorselSource {
     pub error: Option<DataFusionError>,
     /// Whether a batch may wait for others. On an endless input, they might never come.
     pub gathers: bool,
+    /// The keys of joins above, which the CPU applies to its batches.
+    pub filter: BatchFilter,
 }
 
 enum SourceKind {
@@ -66,6 +69,7 @@ impl MorselSource {
             series: None,
             error: None,
             gathers: true,
+            filter: BatchFilter::default(),
         }
     }
 
@@ -106,6 +110,7 @@ impl MorselSource {
             series: series.cloned(),
             error: None,
             gathers: !plan.boundedness().is_unbounded(),
+            filter: BatchFilter::default(),
         })
     }
 
@@ -141,7 +146,16 @@ impl MorselSource {
         );
         let (mut rows, mut len_bytes) = (0, 0);
         while let Some(input) = &mut self.input {
-            let batch = match input.next(wanted).await {
+            // A GPU may have its own copy of the rows, and a series has none.
+            let filters = !is_for_gpu && self.series.is_none();
+            let next = input.next(wanted).await;
+            let batch = match next.map(|batch| {
+                if filters {
+                    self.filter.apply(batch?)
+                } else {
+                    batch
+                }
+            }) {
                 Some(Ok(batch)) if batch.num_rows() == 0 => continue,
                 Some(Ok(batch)) => batch,
                 // Those rows lie elsewhere, so they are for the next morsel.

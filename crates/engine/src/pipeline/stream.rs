@@ -28,6 +28,7 @@ use super::worker::PipelineSpec;
 use super::{FusedExec, rebuild};
 use crate::batch::encoded;
 use crate::join::build::{BuildSide, Builds, read_all};
+use crate::join::key_filter::BatchFilter;
 use crate::upstream::unfused::correct_plan;
 
 type FinalBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -71,8 +72,8 @@ pub(crate) fn open(
         partition_context: PartitionContext::new(&fused.placement, &fused.device_metrics),
         context,
     };
-    let open_input = fused.open_input;
-    let stealing = reduces.then(|| fused.stealing.clone());
+    let (open_input, filter) = (fused.open_input, BatchFilter::new(&fused.filters.input));
+    let stealing = (reduces || fused.is_unordered).then(|| fused.stealing.clone());
     let dispatcher = Dispatcher::new(
         fused,
         (partition, threads),
@@ -91,7 +92,7 @@ pub(crate) fn open(
         let (builds, idle): (_, IdleDrivers) = shared.await?;
         spec.builds = builds;
         spec.variant.joins = spec.builds.iter().map(|side| side.keys.clone()).collect();
-        let source = match spec.builds.iter().any(drops_every_row) {
+        let mut source = match spec.builds.iter().any(drops_every_row) {
             true => MorselSource::empty(),
             false => MorselSource::open(
                 &input,
@@ -101,6 +102,7 @@ pub(crate) fn open(
                 &spec.context,
             )?,
         };
+        source.filter = filter;
         let compute_time = metrics.elapsed_compute().clone();
         let (schema, known) = (spec.schema.clone(), lock(&idle).pop());
         let driver = match known {

@@ -17,7 +17,7 @@ use datafusion::execution::TaskContext;
 use manylane_common::Plan;
 use manylane_common::encoding::PerDictionary;
 use manylane_kernel::{
-    Chunk, Groups, Morsel, Outcome, Resident, ResumePoint, RunStats, Sink, Table,
+    Chunk, Groups, HeldGroups, Morsel, Outcome, Resident, ResumePoint, RunStats, Sink, Table,
 };
 use manylane_lower::{
     ColumnPart, Finish, KernelInput, Lowering, ObservedProperties, Source, TableInput, Variant,
@@ -29,6 +29,7 @@ use super::emit::RowEmitter;
 use super::relower;
 use super::runner::{DeviceRunner, FallbackReason, PartitionContext};
 use super::sample::KernelSample;
+use crate::aggregate::collect::{Collector, GroupedValues};
 use crate::aggregate::flush::GroupFlusher;
 use crate::aggregate::groups;
 use crate::aggregate::totals::Totals;
@@ -111,6 +112,8 @@ pub(super) struct Worker {
     rows: RowEmitter,
     totals: Totals,
     grouping: GroupFlusher,
+    /// The groups of a kernel that emits its rows for a median.
+    collector: Option<Collector>,
 }
 
 impl Worker {
@@ -146,6 +149,7 @@ impl Worker {
                 pending: None,
             },
             totals: Totals::default(),
+            collector: None,
             grouping: GroupFlusher::new(max_groups, spec.rows_to_group, &spec.context),
         }
     }
@@ -214,16 +218,14 @@ impl Worker {
                 self.totals.add(totals, reductions, &results);
             }
             (Outcome::Grouped(groups), ..) => {
-                self.emit_groups(&groups, &mut output)?;
-                if self
-                    .grouping
-                    .is_full(work.rest.row - start.row, self.runner.held())
-                {
-                    self.flush(&mut output)?;
-                    if work.is_done {
-                        self.grouping.reset();
-                    }
-                }
+                self.emit_groups((&groups, &[]), &mut output)?;
+                self.flush_if_full(work, start.row, self.runner.held(), &mut output)?;
+            }
+            (Outcome::Emitted(emitted), Finish::Groups(layout), _) => {
+                let collector = self.collector.get_or_insert_with(|| Collector::new(layout));
+                collector.add(&emitted);
+                let held = collector.held();
+                self.flush_if_full(work, start.row, held, &mut output)?;
             }
             (outcome, ..) => return internal_err!("a kernel gave {outcome:?} out of turn"),
         }
@@ -239,11 +241,13 @@ impl Worker {
     ) -> Result<Outcome> {
         let lowering = &bound.0;
         let room = match lowering.finish {
-            Finish::Rows(_) => self.rows.batch_rows.max(work.rows()),
+            _ if matches!(lowering.kernel.sink(), Sink::Emit(_)) => {
+                self.rows.batch_rows.max(work.rows())
+            }
             Finish::Groups(_) => {
                 (self.spec.partition_context.placement.max_groups).min(AGGREGATE_ROOM)
             }
-            Finish::Totals(_) => AGGREGATE_ROOM,
+            _ => AGGREGATE_ROOM,
         };
         loop {
             let chunks = work.batches.iter().zip(&work.columns);
@@ -297,13 +301,36 @@ impl Worker {
             .chain(unmatched.flatten().into_iter().flatten()))
     }
 
-    fn flush(&mut self, output: &mut Vec<RecordBatch>) -> Result<()> {
-        let held = self.runner.flush();
-        held.iter()
-            .try_for_each(|groups| self.emit_groups(groups, output))
+    /// After a run of `work` from the row `start`, which has led to `held`.
+    fn flush_if_full(
+        &mut self,
+        work: &MorselWork,
+        start: usize,
+        held: HeldGroups,
+        output: &mut Vec<RecordBatch>,
+    ) -> Result<()> {
+        if self.grouping.is_full(work.rest.row - start, held)
+            || self.collector.as_ref().is_some_and(Collector::is_full)
+        {
+            self.flush(output)?;
+            if work.is_done {
+                self.grouping.reset();
+            }
+        }
+        Ok(())
     }
 
-    fn emit_groups(&self, groups: &Groups, output: &mut Vec<RecordBatch>) -> Result<()> {
+    fn flush(&mut self, output: &mut Vec<RecordBatch>) -> Result<()> {
+        let held = self.runner.flush().map(|groups| (groups, Vec::new()));
+        let held = held.or(self.collector.take().map(Collector::finish));
+        (held.iter()).try_for_each(|(groups, values)| self.emit_groups((groups, values), output))
+    }
+
+    fn emit_groups(
+        &self,
+        groups: (&Groups, &[GroupedValues]),
+        output: &mut Vec<RecordBatch>,
+    ) -> Result<()> {
         if let Some(Finish::Groups(layout)) = self.current.as_ref().map(|current| &current.0.finish)
         {
             let strings =

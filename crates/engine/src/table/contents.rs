@@ -1,15 +1,15 @@
 //! A table's rows, and what is done to a column when a query first reads it.
 //!
 //! It is given its compact form then, so that a result which is only stored or copied out does not pay for
-//! that. It also gets statistics, with the range of each integer and date, by which DataFusion builds each
-//! join on the smaller side.
+//! that. It also gets statistics, with the range of each integer and date, for the planner. `INSERT` adds its own
+//! rows to those, and the column is looked at again only once the table has grown by a good part.
 
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::stats::Precision;
-use datafusion::common::{ColumnStatistics, Result};
+use datafusion::common::{ColumnStatistics, Result, ScalarValue};
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
 use datafusion::logical_expr::Accumulator;
@@ -26,8 +26,10 @@ pub(super) struct Contents {
     pub rows: Arc<Snapshot>,
     /// The scans for kernels since the rows were replaced.
     pub reads: usize,
-    /// For each column that has been read since the rows changed.
+    /// For each column that has been read.
     statistics: Vec<Option<ColumnStatistics>>,
+    /// The rows that have been added since those were last forgotten.
+    appended: usize,
     pub reservation: Arc<MemoryReservation>,
 }
 
@@ -43,6 +45,7 @@ impl Contents {
             schema,
             rows: rows(batches),
             reads: 0,
+            appended: 0,
             reservation,
         }
     }
@@ -54,8 +57,24 @@ impl Contents {
     /// Adds rows, and takes over the `reservation` that covers them.
     pub(super) fn append(&mut self, batches: Vec<RecordBatch>, reservation: &MemoryReservation) {
         self.reservation.grow(reservation.free());
-        Arc::make_mut(&mut self.rows).append(batches);
-        self.statistics.fill(None);
+        self.appended += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        if self.appended >= MIN_ROWS.max(self.rows.len() / 8) {
+            self.appended = 0;
+            self.statistics.fill(None);
+        }
+        for (index, known) in self.statistics.iter_mut().enumerate() {
+            let arrays = Vec::from_iter(batches.iter().map(|batch| batch.column(index).clone()));
+            let ty = self.schema.field(index).data_type();
+            *known = known
+                .take()
+                .and_then(|old| Some(united(old, &statistics(&arrays, ty).ok()?)));
+        }
+        let rows = Arc::make_mut(&mut self.rows);
+        rows.append(batches);
+        // Batches that cannot be united stay as they are.
+        let saved = rows.unite_last(&self.schema).unwrap_or(0);
+        self.reservation
+            .resize(self.reservation.size().saturating_add_signed(-saved));
     }
 
     pub(super) fn replace(&mut self, batches: Vec<RecordBatch>) -> Result<()> {
@@ -142,6 +161,30 @@ fn len_bytes(batches: &[RecordBatch]) -> usize {
         .iter()
         .map(|batch| counter.add(batch.columns()))
         .sum()
+}
+
+/// The statistics of a column with those of some `new` rows.
+fn united(old: ColumnStatistics, new: &ColumnStatistics) -> ColumnStatistics {
+    let bound = |old: &Precision<ScalarValue>,
+                 new: &Precision<ScalarValue>,
+                 both: fn(&_, &_) -> _| match (old, new) {
+        (Precision::Absent, only) | (only, Precision::Absent) => only.clone(),
+        _ => both(old, new),
+    };
+    ColumnStatistics {
+        null_count: old.null_count.add(&new.null_count),
+        min_value: bound(
+            &old.min_value,
+            &new.min_value,
+            Precision::<ScalarValue>::min,
+        ),
+        max_value: bound(
+            &old.max_value,
+            &new.max_value,
+            Precision::<ScalarValue>::max,
+        ),
+        ..old
+    }
 }
 
 fn statistics(arrays: &[ArrayRef], ty: &DataType) -> Result<ColumnStatistics> {

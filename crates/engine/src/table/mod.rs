@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `contents`, `compact` | The rows, and the statistics and compact form that a column gets when it is first read |
 //! | `segment` | Snapshots of the rows, in the units that a GPU caches |
+//! | `sample` | Some rows of a column, for the planner |
 //! | `scan`, `cursor` | Reads a snapshot, with work stealing between partitions |
 //! | `change` | `UPDATE` and `DELETE` |
 //! | `pieces` | A table that its caller assembles from immutable pieces |
@@ -14,6 +15,7 @@ pub(crate) mod compact;
 mod contents;
 pub(crate) mod cursor;
 pub(crate) mod pieces;
+mod sample;
 pub(crate) mod scan;
 pub(crate) mod segment;
 

@@ -23,6 +23,7 @@ use manylane_common::{ExprRef, Plan, join};
 
 use super::cursor::Cursor;
 use super::segment::{Segment, Snapshot};
+use crate::sample::ColumnSample;
 
 /// The data source of a [`MemoryTable`](crate::MemoryTable) or of [`Pieces`](crate::Pieces).
 #[derive(Clone, Debug)]
@@ -126,6 +127,14 @@ impl TableScan {
         let mut order: Vec<usize> = (0..count).collect();
         order.sort_by_key(|index| index % count.div_ceil(self.partitions.len()));
         order.into_iter().map(|index| self.segment(index)).collect()
+    }
+
+    /// The sample of one of its columns, unless the table is empty.
+    pub(crate) fn sample(&self, column: usize) -> Option<Arc<ColumnSample>> {
+        let (rows, ty) = (&self.first.rows, self.schema.field(column).data_type());
+        rows.samples
+            .column(&rows.batches, self.first.columns[column], ty)
+            .ok()
     }
 
     /// The columns that are stored as dictionaries, at least at first.

@@ -7,17 +7,29 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use manylane_common::batch::{batch_bytes, record_batch};
+use manylane_common::encoding::decoded;
 use manylane_common::lock;
+use manylane_common::memory::MemoryCounter;
 use manylane_gpu::CacheEntry;
 use manylane_lower::ColumnPart;
 use manylane_placement::DeviceId;
+
+use super::sample::TableSamples;
 
 /// A table has about this many segments, unless they would have fewer or more rows than these. A large
 /// segment takes few launches, and a small one is soon uploaded.
 const SEGMENTS: usize = 64;
 const MIN_ROWS: usize = 1 << 20;
 const MAX_ROWS: usize = 1 << 24;
+
+/// A batch of so many rows or bytes is scanned as fast as a longer one.
+const MAX_UNITED_ROWS: usize = 1 << 13;
+const MAX_UNITED_BYTES: usize = 1 << 20;
 
 /// The copies of one column of one segment.
 type CacheEntries = Arc<Mutex<HashMap<(ColumnPart, DeviceId), Arc<CacheEntry>>>>;
@@ -27,6 +39,7 @@ type CacheEntries = Arc<Mutex<HashMap<(ColumnPart, DeviceId), Arc<CacheEntry>>>>
 pub(super) struct Snapshot {
     pub batches: Vec<RecordBatch>,
     pub spans: Vec<SegmentSpan>,
+    pub samples: Arc<TableSamples>,
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +61,7 @@ impl Snapshot {
     pub(super) fn append(&mut self, batches: Vec<RecordBatch>) {
         let total = self.len() + batches.iter().map(RecordBatch::num_rows).sum::<usize>();
         let full = (total / SEGMENTS).clamp(MIN_ROWS, MAX_ROWS);
+        self.samples.grow(total);
         let mut is_new = false;
         for batch in batches.into_iter().filter(|batch| batch.num_rows() > 0) {
             let (end, limit) = (self.batches.len() + 1, if is_new { full } else { MIN_ROWS });
@@ -68,6 +82,33 @@ impl Snapshot {
         }
     }
 
+    /// Unites the last batches while they are short and about as long as each other. So each row of many small `INSERT`s
+    /// is copied a few times, and a scan has few batches to go through. Returns the bytes that this has saved.
+    pub(super) fn unite_last(&mut self, schema: &SchemaRef) -> Result<isize> {
+        let mut saved = 0;
+        while let Some(span) = self.spans.last_mut().filter(|span| span.batches.len() > 1)
+            && let [.., earlier, last] = &self.batches[..]
+            && earlier.num_rows() <= 2 * last.num_rows()
+            && earlier.num_rows() + last.num_rows() <= MAX_UNITED_ROWS
+            && batch_bytes(earlier) + batch_bytes(last) <= MAX_UNITED_BYTES
+        {
+            let both = [decoded(earlier, schema)?, decoded(last, schema)?];
+            let (_, columns, rows) = concat_batches(schema, &both)?.into_parts();
+            let own = |column: ArrayRef| {
+                column
+                    .as_string_view_opt()
+                    .map_or(column.clone(), |it| Arc::new(it.gc()))
+            };
+            let united = record_batch(schema, columns.into_iter().map(own).collect(), rows)?;
+            let len_bytes =
+                |batch: &RecordBatch| MemoryCounter::default().add(batch.columns()) as isize;
+            saved += len_bytes(earlier) + len_bytes(last) - len_bytes(&united);
+            span.batches.end -= 1;
+            self.batches.splice(span.batches.end - 1.., [united]);
+        }
+        Ok(saved)
+    }
+
     /// Adds the segments of `other` as they are, with their cache entries.
     pub(super) fn share(&mut self, other: &Self, is_new: bool) {
         let start = self.batches.len();
@@ -78,6 +119,8 @@ impl Snapshot {
                 is_new,
                 ..span.clone()
             }));
+        let rows = self.len();
+        self.samples.grow(rows);
     }
 
     /// Gives a column other arrays, one for each batch.

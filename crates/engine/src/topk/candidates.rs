@@ -6,20 +6,16 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::filter_record_batch;
-use datafusion::arrow::datatypes::{DataType, Decimal128Type, Field, Int64Type, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{Decimal128Type, Int64Type, SchemaRef};
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use manylane_common::ExprRef;
 use manylane_common::batch::batch_bytes;
-use manylane_common::encoding::strings::StringDictionary;
-use manylane_common::encoding::{PerDictionary, decode, decoded};
-use manylane_common::types::is_text;
-use manylane_functions::float::NormalForm;
+use manylane_common::encoding::decoded;
 
+use super::group_ids::GroupIds;
 use super::grouped::GroupTopK;
 use crate::batch::encoded;
 use crate::batch::kernel_columns::pack;
@@ -29,6 +25,9 @@ use crate::upstream::unfused::correct_expr;
 /// It gives up if, after so many rows, it holds more than one in so many.
 const TRIAL_ROWS: usize = 1 << 20;
 const LEAST_GAIN: usize = 3;
+
+/// For no more rows than this, a sorted array is quicker than a heap.
+const FEW_ROWS: usize = 8;
 
 /// Where a row stands in its group: its key's place, and then its arrival, or zero if ties are kept.
 type RowRank = (u64, u64);
@@ -42,7 +41,9 @@ pub(super) struct GroupCandidates {
     numbering: Option<GroupIds>,
     /// For each group, the last rank that may still lead.
     thresholds: Vec<RowRank>,
-    /// For each group, if more than one row is wanted, the ranks up to its threshold.
+    /// For each group, if a few rows are wanted, the ranks before its threshold. They descend.
+    leaders: Vec<RowRank>,
+    /// For each group, if more are wanted, the ranks up to its threshold.
     heaps: Vec<BinaryHeap<RowRank>>,
     held: Vec<HeldBatch>,
     seen_rows: usize,
@@ -69,6 +70,7 @@ impl GroupCandidates {
             top,
             schema,
             thresholds: Vec::new(),
+            leaders: Vec::new(),
             heaps: Vec::new(),
             held: Vec::new(),
             seen_rows: 0,
@@ -99,7 +101,11 @@ impl GroupCandidates {
         if is_due {
             self.prune()?;
         }
-        let len_bytes = self.held_bytes + numbering_bytes + 40 * count + 64 * self.held_rows[0];
+        let len_bytes = self.held_bytes
+            + numbering_bytes
+            + 40 * count
+            + 16 * self.leaders.len()
+            + 64 * self.held_rows[0];
         let is_futile = is_due
             && self.seen_rows > TRIAL_ROWS
             && self.held_rows[1] * LEAST_GAIN > self.seen_rows;
@@ -131,10 +137,10 @@ impl GroupCandidates {
             place => (place, first + row as u64),
         };
         let (thresholds, len, wanted) = (&mut self.thresholds[..], groups.len(), self.top.rows);
-        self.heaps.resize_with(
-            if wanted > 1 { thresholds.len() } else { 0 },
-            BinaryHeap::new,
-        );
+        match wanted {
+            ..=FEW_ROWS => self.leaders.resize(thresholds.len() * (wanted - 1), LAST),
+            _ => self.heaps.resize_with(thresholds.len(), BinaryHeap::new),
+        }
         // From its better end, few rows of input that is in order pass the threshold.
         let is_rising = places[0] <= places[len - 1];
         let mut passed = Vec::new();
@@ -147,7 +153,10 @@ impl GroupCandidates {
             passed.push(row);
             thresholds[group] = match self.heaps.get_mut(group) {
                 Some(heap) => push_bounded(heap, rank(row), wanted),
-                None => rank(row),
+                None => push_sorted(
+                    &mut self.leaders[group * (wanted - 1)..][..wanted - 1],
+                    rank(row),
+                ),
             };
         }
         self.seen_rows += len;
@@ -202,7 +211,7 @@ impl GroupCandidates {
     /// Gives up all that it holds. Later rows pass straight through.
     fn release(&mut self) -> Result<Vec<RecordBatch>> {
         self.prune()?;
-        (self.numbering, self.thresholds, self.heaps) = Default::default();
+        (self.numbering, self.thresholds, self.leaders, self.heaps) = Default::default();
         self.reservation.free();
         Ok(self.held.drain(..).map(|held| held.batch).collect())
     }
@@ -221,6 +230,14 @@ fn push_bounded(heap: &mut BinaryHeap<RowRank>, rank: RowRank, wanted: usize) ->
         .unwrap_or(LAST)
 }
 
+/// Adds `rank` to the descending `leaders` of a group, and gives the last of them all, which no longer fits.
+fn push_sorted(leaders: &mut [RowRank], mut rank: RowRank) -> RowRank {
+    for leader in leaders.iter_mut().rev() {
+        (*leader, rank) = (rank.min(*leader), rank.max(*leader));
+    }
+    rank
+}
+
 /// The value of `expr` for each row. That of a bare column may be compact.
 fn evaluate(expr: &ExprRef, batch: &RecordBatch, schema: &SchemaRef) -> Result<ArrayRef> {
     match expr.downcast_ref::<Column>() {
@@ -228,57 +245,5 @@ fn evaluate(expr: &ExprRef, batch: &RecordBatch, schema: &SchemaRef) -> Result<A
         None => correct_expr(expr, schema)?
             .evaluate(&decoded(batch, schema)?)?
             .into_array(batch.num_rows()),
-    }
-}
-
-/// Numbers groups from zero.
-enum GroupIds {
-    One,
-    Strings(StringDictionary, PerDictionary<Vec<u32>>),
-    /// With the keys' declared types.
-    Hashed(Box<dyn GroupValues>, Vec<DataType>),
-}
-
-impl GroupIds {
-    fn new(keys: &[ExprRef], schema: &Schema) -> Result<Self> {
-        let plain = |key: &ExprRef| match key.data_type(schema)? {
-            DataType::Dictionary(_, values) => Ok(*values),
-            ty => Ok(ty),
-        };
-        let types = keys.iter().map(plain).collect::<Result<Vec<_>>>()?;
-        Ok(match &types[..] {
-            [] => Self::One,
-            [ty] if is_text(ty) => {
-                Self::Strings(StringDictionary::default(), PerDictionary::default())
-            }
-            _ => {
-                let fields = types.iter().map(|ty| Field::new("", ty.clone(), true));
-                let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-                Self::Hashed(new_group_values(schema, &GroupOrdering::None)?, types)
-            }
-        })
-    }
-
-    /// The number of groups, and the bytes that they take.
-    fn size(&self) -> (usize, usize) {
-        match self {
-            Self::One => (1, 0),
-            Self::Strings(strings, _) => (strings.len() + 1, strings.len_bytes()),
-            Self::Hashed(groups, _) => (groups.len(), groups.size()),
-        }
-    }
-
-    fn number(&mut self, keys: Vec<ArrayRef>, rows: usize) -> Result<Vec<u32>> {
-        match self {
-            Self::One => Ok(vec![0; rows]),
-            Self::Strings(strings, known) => strings.insert(&keys[0], known),
-            Self::Hashed(groups, types) => {
-                let hashed = |(key, ty)| NormalForm::Key.apply(&decode(key, ty)?);
-                let keys = keys.iter().zip(&*types).map(hashed);
-                let mut numbers = Vec::with_capacity(rows);
-                groups.intern(&keys.collect::<Result<Vec<_>>>()?, &mut numbers)?;
-                Ok(numbers.into_iter().map(|number| number as u32).collect())
-            }
-        }
     }
 }

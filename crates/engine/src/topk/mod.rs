@@ -6,8 +6,9 @@
 //! | Module | Job |
 //! |---|---|
 //! | `threshold` | The threshold of a whole sort, against which a kernel filters |
-//! | `grouped`, `candidates` | The operator with a threshold for each group, and its state in one partition |
+//! | `grouped`, `candidates`, `group_ids` | The operator with a threshold for each group, and its state in one partition |
 
 mod candidates;
+mod group_ids;
 pub(crate) mod grouped;
 pub(crate) mod threshold;

@@ -36,7 +36,10 @@ pub(super) fn corrected(node: &Plan) -> Result<Option<Plan>> {
             AggregateKind::Sum | AggregateKind::Count | AggregateKind::Min | AggregateKind::Max => {
                 None
             }
-            AggregateKind::Average | AggregateKind::Variance => return None,
+            AggregateKind::Average
+            | AggregateKind::Variance
+            | AggregateKind::Covariance
+            | AggregateKind::Median => return None,
         };
         let written = call.fun().clone();
         Some(Wrapper { written, total }.into())

@@ -87,7 +87,8 @@ impl Statistic {
         all.find(|known| known.name() == self.name())
     }
 
-    fn arity(self) -> usize {
+    /// The number of its arguments.
+    pub fn arity(self) -> usize {
         match self {
             VarSamp | VarPop | StddevSamp | StddevPop => 1,
             _ => 2,

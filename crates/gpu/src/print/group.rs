@@ -49,6 +49,11 @@ pub fn print(keys: &[Value], folds: &[Fold], layout: &Layout, ops: &mut Operatio
                 let a = ops.unary(UnaryOp::Canonical, Type::F64, &a.to_string());
                 format!("(u64)({counts} != 0), ~f64_to_bits({a}), 0, 0")
             }
+            Fold::PairMoments(x, y, counts) => {
+                let [x, y] =
+                    [x, y].map(|a| ops.unary(UnaryOp::Canonical, Type::F64, &a.to_string()));
+                format!("(u64)({counts} != 0), ~f64_to_bits({x}), 0, 0, ~f64_to_bits({y}), 0, 0, 0")
+            }
         });
     }
     let to_global = "!add_global((GLOBAL u64*)out, global_slots, group)";
@@ -94,7 +99,12 @@ fn define_table(
     folds: &[Fold],
     ops: &mut Operations,
 ) {
-    let has_floats = |fold: &Fold| matches!(fold, Fold::FloatSum(_) | Fold::Moments(..));
+    let has_floats = |fold: &Fold| {
+        matches!(
+            fold,
+            Fold::FloatSum(_) | Fold::Moments(..) | Fold::PairMoments(..)
+        )
+    };
     let mut functions = include_str!("c/group.h").to_owned();
     if folds.iter().any(has_floats) {
         functions += include_str!("c/group_f64.h");

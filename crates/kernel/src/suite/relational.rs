@@ -183,7 +183,12 @@ fn grouped(
         // Small integers, whose sums are exact in any order.
         let float = case.column(Type::F64, |rng, _| Scalar::from(rng.below(9) as f64 - 4.0));
         let counts = case.column(Type::U64, |rng, _| (rng.below(3) as u64).into());
-        folds.extend([Fold::FloatSum(float), Fold::Moments(float, counts)]);
+        let other = case.column(Type::F64, |rng, _| Scalar::from(rng.below(7) as f64));
+        folds.extend([
+            Fold::FloatSum(float),
+            Fold::Moments(float, counts),
+            Fold::PairMoments(float, other, counts),
+        ]);
     }
     case.b.filter(keep);
     case.finish(name, Sink::Group { keys, folds })

@@ -5,13 +5,13 @@
 //! others go to a [grouping sink](super::group).
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::functions_aggregate::{average, bool_and_or, count, min_max, sum};
+use datafusion::functions_aggregate::{average, bool_and_or, count, median, min_max, sum};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 use manylane_common::ExprRef;
 use manylane_functions::float::Statistic;
-use manylane_functions::number::Total;
+use manylane_functions::number::{Total, percentile};
 use manylane_kernel::{BinaryOp, ReduceOp, Reduction, Sink, Type, Value};
 
 use super::decimal::digits;
@@ -35,12 +35,31 @@ pub enum AggregateKind {
     Max,
     /// Or a standard deviation.
     Variance,
+    /// Or a correlation or a regression.
+    Covariance,
+    /// Or a percentile. Its state is all values.
+    Median,
 }
 
 impl AggregateKind {
     /// Goes by the implementation, so that a user's function with a built-in's name is left alone.
     pub fn of(call: &AggregateFunctionExpr) -> Lowered<Self> {
         let name = call.fun().name();
+        // The order of a percentile tells only from which end to count.
+        if !call.is_distinct()
+            && [median::median_udaf(), percentile()]
+                .iter()
+                .any(|it| **it == *call.fun())
+        {
+            return Ok(Self::Median);
+        }
+        // The mean of values with an infinity is not that of their distances.
+        let of_pairs = |own: Statistic| {
+            own.arity() == 2 && !matches!(own, Statistic::RegrAvgx | Statistic::RegrAvgy)
+        };
+        if !call.is_distinct() && Statistic::of(call.fun()).is_some_and(of_pairs) {
+            return Ok(Self::Covariance);
+        }
         if !call.order_bys().is_empty() {
             return Err(NotFused::no_form(format_args!("{name} with ORDER BY")));
         }
@@ -93,7 +112,7 @@ pub fn check_aggregate(aggregate: &AggregateExec) -> Lowered<()> {
     let why = if aggregate.mode().input_mode() == AggregateInputMode::Partial {
         "it merges the partial results of all partitions"
     } else if keys.has_grouping_set() {
-        "GROUPING SETS, ROLLUP and CUBE have no kernel form"
+        "a kernel makes only the finest of its grouping sets"
     } else if keys.is_true_no_grouping()
         && distinct
             .clone()
@@ -135,7 +154,9 @@ impl Lowerer {
             match AggregateKind::of(call) {
                 _ if call.is_distinct() => false,
                 Ok(AggregateKind::Count) | Err(_) => true,
-                Ok(AggregateKind::Variance) => false,
+                Ok(AggregateKind::Variance | AggregateKind::Covariance | AggregateKind::Median) => {
+                    false
+                }
                 Ok(_) => types.all(|ty| ty.is_ok_and(|ty| digits(&ty).is_none())),
             }
         };
@@ -185,7 +206,10 @@ impl Lowerer {
             upper: None,
         };
         let op = match function {
-            AggregateKind::Count | AggregateKind::Variance => {
+            AggregateKind::Count
+            | AggregateKind::Variance
+            | AggregateKind::Covariance
+            | AggregateKind::Median => {
                 let counted = self.all_valid(&arguments, mask)?;
                 return Ok(vec![count(intern(sink, Reduction::count(counted)))]);
             }

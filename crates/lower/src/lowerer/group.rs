@@ -3,6 +3,9 @@
 //! A group's key is a few 64-bit words, and its state a few more that start at zero. The final stage
 //! merges states with equal keys, so the sink's key may be finer than the query's. The argument of a
 //! `DISTINCT` aggregate joins the key, and so does the high word of a long decimal under `min` or `max`.
+//!
+//! A median needs every value, which must therefore leave the device. So with one, the kernel emits each row's words,
+//! and the host groups them.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
@@ -57,6 +60,14 @@ pub enum Coding {
     Mean(GroupWord),
     /// The sum of squared distances from that mean.
     SquaredDistances(GroupWord),
+    /// The same two for the second variable of a [`Fold::PairMoments`] that starts at this word.
+    SecondMean(GroupWord),
+    /// See [`Self::SecondMean`].
+    SecondSquaredDistances(GroupWord),
+    /// The sum of the products of both variables' distances from their means.
+    Products(GroupWord),
+    /// The list of the group's values of the [`CollectedValue`] with this index.
+    Collected(usize),
     /// The code of a string from this source.
     Text(GroupWord, Source),
     /// The list of this column's values that are not NULL, over the groups that have one key.
@@ -85,6 +96,19 @@ pub struct GroupLayout {
     pub distinct_keys: usize,
     /// What makes up the state, in order.
     pub folds: Vec<Fold>,
+    /// If there are any, the sink emits the keys, what each fold reads, and then these.
+    pub collected: Vec<CollectedValue>,
+}
+
+/// A value that is kept for every row, by the indices of its words in the sink.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CollectedValue<T = usize> {
+    /// Its bits.
+    pub low: T,
+    /// A long decimal's high word.
+    pub high: Option<T>,
+    /// Zero where it is NULL.
+    pub present: Option<T>,
 }
 
 impl GroupLayout {
@@ -107,6 +131,7 @@ struct GroupLowerer {
     /// The arguments lowered so far, so that `sum(x)` and `avg(x)` share a fold.
     arguments: Vec<(ExprRef, Value, SqlValue)>,
     counts: Vec<(Value, GroupWord)>,
+    collected: Vec<CollectedValue<Value>>,
 }
 
 impl GroupLowerer {
@@ -135,7 +160,8 @@ impl Lowerer {
             check_state(call, state.len())?;
             columns.extend(state);
         }
-        let layout = GroupLayout {
+        let mut layout = GroupLayout {
+            collected: Vec::new(),
             columns,
             keys: grouping.keys.len(),
             distinct_keys: grouping.distinct_keys.len(),
@@ -145,6 +171,26 @@ impl Lowerer {
             [grouping.keys, grouping.distinct_keys].concat(),
             grouping.folds,
         );
+        if !grouping.collected.is_empty() {
+            if layout.distinct_keys > 0 {
+                return Err(NotFused::no_form(
+                    "a median beside DISTINCT or the extreme of a string",
+                ));
+            }
+            let operands = folds
+                .iter()
+                .flat_map(|fold| fold.operands())
+                .map(|operand| operand.0);
+            let mut emitted = Vec::from_iter(keys.into_iter().chain(operands));
+            let mut place = |word| intern(&mut emitted, word);
+            layout.collected =
+                Vec::from_iter(grouping.collected.iter().map(|value| CollectedValue {
+                    low: place(value.low),
+                    high: value.high.map(&mut place),
+                    present: value.present.map(&mut place),
+                }));
+            return Ok((Sink::Emit(emitted), layout));
+        }
         match keys.len() {
             ..=MAX_KEY_WORDS => Ok((Sink::Group { keys, folds }, layout)),
             _ => Err(NotFused(format!(
@@ -256,7 +302,38 @@ impl Lowerer {
                 None,
             )]);
         }
+        if function == AggregateKind::Covariance {
+            let [y, x] = [
+                self.operand(&arguments[0], mask)?,
+                self.operand(&arguments[1], mask)?,
+            ];
+            let both = self.and(x.valid, y.valid);
+            let counted = self.and(mask, both);
+            let counts = self.b.convert(counted, Type::U64);
+            let word = grouping.fold(Fold::PairMoments(x.value, y.value, counts));
+            let codings = [
+                Coding::Plain(word, None),
+                Coding::Mean(word),
+                Coding::SquaredDistances(word),
+                Coding::SecondMean(word),
+                Coding::SecondSquaredDistances(word),
+                Coding::Products(word),
+            ];
+            return Ok(codings.map(|coding| column(coding, None)).to_vec());
+        }
         let a = self.masked_argument(&arguments[0], mask, grouping)?;
+        if function == AggregateKind::Median {
+            check_list(call, &a.ty)?;
+            let value = CollectedValue {
+                low: self.word(&a),
+                high: a.high.map(|high| self.b.bitcast(high, Type::U64)),
+                present: (a.valid != self.always).then(|| self.b.convert(a.valid, Type::U64)),
+            };
+            return Ok(vec![column(
+                Coding::Collected(intern(&mut grouping.collected, value)),
+                None,
+            )]);
+        }
         // A group has at least one row.
         let present = (a.valid != self.always).then(|| self.count_word(a.valid, grouping));
         let state_ty = call
@@ -294,7 +371,10 @@ impl Lowerer {
                 ),
                 column(self.sum_coding(&a, grouping).ok_or_else(no_form)?, present),
             ],
-            AggregateKind::Variance | AggregateKind::Count => {
+            AggregateKind::Count | AggregateKind::Covariance | AggregateKind::Median => {
+                return Err(no_form());
+            }
+            AggregateKind::Variance => {
                 let counts = self.b.convert(a.valid, Type::U64);
                 let word = grouping.fold(Fold::Moments(a.value, counts));
                 let codings = [
@@ -384,7 +464,7 @@ impl Lowerer {
     }
 }
 
-/// Refuses a `DISTINCT` aggregate whose state is not a list of values of its `argument`'s kind.
+/// Refuses an aggregate whose state is not a list of values of its `argument`'s kind.
 fn check_list(call: &AggregateFunctionExpr, argument: &DataType) -> Lowered<()> {
     let scale = |ty| Some(digits(ty)?.1);
     let fields = call.state_fields()?;
@@ -396,7 +476,10 @@ fn check_list(call: &AggregateFunctionExpr, argument: &DataType) -> Lowered<()> 
         Some(DataType::List(item)) => item.data_type() == argument && kernel_type(argument).is_ok(),
         _ => false,
     };
-    let name = call.fun().name();
+    let (name, distinct) = (
+        call.fun().name(),
+        if call.is_distinct() { "(DISTINCT)" } else { "" },
+    );
     fits.then_some(())
-        .ok_or_else(|| NotFused::no_form(format_args!("{name}(DISTINCT) of {argument}")))
+        .ok_or_else(|| NotFused::no_form(format_args!("{name}{distinct} of {argument}")))
 }

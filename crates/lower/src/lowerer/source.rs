@@ -66,6 +66,8 @@ pub enum ColumnPart {
     Complete,
     /// For each string a `U32`, which the host can turn back into it.
     Codes,
+    /// For each string its first eight bytes, as a `U64` that sorts as they do.
+    Prefix,
     /// For each string its `U32` among the keys of a join's build side.
     KeyCodes {
         /// The build side, numbered as in [`Source::relation`].
@@ -80,7 +82,7 @@ impl ColumnPart {
     pub fn ty(self) -> Type {
         match self {
             Self::Validity | Self::Complete => Type::Bool,
-            Self::Lists(_) => Type::U64,
+            Self::Lists(_) | Self::Prefix => Type::U64,
             Self::Values(ty) => ty,
             Self::High => Type::I64,
             Self::Codes | Self::KeyCodes { .. } => Type::U32,

@@ -38,6 +38,10 @@ const TOTAL_FUNCTIONS: &str = "ascii btrim character_length concat contains ends
     lower ltrim md5 nullif octet_length regexp_like regexp_replace replace reverse right rtrim \
     split_part starts_with strpos substr upper";
 
+/// An expression takes in a copy of each earlier one that it reads, up to so many nodes. Then the pipeline ends and
+/// stores them, or a chain of such expressions would grow exponentially.
+const MAX_COPIED_NODES: usize = 64;
+
 /// What it may cost to evaluate an expression speculatively, on rows that the query drops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fallibility {
@@ -146,6 +150,10 @@ fn renumber(expr: &ExprRef, columns: &mut Vec<usize>) -> Result<ExprRef> {
     replace_columns(expr, |index| Ok(column(intern(columns, index))))
 }
 
+fn count_nodes(expr: &ExprRef) -> usize {
+    1 + expr.children().into_iter().map(count_nodes).sum::<usize>()
+}
+
 fn column(index: usize) -> ExprRef {
     Arc::new(Column::new("text", index))
 }
@@ -167,12 +175,13 @@ impl Lowerer {
         if let Some(ColumnSlot::Source(source)) = self.slot(expr) {
             return Ok(source.clone());
         }
-        let (mut relations, mut columns) = (Vec::new(), Vec::new());
+        let (mut relations, mut columns, mut copied) = (Vec::new(), Vec::new(), 0);
         let derived = replace_columns(expr, |index| match &self.slots[index] {
             ColumnSlot::Literal(value) => Ok(lit(value.clone())),
             ColumnSlot::Source(source) => {
                 intern(&mut relations, source.relation);
                 let own = source.expr.clone().unwrap_or_else(|| column(0));
+                copied += count_nodes(&own) - 1;
                 replace_columns(&own, |at| {
                     Ok(column(intern(&mut columns, source.columns[at])))
                 })
@@ -182,6 +191,9 @@ impl Lowerer {
         match relations[..] {
             [_, _, ..] => Err(NotFused::no_form(
                 "comparing strings from two sides of a join",
+            )),
+            _ if copied > MAX_COPIED_NODES && self.variant.is_dry_run => Err(NotFused(
+                "it would compute a long expression on strings again".to_owned(),
             )),
             _ => Ok(Source {
                 relation: relations.pop().unwrap_or(0),

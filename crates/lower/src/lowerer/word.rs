@@ -1,9 +1,11 @@
 //! Values as the `U64`s that keys and ranks are made of.
 
 use datafusion::physical_expr::PhysicalSortExpr;
+use manylane_common::ExprRef;
 use manylane_common::types::is_text;
 use manylane_kernel::{BinaryOp, CompareOp, Scalar, Type, UnaryOp, Value};
 
+use super::source::ColumnPart;
 use super::{Lowerer, SqlValue};
 use crate::not_fused::{Lowered, NotFused};
 
@@ -73,14 +75,20 @@ impl Lowerer {
         self.b.convert(bits, Type::U64)
     }
 
-    /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's sort rank.
-    ///
-    /// A row never has a higher rank than one that it comes before, but may tie with it.
-    pub(super) fn top_k(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
-        if is_text(&key.expr.data_type(&self.schema)?) {
-            return Err(NotFused::no_form("ordering by a string"));
+    /// A word that never falls as `expr` grows, and whether that is not NULL.
+    fn coarse_rank(&mut self, expr: &ExprRef) -> Lowered<(Value, Value)> {
+        if is_text(&expr.data_type(&self.schema)?) {
+            let source = self.derive(expr)?;
+            if source.columns.is_empty() {
+                return Err(NotFused::no_form("ordering by a constant string"));
+            }
+            self.check_fallibility(&source, self.always)?;
+            return Ok((
+                self.read_part(&source, ColumnPart::Prefix),
+                self.read_validity(&source),
+            ));
         }
-        let a = self.operand(&key.expr, self.always)?;
+        let a = self.operand(expr, self.always)?;
         let mut value = self.unsigned_zero(a.value);
         if let Some(high) = a.high {
             let sign = self.b.binary_with(BinaryOp::Shr, high, 63);
@@ -88,14 +96,21 @@ impl Lowerer {
             let is_narrow = self.is_narrow(&a);
             value = self.select(is_narrow, value, nearest);
         }
-        let mut rank = self.rank(value);
+        Ok((self.rank(value), a.valid))
+    }
+
+    /// Drops the rows that `key` puts after the morsel's threshold, and gives each row's sort rank.
+    ///
+    /// A row never has a higher rank than one that it comes before, but may tie with it.
+    pub(super) fn top_k(&mut self, key: &PhysicalSortExpr) -> Lowered<Value> {
+        let (mut rank, valid) = self.coarse_rank(&key.expr)?;
         if key.options.descending {
             rank = self.b.not(rank);
         }
         let of_null = self
             .b
             .constant(if key.options.nulls_first { 0 } else { u64::MAX });
-        let (rank, threshold) = (self.select(a.valid, rank, of_null), self.b.threshold());
+        let (rank, threshold) = (self.select(valid, rank, of_null), self.b.threshold());
         let may_stay = self.b.compare(CompareOp::Le, rank, threshold);
         self.keep(may_stay);
         Ok(rank)

@@ -31,7 +31,8 @@ use manylane_common::encoding::decoded;
 use manylane_common::scan::parquet_source;
 use manylane_common::task::spawn;
 use manylane_engine::{
-    DeviceName, Devices, FusedExec, Settings, TableScan, all_in_order, unordered_plan, with_input,
+    DeviceName, Devices, FusedExec, MergeGroupsExec, Settings, TableScan, all_in_order,
+    unordered_plan, with_input,
 };
 use object_store::ObjectStoreExt;
 use twox_hash::XxHash64;
@@ -215,7 +216,8 @@ async fn check_unchanged(
 /// Puts groups in the order of their keys, since they would otherwise come as the batches fall.
 fn sort_groups(plan: Plan) -> Result<Plan> {
     let sort = |node: Plan| {
-        let aggregate = node.downcast_ref::<AggregateExec>().filter(|aggregate| {
+        let merged = node.downcast_ref().map(MergeGroupsExec::aggregate);
+        let aggregate = merged.or(node.downcast_ref()).filter(|aggregate| {
             *aggregate.mode() != AggregateMode::Partial && node.output_ordering().is_none()
         });
         let keys = aggregate

@@ -13,7 +13,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use manylane_common::Plan;
-use manylane_engine::{FusedExec, Usage, is_unfused, usage_of};
+use manylane_engine::{FusedExec, Usage, all_operators, is_unfused, usage_of};
 
 use crate::remote::REMOTE_DEVICE;
 use crate::verify::Agreement;
@@ -126,12 +126,7 @@ impl Execution {
     }
 
     fn nodes(&self) -> impl Iterator<Item = &Plan> {
-        let mut pending: Vec<&Plan> = self.plan.iter().collect();
-        std::iter::from_fn(move || {
-            pending
-                .pop()
-                .inspect(|node| pending.extend(node.children()))
-        })
+        self.plan.iter().flat_map(all_operators)
     }
 }
 

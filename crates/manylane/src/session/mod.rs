@@ -8,6 +8,7 @@
 //! | `file_references`, `read_call` | The files that a statement names, and the options of `read_csv` and its like |
 //! | `tables` | `CREATE TABLE ... AS`, a caller's own tables, and the default schema |
 //! | `views` | `CREATE VIEW` with subqueries |
+//! | `summarize` | `SUMMARIZE` |
 //! | `verified` | Stores the rows that verification has checked |
 //! | `connection` | For a server: sessions that share a catalog, and their access control |
 //! | `prepared` | `PREPARE` and `EXECUTE` |
@@ -22,6 +23,7 @@ pub(crate) mod progress;
 pub(crate) mod query;
 mod read_call;
 pub(crate) mod signature;
+mod summarize;
 mod tables;
 mod verified;
 mod views;
@@ -32,7 +34,7 @@ use std::sync::{Arc, Mutex, Weak};
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::UInt64Type;
 use datafusion::catalog::{MemoryCatalogProviderList, TableProvider};
-use datafusion::common::{Result, internal_datafusion_err, plan_err};
+use datafusion::common::{Result, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
@@ -366,21 +368,9 @@ impl Session {
         query: LogicalPlan,
         state: &SessionState,
     ) -> Result<Execution> {
-        let (schema, mut plan) = (query.schema().clone(), None);
-        let batch = match report {
-            ReportKind::Describe => describe::describe(&schema)?,
-            ReportKind::Summarize => {
-                let mut execution = self
-                    .run(describe::measure(query)?, state, false, None)
-                    .await?;
-                let measures = execution.try_next().await?;
-                plan = execution.plan;
-                describe::summary(
-                    &schema,
-                    &measures
-                        .ok_or_else(|| internal_datafusion_err!("an aggregate gave no row"))?,
-                )?
-            }
+        let (batch, plan) = match report {
+            ReportKind::Describe => (describe::describe(query.schema())?, None),
+            ReportKind::Summarize => self.summarize(query, state).await?,
         };
         Ok(Execution::of_rows(batch.schema(), vec![batch], plan, None))
     }

@@ -156,7 +156,7 @@ impl Session {
                     }
                     plan if report.is_some() => {
                         let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
-                        Some(describe::summary(plan.schema(), &nothing)?.schema())
+                        Some(describe::summary(plan.schema().fields(), &nothing)?.schema())
                     }
                     plan @ (LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) => {
                         Some(plan.schema().inner().clone())

@@ -3,7 +3,8 @@
 //! A physical plan's columns have no tables in their names. DataFusion 55 finds a filter's columns in the operator below by
 //! name, so that after a join `a.v = b.v` becomes `b.v = b.v`. The dynamic filters of joins and of top-k go the same way.
 //! While it pushes filters, each operator that has a misleading name is put under one that stops the filters on that name.
-//! So is a projection of a volatile expression, which a filter below it would evaluate a second time.
+//! So is a projection that computes a column, which a filter below it would compute a second time. That is wrong for a
+//! volatile expression, and through a chain of projections the filter would grow exponentially.
 //!
 //! A `min` or `max` without groups also filters its input, for rows that could change it. With several of them, that filter
 //! leaves out those that have no value yet or are not of a plain column, and so drops rows that they need. It is turned off.
@@ -17,8 +18,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinType, Result};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr_common::physical_expr::is_volatile;
+use datafusion::physical_expr::expressions::{CastExpr, Column, Literal};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::filter_pushdown::{
@@ -62,6 +62,11 @@ fn has_several_totals(node: &Plan) -> bool {
         .is_some_and(|own| own.group_expr().is_empty() && own.aggr_expr().len() > 1)
 }
 
+fn is_copy(expr: &ExprRef) -> bool {
+    let value = expr.downcast_ref().map_or(expr, CastExpr::expr);
+    value.is::<Column>() || value.is::<Literal>()
+}
+
 /// The names in the output of `node` that DataFusion could take for another column, or that it would compute again.
 fn misleading_names(node: &Plan) -> HashSet<String> {
     let (schema, mut seen) = (node.schema(), HashSet::new());
@@ -74,11 +79,8 @@ fn misleading_names(node: &Plan) -> HashSet<String> {
         let keys = aggregate.group_expr().expr().iter();
         renamed.extend(keys.map(|(key, name)| (name.clone(), key, aggregate.input())));
     } else if let Some(projection) = node.downcast_ref::<ProjectionExec>() {
-        let volatile = projection
-            .expr()
-            .iter()
-            .filter(|own| is_volatile(&own.expr));
-        names.extend(volatile.map(|own| own.alias.clone()));
+        let computed = projection.expr().iter().filter(|own| !is_copy(&own.expr));
+        names.extend(computed.map(|own| own.alias.clone()));
     } else if let Some(join) = node.downcast_ref::<HashJoinExec>() {
         // A filter on a semi join's key goes to both sides.
         renamed.extend(

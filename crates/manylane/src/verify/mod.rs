@@ -33,6 +33,7 @@ use manylane_kernel::DeviceError;
 
 use crate::error::message;
 use crate::remote::Here;
+use crate::share::without_sharing;
 use compare::{FloatTolerance, RELATIVE_TOLERANCE, difference, within_perturbation};
 use limit::Slice;
 use stable_sorts::with_stable_sorts;
@@ -74,15 +75,15 @@ enum Verdict {
 
 /// Runs `query`, and fails if it has another answer without kernels.
 pub async fn run(state: &SessionState, query: &LogicalPlan) -> Result<Verified> {
-    let optimized = state.optimize(query)?;
+    let reference = Reference::new(state);
+    let optimized = reference.0.optimize(query)?;
     let is_volatile = |node: &LogicalPlan| node.expressions().iter().any(Expr::is_volatile);
     let is_random = has(&optimized, is_volatile);
     let answer = async {
-        let plan = physical_plan(state, &optimized).await?;
+        let plan = physical_plan(state, &state.optimize(query)?).await?;
         let batches = collect(plan.clone(), state.task_ctx()).await?;
         Result::<_>::Ok((plan, batches))
     };
-    let reference = Reference::new(state);
     let (plan, batches) = match answer.await {
         Ok(answer) => answer,
         Err(error) if is_random => return Err(error),
@@ -115,7 +116,7 @@ struct Reference(SessionState);
 
 impl Reference {
     fn new(state: &SessionState) -> Self {
-        let mut state = state.clone();
+        let mut state = without_sharing(state.clone());
         state.config_mut().set_extension(Arc::new(Here));
         let extensions = &mut state.config_mut().options_mut().extensions;
         if let Some(settings) = extensions.get_mut::<Settings>() {

@@ -38,7 +38,7 @@ fn the_context_keeps_its_tables_files_and_dialect() {
                 let sql = format!("SELECT sum(n ^ 1) FROM {table}");
                 assert_eq!(ask(&earlier_clone, &sql).await, "7");
                 let plan = ask(&earlier_clone, &format!("EXPLAIN ANALYZE {sql}")).await;
-                assert_eq!(plan.matches("FusedExec").count(), 1, "{plan}");
+                assert_eq!(plan.matches("FusedExec: device").count(), 1, "{plan}");
                 assert!(plan.contains(&format!("rows_{}=2,", device.to_string().replace(':', ""))));
             }
         }

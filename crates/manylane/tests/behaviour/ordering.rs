@@ -218,7 +218,7 @@ fn a_window_that_is_not_fused_says_why_and_still_has_our_sort() {
         verify(&session, sql).await.unwrap();
         let plan = text(&session, &format!("EXPLAIN {sql}")).await;
         assert!(
-            plan.contains("not fused: the aggregate median has no kernel form"),
+            plan.contains("not fused: median of Float64 in a window has no kernel form"),
             "{plan}"
         );
         assert!(plan.contains("steps=[sort(host@"), "{plan}");

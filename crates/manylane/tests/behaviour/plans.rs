@@ -64,10 +64,10 @@ fn verbose_adds_the_ir_and_the_source() {
 
 #[test]
 fn what_is_left_has_a_reason() {
-    let sql = "SELECT upper(name), median(x) FROM points WHERE x > 1 AND cbrt(y) < 9 GROUP BY 1 ORDER BY 2";
+    let sql = "SELECT upper(name), approx_median(x) FROM points WHERE x > 1 AND cbrt(y) < 9 GROUP BY 1 ORDER BY 2";
     assert_snapshot!(explain(sql).split_once("fusion ").unwrap().1, @r"
     AggregateExec: not fused: it merges the partial results of all partitions
-    AggregateExec: not fused: the aggregate median has no kernel form
+    AggregateExec: not fused: the aggregate approx_median has no kernel form
     ProjectionExec: cbrt(y@1): not fused: the function cbrt has no kernel form
     ");
 }

@@ -48,9 +48,9 @@ fn no_reduction_takes_much_of_a_memory_limit() {
     block_on(async || {
         let session = session(DeviceName::CPU);
         session.sql(TABLES).await.unwrap();
-        let many = "CREATE TABLE many AS SELECT value AS item FROM range(5000)";
+        let many = "CREATE TABLE many AS SELECT value AS item FROM range(2000)";
         session.sql(many).await.unwrap();
-        for (limit, is_reduced) in [("8MB", false), ("64MB", true)] {
+        for (limit, is_reduced) in [("3MB", false), ("64MB", true)] {
             let sql = format!(
                 "SET manylane.memory = '{limit}'; EXPLAIN SELECT total FROM many JOIN {TOTALS} USING (item)"
             );

@@ -8,7 +8,7 @@ use super::casts::is_lossless;
 use crate::rewrite::data_type;
 
 /// Whether `expr` may raise an error for some row, and so must see only the rows that the statement gives it.
-pub(super) fn can_fail(expr: &Expr, schema: &DFSchema) -> bool {
+pub(crate) fn can_fail(expr: &Expr, schema: &DFSchema) -> bool {
     let fails = |node: &Expr| match node {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             Operator::Divide | Operator::Modulo => right.as_literal().is_none(),

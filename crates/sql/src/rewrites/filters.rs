@@ -3,20 +3,30 @@
 //! Version 55 pushes one past a volatile group key (<https://github.com/apache/datafusion/issues/25415>) and below a
 //! total, which then gives its row. It matches columns by their printed names. Given several conditions, it takes
 //! `1 = x AND x = 1` for a contradiction, and moves `a / b > 1` ahead of `b > 0`. So it is given one at a time.
+//!
+//! A condition that passes a projection takes in a copy of each expression that it reads. Through a chain of
+//! projections it would grow exponentially, so it stops once it is large.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::common::DFSchema;
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan};
+use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan, Projection};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::Rewritten;
 use super::effects::{can_fail, matches_pattern};
 use super::logic::distinct;
 use crate::subqueries::Materialized;
+
+/// A condition takes in no more copies once its operands nest so deeply.
+const MAX_DEPTH: usize = 4;
+
+/// It takes in no more than so many copies, unless they have no more than so many operations in all.
+const MAX_COPIES: usize = 4;
+const MAX_COPIED_OPERATIONS: usize = 64;
 
 pub(super) fn push_down(
     rule: &dyn OptimizerRule,
@@ -101,6 +111,7 @@ pub(super) fn has_namesakes(schema: &DFSchema) -> bool {
 fn may_pass(condition: &Expr, node: &LogicalPlan) -> bool {
     match node {
         LogicalPlan::TableScan(_) | LogicalPlan::Sort(_) | LogicalPlan::Repartition(_) => true,
+        LogicalPlan::Projection(projection) if would_swell(condition, projection) => false,
         LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_) => {
             !has_namesakes(node.schema())
         }
@@ -116,4 +127,43 @@ fn may_pass(condition: &Expr, node: &LogicalPlan) -> bool {
         }
         _ => true,
     }
+}
+
+/// The nodes of `expr` that compute something.
+fn operations(expr: &Expr) -> usize {
+    let mut count = 0;
+    let _ = expr.apply(|node| {
+        let is_plain = matches!(node, Expr::Column(_) | Expr::Literal(..) | Expr::Alias(_));
+        count += usize::from(!is_plain);
+        Ok(TreeNodeRecursion::Continue)
+    });
+    count
+}
+
+/// Whether `expr` nests at least `depth` operations, apart from the logic that connects its tests.
+fn reaches(expr: &Expr, depth: usize) -> bool {
+    let mut pending = vec![(expr, depth)];
+    while let Some((expr, left)) = pending.pop() {
+        let is_logic = matches!(expr, Expr::BinaryExpr(binary) if binary.op.is_logic_operator());
+        if left == 0 {
+            return true;
+        }
+        let _ = expr.apply_children(|child| {
+            pending.push((child, left - usize::from(!is_logic)));
+            Ok(TreeNodeRecursion::Continue)
+        });
+    }
+    false
+}
+
+/// Whether `condition` would grow too large below `projection`.
+fn would_swell(condition: &Expr, projection: &Projection) -> bool {
+    let (mut copies, mut copied) = (0, 0);
+    for (column, count) in condition.column_refs_counts() {
+        let index = projection.schema.maybe_index_of_column(column);
+        let own = index.map_or(0, |index| operations(&projection.expr[index]));
+        (copies, copied) = (copies + count * own.min(1), copied + count * own);
+    }
+    copies > MAX_COPIES && copied > MAX_COPIED_OPERATIONS
+        || copies > 0 && reaches(condition, MAX_DEPTH)
 }

@@ -21,7 +21,7 @@ mod casts;
 mod changes;
 pub(crate) mod dependencies;
 mod distinct_on;
-mod effects;
+pub(crate) mod effects;
 mod filters;
 mod joins;
 mod logic;

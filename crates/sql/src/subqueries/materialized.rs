@@ -11,13 +11,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::{DFSchemaRef, Result, not_impl_err};
-use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{
+    Expr, Extension, LogicalPlan, SubqueryAlias, UserDefinedLogicalNodeCore,
+};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{CteAsMaterialized, Query, VisitorMut};
 
 use super::properties::{is_repeatable, is_volatile, reads_work_table};
 use super::references::is_correlated;
 use crate::syntax::dialect::visit_statement;
+
+/// The alias over rows that each reader is to compute for itself.
+pub(crate) const NOT_MATERIALIZED: &str = "__not_materialized";
 
 /// A node of a logical plan. The physical planner must run the input of one copy, and give its rows to all.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Hash)]
@@ -122,7 +127,7 @@ impl Ctes {
         if self.0.is_empty() {
             return Ok(plan);
         }
-        let (mut seen, mut ids) = (HashSet::new(), HashMap::new());
+        let (mut seen, mut ids, mut inlined) = (HashSet::new(), HashMap::new(), HashSet::new());
         plan.apply_with_subqueries(|node| {
             let LogicalPlan::SubqueryAlias(cte) = node else {
                 return Ok(TreeNodeRecursion::Continue);
@@ -141,10 +146,12 @@ impl Ctes {
                 }
             } else if is_volatile(rows) || !is_inlined && !is_repeatable(rows) {
                 ids.insert(address, Materialized::new_id());
+            } else if is_inlined {
+                inlined.insert(address);
             }
             Ok(TreeNodeRecursion::Jump)
         })?;
-        if ids.is_empty() {
+        if ids.is_empty() && inlined.is_empty() {
             return Ok(plan);
         }
         let marked = plan.transform_down_with_subqueries(|node| match node {
@@ -152,6 +159,11 @@ impl Ctes {
                 if let Some(&id) = ids.get(&Arc::as_ptr(&cte.schema)) =>
             {
                 cte.input = Arc::new(Materialized::plan(id, cte.input));
+                Ok(Transformed::yes(LogicalPlan::SubqueryAlias(cte)))
+            }
+            LogicalPlan::SubqueryAlias(mut cte) if inlined.contains(&Arc::as_ptr(&cte.schema)) => {
+                let marked = SubqueryAlias::try_new(cte.input, NOT_MATERIALIZED)?;
+                cte.input = Arc::new(LogicalPlan::SubqueryAlias(marked));
                 Ok(Transformed::yes(LogicalPlan::SubqueryAlias(cte)))
             }
             node => Ok(Transformed::no(node)),

@@ -29,7 +29,7 @@ mod outer;
 mod outer_aggregates;
 mod plans;
 mod prepare;
-mod properties;
+pub(crate) mod properties;
 mod references;
 mod set_operations;
 mod single_row;
@@ -45,8 +45,8 @@ use datafusion::logical_expr::AggregateUDF;
 use crate::corrections::Corrections;
 pub(crate) use set_operations::is_set_operation;
 
-pub(crate) use materialized::Ctes;
 pub use materialized::Materialized;
+pub(crate) use materialized::{Ctes, NOT_MATERIALIZED};
 pub use prepare::{expand_row_tests, view_with_subqueries};
 pub(crate) use syntax::rewrite_syntax;
 

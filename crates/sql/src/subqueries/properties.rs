@@ -181,7 +181,7 @@ pub(super) fn is_repeatable(plan: &LogicalPlan) -> bool {
 }
 
 /// Whether `plan` calls a function such as `random()`.
-pub(super) fn is_volatile(plan: &LogicalPlan) -> bool {
+pub(crate) fn is_volatile(plan: &LogicalPlan) -> bool {
     let calls = |part: &Expr| {
         part.is_volatile_node() || subquery_of(part).is_some_and(|own| is_volatile(&own.subquery))
     };
@@ -189,7 +189,7 @@ pub(super) fn is_volatile(plan: &LogicalPlan) -> bool {
 }
 
 /// Whether `plan` reads the last step of a recursive query that it is within.
-pub(super) fn reads_work_table(plan: &LogicalPlan) -> bool {
+pub(crate) fn reads_work_table(plan: &LogicalPlan) -> bool {
     let mut own = Vec::new();
     let search = plan.apply_with_subqueries(|node| {
         match node {

@@ -22,7 +22,10 @@ const VALUES: usize = 2;
 const STREAMS: [Register; 7] = [R9, RBX, RBP, R12, R13, R14, R15];
 
 pub(crate) fn supports_folds(folds: &[Fold]) -> bool {
-    !folds.is_empty() && !folds.iter().any(|fold| matches!(fold, Fold::Moments(..)))
+    !folds.is_empty()
+        && !folds
+            .iter()
+            .any(|fold| matches!(fold, Fold::Moments(..) | Fold::PairMoments(..)))
 }
 
 /// For groups that are `stride` words apart.
@@ -91,7 +94,9 @@ pub(super) fn assemble(folds: &[Fold], stride: usize) -> Vec<u8> {
                 Instruction::with2(Cmovb_r64_rm64, R10, R11),
                 Instruction::with2(Mov_rm64_r64, state, R10),
             ],
-            Fold::Moments(..) => unreachable!("no code is generated for moments"),
+            Fold::Moments(..) | Fold::PairMoments(..) => {
+                unreachable!("no code is generated for moments")
+            }
         };
         instructions
             .into_iter()

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::apply_file_schema_type_coercions;
@@ -94,7 +95,15 @@ impl OpenFile {
             .iter()
             .map(|item| fit(item.expr.clone()))
             .collect::<Result<Vec<_>>>()?;
-        let predicate = source.filter().map(fit).transpose()?;
+        let without_cast =
+            |part: ExprRef| match as_column(&part, &schema).filter(|_| part.is::<CastExpr>()) {
+                Some(_) => Ok(Transformed::yes(part.children()[0].clone())),
+                None => Ok(Transformed::no(part)),
+            };
+        let predicate = (source
+            .filter()
+            .map(|it| fit(it)?.transform_up(without_cast).data()))
+        .transpose()?;
 
         let roots: BTreeSet<usize> = items
             .iter()

@@ -102,14 +102,17 @@ impl GroupReader {
         let Some(rows) = rows.filter(|_| !(is_first && self.rows.are_ruled_out())) else {
             return Ok(None);
         };
-        let len_bytes = |column| {
-            (self.columns.place(column)).map_or(i64::MAX, |it| it.chunk().uncompressed_size())
+        let row_bytes = |column| {
+            let chunk = self
+                .columns
+                .place(column)
+                .map(|it| (it.chunk().uncompressed_size(), it.chunk().num_values()));
+            chunk.map_or(1e9, |(len_bytes, rows)| {
+                len_bytes as f64 / rows.max(1) as f64
+            })
         };
-        filter.update(&file, len_bytes)?;
-        let tested = filter
-            .tests
-            .iter()
-            .flat_map(|test| test.source.columns.clone());
+        filter.update(&file, row_bytes)?;
+        let tested = filter.tests.iter().flat_map(|test| test.columns.clone());
         self.columns.open(tested.collect(), &self.ranges).await?;
         if is_first && self.dictionaries_reject_all(filter)? {
             file.metrics
@@ -151,11 +154,11 @@ impl GroupReader {
 
     fn dictionaries_reject_all(&mut self, filter: &mut ScanFilter) -> Result<bool> {
         // Only for the cheapest column, since the tests before another may leave no rows to unpack its dictionary for.
-        let cheapest = filter.tests.first().map(|test| test.source.columns[0]);
-        for test in (filter.tests.iter_mut())
-            .filter(|it| it.is_lookup() && Some(it.source.columns[0]) == cheapest)
+        let cheapest = filter.tests.first().map(|test| test.columns[0]);
+        for test in
+            (filter.tests.iter_mut()).filter(|it| it.is_lookup && Some(it.columns[0]) == cheapest)
         {
-            if let Some(entries) = self.columns.whole_dictionary(test.source.columns[0])?
+            if let Some(entries) = self.columns.whole_dictionary(test.columns[0])?
                 && test.rejects_all(&entries)?
             {
                 return Ok(true);
@@ -174,22 +177,24 @@ impl GroupReader {
         let mut count = batch.len();
         for index in 0..filter.tests.len() {
             let test = &mut filter.tests[index];
-            if count == 0 || test.sits_out() {
+            if count == 0 || test.backoff.sits_out() {
                 continue;
             }
-            for &column in &test.source.columns {
+            for &column in &test.columns {
                 batch.decode(column, &mut self.columns).await?;
             }
-            let own = test.passes(batch.len(), |column| {
+            let own = test.condition.passes(batch.len(), &|column| {
                 batch.arrays[column].clone().expect("it is decoded")
             })?;
+            test.passing_share =
+                (test.passing_share + own.count_set_bits() as f64 / own.len() as f64) / 2.0;
             let passes = passing
                 .take()
                 .map_or(own.clone(), |earlier| &earlier & &own);
             let before = std::mem::replace(&mut count, passes.count_set_bits());
             match count <= before - before / 8 {
                 true => unpaid.push(index),
-                false => test.has_paid(false),
+                false => test.backoff.has_paid(false),
             }
             let rows_per_kept = if has_strings && !test.is_slow {
                 ROWS_PER_STRING
@@ -200,14 +205,14 @@ impl GroupReader {
                 batch.narrow(&passes, count)?;
                 unpaid
                     .drain(..)
-                    .for_each(|index| filter.tests[index].has_paid(true));
+                    .for_each(|index| filter.tests[index].backoff.has_paid(true));
             } else {
                 passing = Some(passes);
             }
         }
         unpaid
             .into_iter()
-            .for_each(|index| filter.tests[index].has_paid(false));
+            .for_each(|index| filter.tests[index].backoff.has_paid(false));
         Ok(())
     }
 }

@@ -9,15 +9,18 @@
 //! | `file` | Fits the scan's expressions to one file |
 //! | `pruning` | The rows that statistics, Bloom filters and the page index leave |
 //! | `queue` | A partition's row groups, which the others may steal |
-//! | `group`, `filter` | The batches of one row group, with the filter's columns first |
+//! | `group`, `filter`, `condition` | The batches of one row group, with the filter's columns first |
 //! | `columns` | The bytes and the decoder of each column |
+//! | `sample` | Some rows of a column, for the planner |
 
 mod columns;
+mod condition;
 pub(super) mod file;
 mod filter;
 mod group;
 pub(super) mod pruning;
 mod queue;
+pub(crate) mod sample;
 
 use std::sync::Arc;
 

@@ -4,11 +4,14 @@
 //! wide, by their numbers in a hash table. The packed key gives its number among the distinct keys:
 //! directly, by its rank in a bitmap, or from a hash table. That number gives the rows.
 
+mod build;
+
 use std::convert::Infallible;
 
 use crate::BinaryOp::{Add, And, Mul, Shl, Shr, Sub};
-use crate::table::{home_slot, prefetch};
+use crate::parallel::map_values;
 use crate::{Builder, CompareOp, NOT_FOUND, Scalar, Table, Type, UnaryOp, Value};
+use build::{arrange, number, pack, rank};
 
 /// The most rows of an index. Its tables are addressed by `U32`s, with two words to a hash slot.
 pub const MAX_INDEX_ROWS: usize = 1 << 30;
@@ -90,35 +93,36 @@ impl Index {
     /// Indexes at most [`MAX_INDEX_ROWS`] rows. `words` has a column for each word of the key, and
     /// at least one. `rows` names the row of each key, if that is not its position.
     pub fn new(words: Vec<Vec<u64>>, rows: Option<Vec<u32>>) -> Self {
-        let Ok(index) = Self::within(words, rows, &|_| Ok::<(), Infallible>(()));
+        let Ok(index) = Self::within(words, rows, 1, &|_| Ok::<(), Infallible>(()));
         index
     }
 
-    /// Like [`new`](Self::new), but first asks `reserve` for the bytes of each large allocation.
+    /// Like [`new`](Self::new), but on so many `threads`, and it first asks `reserve` for the bytes of each large allocation.
     pub fn within<E>(
         words: Vec<Vec<u64>>,
         rows: Option<Vec<u32>>,
+        threads: usize,
         reserve: Reserve<'_, E>,
     ) -> Result<Self, E> {
         // The keys' numbers. Their rows take the place of the keys themselves.
         reserve(4 * words[0].len())?;
-        let (digits, keys, range) = pack(words, reserve)?;
+        let (digits, keys, range) = pack(words, threads, reserve)?;
         let count = keys.len() as u128;
         let bitmap_keys = (count * BITMAP_KEYS_PER_ROW)
             .max((count * CACHED_BITMAP_KEYS_PER_ROW).min(CACHED_BITMAP_KEYS))
             .min(1 << 32);
         let (numbering, numbers, distinct) = if range <= bitmap_keys {
             reserve(range as usize / 4)?;
-            rank(&keys, range as usize)
+            rank(&keys, range as usize, threads)
         } else {
-            let (table, numbers, distinct) = number(&keys, reserve)?;
+            let (table, numbers, distinct) = number(&keys, threads, reserve)?;
             (Numbering::Hash(table), numbers, distinct)
         };
         drop(keys);
-        let (starts, mut order) = arrange(&numbers, distinct);
+        let (starts, mut order) = arrange(&numbers, distinct, threads);
         if let Some(rows) = rows {
             order = Some(match order {
-                Some(order) => order.into_iter().map(|at| rows[at as usize]).collect(),
+                Some(order) => map_values(&order, threads, |at| rows[at as usize]),
                 None => rows,
             });
         }
@@ -259,150 +263,4 @@ impl Index {
             is_last,
         }
     }
-}
-
-/// Each key as one word, and the bound that they all lie below.
-fn pack<E>(
-    words: Vec<Vec<u64>>,
-    reserve: Reserve<'_, E>,
-) -> Result<(Vec<Digit>, Vec<u64>, u128), E> {
-    const WORD: u128 = 1 << 64;
-    let renumber = |words: &mut Vec<u64>| {
-        let (table, numbers, distinct) = number(words, reserve)?;
-        *words = numbers.into_iter().map(u64::from).collect();
-        Ok((Some(table), distinct.max(1) as u128))
-    };
-    let (mut digits, mut keys, mut range) = (Vec::new(), Vec::new(), 1_u128);
-    for mut column in words {
-        // As signed numbers, so that small negative ones lie beside small positive ones.
-        let signed: &[i64] = bytemuck::cast_slice(&column);
-        let mut least = signed.iter().copied().min().unwrap_or(0) as u64;
-        let greatest = signed.iter().copied().max().unwrap_or(0) as u64;
-        let mut radix = u128::from(greatest.wrapping_sub(least)) + 1;
-        let (mut renumber_key, mut renumber_word) = (None, None);
-        if range.saturating_mul(radix) > WORD && range > 1 << 32 {
-            (renumber_key, range) = renumber(&mut keys)?;
-        }
-        if range * radix > WORD {
-            (renumber_word, radix) = renumber(&mut column)?;
-            least = 0;
-        }
-        column
-            .iter_mut()
-            .for_each(|word| *word = word.wrapping_sub(least));
-        for (word, key) in column.iter_mut().zip(&keys) {
-            *word += key.wrapping_mul(radix as u64);
-        }
-        (keys, range) = (column, range * radix);
-        digits.push(Digit {
-            renumber_key,
-            renumber_word,
-            least,
-            reach: (radix - 1) as u64,
-        });
-    }
-    Ok((digits, keys, range))
-}
-
-/// Numbers keys that lie below `range` by their order. Also gives the count of distinct ones.
-fn rank(keys: &[u64], range: usize) -> (Numbering, Vec<u32>, usize) {
-    let mut words = vec![0_u64; range.div_ceil(32)];
-    keys.iter()
-        .for_each(|key| words[(key / 32) as usize] |= 1 << (key % 32));
-    let mut distinct = 0;
-    for word in &mut words {
-        let present = word.count_ones();
-        *word |= distinct << 32;
-        distinct += u64::from(present);
-    }
-    if distinct as usize == range {
-        let numbers = keys.iter().map(|&key| key as u32);
-        return (Numbering::Direct, numbers.collect(), range);
-    }
-    let numbers = keys.iter().map(|key| {
-        let word = words[(key / 32) as usize];
-        (word >> 32) as u32 + (word as u32 & ((1 << (key % 32)) - 1)).count_ones()
-    });
-    let numbers = numbers.collect();
-    let ranks = Numbering::Ranks(Table::new(Type::U64, words));
-    (ranks, numbers, distinct as usize)
-}
-
-/// Numbers keys as they first appear, in a table for `Op::Find`. Also gives their count.
-fn number<E>(keys: &[u64], reserve: Reserve<'_, E>) -> Result<(Table, Vec<u32>, usize), E> {
-    /// Many rows may have few keys, so a table starts no larger than this and grows.
-    const MAX_FIRST_SLOTS: usize = 1 << 19;
-    const PREFETCHED_KEYS: usize = 24;
-    fn slot_of(slots: &mut [[u64; 2]], key: u64) -> &mut [u64; 2] {
-        let mask = slots.len() - 1;
-        let mut at = home_slot(key) & mask;
-        while slots[at][1] != 0 && slots[at][0] != key {
-            at = (at + 1) & mask;
-        }
-        &mut slots[at]
-    }
-    let allocate = |len: usize| reserve(16 * len).map(|()| vec![[0; 2]; len]);
-    let mut slots = allocate(
-        (2 * keys.len() + 1)
-            .next_power_of_two()
-            .min(MAX_FIRST_SLOTS),
-    )?;
-    let (mut numbers, mut distinct) = (Vec::with_capacity(keys.len()), 0);
-    for (row, &key) in keys.iter().enumerate() {
-        if let Some(&ahead) = keys.get(row + PREFETCHED_KEYS) {
-            prefetch(slots.as_ptr().addr() + 16 * (home_slot(ahead) & (slots.len() - 1)));
-        }
-        if 2 * distinct >= slots.len() {
-            // As large as it will need to be if new keys go on coming at this rate.
-            let expected = distinct as u64 * keys.len() as u64 / row as u64;
-            let len = (2 * expected as usize + 1).next_power_of_two();
-            let larger = allocate(len.max(2 * slots.len()))?;
-            for slot in std::mem::replace(&mut slots, larger) {
-                if slot[1] != 0 {
-                    *slot_of(&mut slots, slot[0]) = slot;
-                }
-            }
-        }
-        let slot = slot_of(&mut slots, key);
-        if slot[1] == 0 {
-            distinct += 1;
-            *slot = [key, distinct as u64];
-        }
-        numbers.push(slot[1] as u32 - 1);
-    }
-    Ok((Table::new(Type::U64, slots), numbers, distinct))
-}
-
-/// Where each number's positions begin, if any has several, and the positions in the order of their
-/// numbers, if that is not their own. Those of one number keep their order.
-fn arrange(numbers: &[u32], distinct: usize) -> (Option<Vec<u32>>, Option<Vec<u32>>) {
-    let (is_unique, is_sorted) = (distinct == numbers.len(), numbers.is_sorted());
-    if is_unique && is_sorted {
-        return (None, None);
-    }
-    let mut order = vec![0; if is_sorted { 0 } else { numbers.len() }];
-    if is_unique {
-        (0..)
-            .zip(numbers)
-            .for_each(|(at, &number)| order[number as usize] = at);
-        return (None, Some(order));
-    }
-    // Each entry is first a count, then where its number's positions end, then where they begin.
-    let mut starts = vec![0_u32; distinct + 1];
-    numbers
-        .iter()
-        .for_each(|&number| starts[number as usize] += 1);
-    let mut total = 0;
-    for start in &mut starts {
-        total += *start;
-        *start = total;
-    }
-    for (at, &number) in numbers.iter().enumerate().rev() {
-        let start = &mut starts[number as usize];
-        *start -= 1;
-        if !is_sorted {
-            order[*start as usize] = at as u32;
-        }
-    }
-    (Some(starts), (!is_sorted).then_some(order))
 }
