@@ -16,13 +16,22 @@ use manylane_kernel::table::mix;
 /// Enough to see a condition that one row in a thousand meets, and to count a few million distinct values.
 pub(crate) const SAMPLE_ROWS: usize = 4096;
 
-/// So many of `rows`, or all: one from each of equal parts. They ascend, and are the same each time.
+/// With fewer from each part, two rows of a sample would hardly ever lie in one short run of equal values.
+const ROWS_PER_PART: usize = 8;
+
+/// So many of `rows`, or all: a few at random from each of equal parts. They ascend, and are the same each time.
 pub(crate) fn sampled_rows(rows: Range<usize>, count: usize) -> impl Iterator<Item = usize> {
-    let (len, count) = (rows.len() as u128, count.min(rows.len()) as u128);
-    (0..count).map(move |part| {
-        let (start, end) = (part * len / count, (part + 1) * len / count);
-        // Not always the first, which a column that repeats itself would mislead.
-        rows.start + (start + u128::from(mix(part as u64 + 1) >> 16) % (end - start)) as usize
+    let count = count.min(rows.len());
+    (0..count).step_by(ROWS_PER_PART).flat_map(move |first| {
+        let own = first..count.min(first + ROWS_PER_PART);
+        let [start, end] = [own.start, own.end]
+            .map(|it| (it as u128 * rows.len() as u128 / count as u128) as usize);
+        let slack = end - start - own.len();
+        let mut gaps = Vec::from_iter(
+            own.map(|it| (mix(mix(it as u64 + 1) >> 16) >> 16) as usize % (slack + 1)),
+        );
+        gaps.sort_unstable();
+        (rows.start + start..).zip(gaps).map(|(row, gap)| row + gap)
     })
 }
 

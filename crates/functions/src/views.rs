@@ -133,6 +133,61 @@ pub fn contain(strings: &StringViewArray, needle: &str) -> Option<BooleanBuffer>
     }))
 }
 
+/// So many characters of each string, after it has skipped some. Absent unless those are few, and all of one byte.
+pub fn short_parts(strings: &StringViewArray, skip: usize, len: usize) -> Option<StringViewArray> {
+    let end = skip
+        .checked_add(len)
+        .filter(|&end| end <= MAX_INLINE_VIEW_LEN as usize)?;
+    let mask = (1 << (8 * end)) - 1;
+    let mut seen = 0;
+    let part = |&view: &u128| {
+        let head = mask
+            & match long(view).filter(|_| end > 4) {
+                // A long string has more than 12 bytes, and its view only the first four.
+                Some(far) => {
+                    let mut bytes = [0; 16];
+                    bytes[..12].copy_from_slice(
+                        &strings.data_buffers()[far.buffer_index as usize][far.offset as usize..]
+                            [..12],
+                    );
+                    u128::from_le_bytes(bytes)
+                }
+                None => view >> 32,
+            };
+        seen |= head << 32;
+        head >> (8 * skip) << 32 | (view as u32 as usize).min(end).saturating_sub(skip) as u128
+    };
+    let views: Vec<u128> = strings.views().iter().map(part).collect();
+    // SAFETY: each view holds its whole string and then zeros, since a short one of `strings` does. They are ASCII.
+    (seen & HIGH_BITS == 0).then(|| unsafe {
+        StringViewArray::new_unchecked(views.into(), Vec::new(), strings.nulls().cloned())
+    })
+}
+
+/// A few strings that their views hold whole, so that two are equal if their views are.
+pub struct ShortStrings(Vec<u128>);
+
+impl ShortStrings {
+    /// Absent if `items` are too many or too long.
+    pub fn new(items: &[&str]) -> Option<Self> {
+        const MAX_ITEMS: usize = 16;
+        let are_short = items
+            .iter()
+            .all(|item| item.len() <= MAX_INLINE_VIEW_LEN as usize);
+        (are_short && items.len() <= MAX_ITEMS)
+            .then(|| Self(StringViewArray::from_iter_values(items).views().to_vec()))
+    }
+
+    /// Which of `strings` are among these.
+    pub fn find(&self, strings: &StringViewArray) -> BooleanBuffer {
+        let views = &strings.views()[..];
+        let is_item = |row: usize| {
+            (self.0.iter()).fold(false, |is_found, item| is_found | (*item == views[row]))
+        };
+        BooleanBuffer::collect_bool(views.len(), is_item)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use datafusion::arrow::array::{AsArray, UInt32Array};

@@ -5,6 +5,8 @@ use std::io::{Cursor, Error, Result};
 
 use parquet::basic::Compression;
 
+use crate::snappy;
+
 thread_local! {
     static SNAPPY: RefCell<snap::raw::Encoder> = RefCell::new(snap::raw::Encoder::new());
     static ZSTD: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
@@ -17,16 +19,13 @@ pub(crate) fn is_known(codec: Compression) -> bool {
     matches!(codec, UNCOMPRESSED | SNAPPY | ZSTD(_))
 }
 
-/// Appends what a function of `snap` writes to the start of `most` bytes.
-fn append_snappy(
-    bytes: &mut Vec<u8>,
-    most: usize,
-    write: impl FnOnce(&mut [u8]) -> snap::Result<usize>,
-) -> Result<()> {
+fn pack_snappy(plain: &[u8], bytes: &mut Vec<u8>) -> Result<()> {
+    let most = snap::raw::max_compress_len(plain.len());
     bytes.reserve(most);
     let room = bytes.spare_capacity_mut()[..most].as_mut_ptr();
     // SAFETY: the bytes are allocated and ours alone. Snap looks at no byte of its output before it has written it.
-    let count = write(unsafe { std::slice::from_raw_parts_mut(room.cast(), most) })?;
+    let room = unsafe { std::slice::from_raw_parts_mut(room.cast(), most) };
+    let count = SNAPPY.with_borrow_mut(|snappy| snappy.compress(plain, room))?;
     // SAFETY: snap returns the count of bytes that it has written from the start.
     unsafe { bytes.set_len(bytes.len() + count.min(most)) };
     Ok(())
@@ -50,9 +49,7 @@ pub(crate) fn unpack(
     let end = to.len() + len;
     match codec {
         _ if len == 0 => {}
-        Compression::SNAPPY => append_snappy(to, len, |room| {
-            snap::raw::Decoder::new().decompress(packed, room)
-        })?,
+        Compression::SNAPPY => snappy::unpack(packed, len, to)?,
         Compression::ZSTD(_) => {
             to.reserve(len);
             UNZSTD.with_borrow_mut(|zstd| zstd.decompress_to_buffer(packed, &mut at_end(to)))?;
@@ -68,11 +65,7 @@ pub(crate) fn unpack(
 /// Appends `bytes`, compressed.
 pub(crate) fn pack(codec: Compression, bytes: &[u8], to: &mut Vec<u8>) -> Result<()> {
     match codec {
-        Compression::SNAPPY => {
-            append_snappy(to, snap::raw::max_compress_len(bytes.len()), |room| {
-                SNAPPY.with_borrow_mut(|snappy| snappy.compress(bytes, room))
-            })
-        }
+        Compression::SNAPPY => pack_snappy(bytes, to),
         Compression::ZSTD(level) => ZSTD.with_borrow_mut(|zstd| {
             to.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
             zstd.set_compression_level(level.compression_level())?;

@@ -23,7 +23,7 @@ use manylane_common::types::is_text;
 use manylane_kernel::{Column, Type};
 use manylane_lower::{ColumnPart, ObservedProperties, Source, VectorColumn, element_of};
 
-use super::like;
+use super::{in_list, like};
 use crate::upstream::unfused::correct_expr;
 
 /// Computes the sources of one relation.
@@ -93,11 +93,13 @@ fn evaluate(
     let columns = arrays.iter().zip(schema.fields());
     let columns = columns.map(|(array, field)| decode(array, field.data_type()));
     let batch = record_batch(schema, columns.collect::<Result<_>>()?, rows)?;
-    like::evaluate(expr, &batch).unwrap_or_else(|| {
+    let plain = |expr: &ExprRef| {
         correct_expr(expr, schema)?
             .evaluate(&batch)?
             .into_array(rows)
-    })
+    };
+    (like::evaluate(expr, &batch).or_else(|| in_list::evaluate(expr, schema, plain)))
+        .unwrap_or_else(|| plain(expr))
 }
 
 /// For each row of a dictionary array, the one of `results` for its value.

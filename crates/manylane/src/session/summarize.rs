@@ -13,18 +13,19 @@ use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::execute_stream;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::channel::mpsc::{Receiver, channel};
 use futures::future::{try_join, try_join_all};
-use futures::{SinkExt, StreamExt, TryStreamExt};
+use futures::{SinkExt, Stream, StreamExt, TryStreamExt};
 use manylane_common::batch::record_batch;
 use manylane_common::task::spawn;
 use manylane_common::{Plan, lock};
+use manylane_engine::physical_plan;
 use manylane_sql::describe::{measure, summary};
 
 use super::Session;
-use super::execution::Execution;
 
 /// The most columns that one aggregate measures.
 const MAX_COLUMNS: usize = 16;
@@ -50,8 +51,11 @@ impl PartitionStream for Columns {
     }
 }
 
-/// The rows for `fields`, from the execution that measures them.
-async fn summary_of(fields: Vec<FieldRef>, mut measures: Execution) -> Result<RecordBatch> {
+/// The rows for `fields`, from their `measures`.
+async fn summary_of(
+    fields: Vec<FieldRef>,
+    mut measures: impl Stream<Item = Result<RecordBatch>> + Unpin,
+) -> Result<RecordBatch> {
     let row = measures.try_next().await?;
     summary(
         &fields,
@@ -72,6 +76,13 @@ impl Session {
             let plan = measures.plan.clone();
             return Ok((summary_of(fields.to_vec(), measures).await?, plan));
         }
+        // The aggregates share out the threads among them. Partitions would give each large buffers of its own.
+        let mut serial = state.clone();
+        serial
+            .config_mut()
+            .options_mut()
+            .execution
+            .target_partitions = 1;
         let (mut senders, mut summaries) = (Vec::new(), Vec::new());
         for own in fields.chunks(MAX_COLUMNS) {
             // Two columns of a query may have the same name.
@@ -87,9 +98,8 @@ impl Session {
             let table = StreamingTable::try_new(schema.clone(), vec![Arc::new(columns)])?;
             let scan =
                 LogicalPlanBuilder::scan("columns", provider_as_source(Arc::new(table)), None)?;
-            let measures = self
-                .run(measure(scan.build()?)?, state, false, None)
-                .await?;
+            let plan = physical_plan(&serial, &serial.optimize(&measure(scan.build()?)?)?).await?;
+            let measures = execute_stream(plan, serial.task_ctx())?;
             summaries.push(spawn(summary_of(own.to_vec(), measures)));
             senders.push((schema, sender));
         }

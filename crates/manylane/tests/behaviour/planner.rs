@@ -312,6 +312,10 @@ fn the_plan_of_chained_ctes_grows_as_their_text_does() {
                 "SELECT x + 1 AS x FROM c# WHERE x > #",
                 "SELECT sum(x) FROM c#",
             ),
+            (
+                "SELECT s, x FROM c# WHERE x <> # AND 100 / (x - #) < 50",
+                "SELECT sum(x) FROM c#",
+            ),
             (text_case, "SELECT count(*) FROM c# WHERE s LIKE 'K%'"),
         ] {
             let mut lens = Vec::new();

@@ -16,9 +16,9 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan, Projection};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
-use super::Rewritten;
 use super::effects::{can_fail, matches_pattern};
 use super::logic::distinct;
+use super::{Rewritten, filter_chains};
 use crate::subqueries::Materialized;
 
 /// A condition takes in no more copies once its operands nest so deeply.
@@ -34,7 +34,11 @@ pub(super) fn push_down(
     config: &dyn OptimizerConfig,
 ) -> Rewritten {
     match &node {
-        LogicalPlan::Filter(_) => {}
+        LogicalPlan::Filter(_) => {
+            if let Some(chain) = filter_chains::sink(&node)? {
+                return Ok(Transformed::yes(chain));
+            }
+        }
         LogicalPlan::Join(join) if is_open(join) => return rule.rewrite(node, config),
         _ => return Ok(Transformed::no(node)),
     }

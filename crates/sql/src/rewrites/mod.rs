@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | `simplify`, `logic` | Simplification | Identities that do not hold for NULL, or that evaluate a branch which is not taken |
 //! | `casts` | The same, and Parquet's pruning | A cast that changes values is dropped from a comparison |
-//! | `filters` | Filter pushdown | A condition passes a volatile expression, a total, or the condition that guards it |
+//! | `filters`, `filter_chains` | Filter pushdown | A condition passes a volatile expression, a total, or the condition that guards it |
 //! | `joins` | Reordering and removal of joins | A key is lost, or `=` and `IS NOT DISTINCT FROM` are mixed up |
 //! | `dependencies` | All that use functional dependencies | Columns are taken for a key that are none |
 //! | `projections` | Merging of projections, and rules on aggregates | A projection is lost, or a valid plan is refused |
@@ -22,6 +22,7 @@ mod changes;
 pub(crate) mod dependencies;
 mod distinct_on;
 pub(crate) mod effects;
+mod filter_chains;
 mod filters;
 mod joins;
 mod logic;

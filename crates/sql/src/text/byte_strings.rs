@@ -4,13 +4,14 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{BinaryViewArray, StringViewArray};
+use datafusion::arrow::array::{AsArray, BinaryViewArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::Result;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::functions::{core, string, unicode};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult};
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF};
 use manylane_functions::text::{HostFunction, call_stock};
+use manylane_functions::views;
 
 use crate::corrections::Corrections;
 use crate::functions::calls::{Shared, columns, decoded, map_rows, parameters};
@@ -31,9 +32,11 @@ pub(super) fn install(corrections: &mut Corrections) {
 }
 
 pub(super) static SUBSTR: Shared = Shared::new(|| {
-    HostFunction::replacing(unicode::substr(), |call| invoke(&unicode::substr(), call))
-        .typed(|types| of_bytes(types, &["bi", "bii"], DataType::Binary))
-        .build()
+    HostFunction::replacing(unicode::substr(), |call| {
+        short_parts(&call.args).map_or_else(|| invoke(&unicode::substr(), call), Ok)
+    })
+    .typed(|types| of_bytes(types, &["bi", "bii"], DataType::Binary))
+    .build()
 });
 
 static STRPOS: Shared = Shared::new(|| {
@@ -85,6 +88,25 @@ fn invoke(stock: &ScalarUDF, mut call: ScalarFunctionArgs) -> Result<ColumnarVal
     map_rows::<BinaryViewArray, Vec<u8>>(&columns(&[result])?, |row| {
         Ok(Some(row.text(0).chars().map(|c| c as u8).collect()))
     })
+}
+
+/// `substr` of a few characters near the start, where that is quick.
+fn short_parts(arguments: &[ColumnarValue]) -> Option<ColumnarValue> {
+    use ColumnarValue::{Array, Scalar};
+    let [
+        Array(strings),
+        Scalar(ScalarValue::Int64(Some(start @ 1..))),
+        Scalar(ScalarValue::Int64(Some(len))),
+    ] = arguments
+    else {
+        return None;
+    };
+    let parts = views::short_parts(
+        strings.as_string_view_opt()?,
+        (start - 1).try_into().ok()?,
+        (*len).try_into().ok()?,
+    )?;
+    Some(Array(Arc::new(parts)))
 }
 
 /// Plans the calls that have keywords between their arguments.
