@@ -1,6 +1,9 @@
 //! [`SharedScanExec`], which reads the rows of a CTE or subquery that are computed once for several readers.
 //!
 //! The definition is a finished plan of its own, and no child of a reader. It runs when the first reader is polled.
+//!
+//! It computes every column that any reader needs for every row that any may keep, and so can fail where no reader
+//! would alone. If sharing was a choice, each reader then falls back on a plan of its own, as it does if the rows are too many.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -8,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{DataFusionError, Result, Statistics};
+use datafusion::common::{DataFusionError, Result, Statistics, resources_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::EquivalenceProperties;
@@ -20,10 +23,12 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning,
-    PlanProperties,
+    PlanProperties, execute_stream,
 };
 use futures::future::{BoxFuture, Shared, WeakShared, try_join_all};
+use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
+use manylane_common::batch::record_batch;
 use manylane_common::memory::hold;
 use manylane_common::task::spawn;
 use manylane_common::{ExprRef, Plan, join, lock};
@@ -36,15 +41,20 @@ struct StoredRows(
     #[expect(dead_code, reason = "it covers them")] Arc<MemoryReservation>,
 );
 
-type Computation = BoxFuture<'static, Result<Arc<StoredRows>, Arc<DataFusionError>>>;
+/// Gives no rows if the readers must fall back.
+type Computation = BoxFuture<'static, Result<Option<Arc<StoredRows>>, Arc<DataFusionError>>>;
+
+/// Plans the rows of one reader alone.
+type Fallback = Arc<dyn Fn() -> BoxFuture<'static, Result<Plan>> + Send + Sync>;
 
 /// What the readers of one definition have in common.
 pub struct SharedRows {
     name: String,
     definition: Plan,
+    most_bytes: Option<usize>,
     /// Only readers keep it running, so that it stops with their query.
     running: Mutex<Option<WeakShared<Computation>>>,
-    stored: OnceLock<Arc<StoredRows>>,
+    stored: OnceLock<Option<Arc<StoredRows>>>,
 }
 
 impl fmt::Debug for SharedRows {
@@ -54,18 +64,19 @@ impl fmt::Debug for SharedRows {
 }
 
 impl SharedRows {
-    /// `EXPLAIN` shows `definition` under `name`.
-    pub fn new(name: String, definition: Plan) -> Arc<Self> {
+    /// `EXPLAIN` shows `definition` under `name`. `most_bytes` is absent if the readers must not fall back.
+    pub fn new(name: String, definition: Plan, most_bytes: Option<usize>) -> Arc<Self> {
         Arc::new(Self {
             name,
             definition,
+            most_bytes,
             running: Default::default(),
             stored: OnceLock::new(),
         })
     }
 
     /// A reader of these `columns`.
-    pub fn scan(self: &Arc<Self>, columns: Vec<usize>) -> Result<Plan> {
+    pub fn scan(self: &Arc<Self>, columns: Vec<usize>, fallback: Fallback) -> Result<Plan> {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::new(self.definition.schema().project(&columns)?)),
             Partitioning::UnknownPartitioning(
@@ -77,6 +88,7 @@ impl SharedRows {
         Ok(Arc::new(SharedScanExec {
             rows: self.clone(),
             columns: columns.into(),
+            fallback,
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
         }))
@@ -93,24 +105,11 @@ impl SharedRows {
             if let Some(stored) = this.stored.get() {
                 return Ok(stored.clone());
             }
-            let plan = match was_started {
-                true => reset_plan_states(this.definition.clone())?,
-                false => this.definition.clone(),
+            let stored = match this.store(was_started, context).await {
+                Err(_) if this.most_bytes.is_some() => None,
+                stored => Some(Arc::new(stored?)),
             };
-            let consumer = MemoryConsumer::new("the rows of a CTE or subquery that is read twice");
-            let reservation = Arc::new(consumer.register(context.memory_pool()));
-            let tasks = (0..plan.output_partitioning().partition_count()).map(|partition| {
-                let (rows, reservation) = (
-                    plan.execute(partition, context.clone())?,
-                    reservation.clone(),
-                );
-                Ok(spawn(async move { hold(rows, &reservation).await }))
-            });
-            let batches = try_join_all(tasks.collect::<Result<Vec<_>>>()?).await?;
-            Ok(this
-                .stored
-                .get_or_init(|| Arc::new(StoredRows(batches, reservation)))
-                .clone())
+            Ok(this.stored.get_or_init(|| stored).clone())
         };
         let work = work
             .map(|result: Result<_>| result.map_err(Arc::new))
@@ -119,14 +118,46 @@ impl SharedRows {
         *running = work.downgrade();
         work
     }
+
+    async fn store(&self, was_started: bool, context: Arc<TaskContext>) -> Result<StoredRows> {
+        let plan = match was_started {
+            true => reset_plan_states(self.definition.clone())?,
+            false => self.definition.clone(),
+        };
+        let consumer = MemoryConsumer::new("the rows of a CTE or subquery that is read twice");
+        let reservation = Arc::new(consumer.register(context.memory_pool()));
+        let most_bytes = self.most_bytes.unwrap_or(usize::MAX);
+        let tasks = (0..plan.output_partitioning().partition_count()).map(|partition| {
+            let (own, all) = (reservation.clone(), reservation.clone());
+            // The end of a partition checks its last batch.
+            let rows = plan.execute(partition, context.clone())?;
+            let end = stream::iter([Ok(RecordBatch::new_empty(plan.schema()))]);
+            let rows = rows
+                .chain(end)
+                .map(move |batch| match all.size() > most_bytes {
+                    true => resources_err!("the shared rows pass {most_bytes} bytes"),
+                    false => batch,
+                });
+            let rows = Box::pin(RecordBatchStreamAdapter::new(plan.schema(), rows));
+            Ok(spawn(async move { hold(rows, &own).await }))
+        });
+        let batches = try_join_all(tasks.collect::<Result<Vec<_>>>()?).await?;
+        Ok(StoredRows(batches, reservation))
+    }
 }
 
-#[derive(Debug)]
 pub(crate) struct SharedScanExec {
     rows: Arc<SharedRows>,
+    fallback: Fallback,
     columns: Arc<[usize]>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
+}
+
+impl fmt::Debug for SharedScanExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
 }
 
 impl SharedScanExec {
@@ -214,18 +245,36 @@ impl ExecutionPlan for SharedScanExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let (rows, columns) = (self.rows.clone(), self.columns.clone());
-        let metrics = BaselineMetrics::new(&self.metrics, partition);
-        let stored = async move {
-            rows.computation(context)
-                .await
-                .map_err(DataFusionError::Shared)
+        let (rows, columns, fallback) = (
+            self.rows.clone(),
+            self.columns.clone(),
+            self.fallback.clone(),
+        );
+        let (schema, metrics) = (
+            self.schema(),
+            BaselineMetrics::new(&self.metrics, partition),
+        );
+        let batches = async move {
+            let stored = rows.computation(context.clone()).await;
+            let batches: BoxStream<'_, Result<RecordBatch>> =
+                match stored.map_err(DataFusionError::Shared)? {
+                    Some(stored) => stream::iter(stored.0[partition].clone())
+                        .map(move |batch| Ok(batch.project(&columns)?))
+                        .boxed(),
+                    None if partition > 0 => stream::empty().boxed(),
+                    None => execute_stream(fallback().await?, context)?
+                        .map(move |batch| {
+                            batch.and_then(|it| {
+                                record_batch(&schema, it.columns().to_vec(), it.num_rows())
+                            })
+                        })
+                        .boxed(),
+                };
+            Ok::<_, DataFusionError>(batches)
         };
-        let batches = futures::stream::once(stored)
-            .map_ok(move |stored| futures::stream::iter(stored.0[partition].clone()).map(Ok));
-        let batches = (batches.try_flatten()).map(move |batch: Result<RecordBatch>| {
-            Ok(batch?.project(&columns)?.record_output(&metrics))
-        });
+        let batches = stream::once(batches)
+            .try_flatten()
+            .map_ok(move |batch| batch.record_output(&metrics));
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,

@@ -1,24 +1,25 @@
 //! Plans each [table](SharedTable) that a statement reads several times: once for all readers if that is cheaper or
 //! the answer needs it, and otherwise in the place of each.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableType};
 use datafusion::optimizer::{Optimizer, OptimizerRule};
+use futures::FutureExt;
 use manylane_common::Plan;
 use manylane_common::memory::share_of_limit;
-use manylane_engine::{SharedRows, is_worth_sharing, partitioned_plan};
-use manylane_sql::sharing::{ShareSubplans, SharedTable, inline};
+use manylane_engine::{SharedRows, is_worth_sharing, partitioned_plan, physical_plan};
+use manylane_sql::sharing::{Readers, ShareSubplans, SharedTable, find_readers, inline};
 
-/// Rows that need not be shared are stored only if they are likely to fit this part of a limit on memory, and these bytes.
+/// Rows that need not be shared are stored only if they fit this part of a limit on memory, and these bytes.
 const PARTS_OF_LIMIT: usize = 16;
 const MAX_BYTES: usize = 1 << 30;
 
@@ -38,30 +39,25 @@ pub fn without_sharing(state: SessionState) -> SessionState {
     builder.with_optimizer_rules(rules).build()
 }
 
-/// The scans in `plans` of each shared table, by its number.
-fn readers<'a>(
-    plans: impl Iterator<Item = &'a LogicalPlan>,
-) -> Result<BTreeMap<usize, Vec<TableScan>>> {
-    let mut all = BTreeMap::<usize, Vec<TableScan>>::new();
-    for plan in plans {
-        plan.apply_with_subqueries(|node| {
-            if let LogicalPlan::TableScan(scan) = node
-                && let Some(table) = SharedTable::of(scan)
-            {
-                all.entry(table.number).or_default().push(scan.clone());
-            }
-            Ok(TreeNodeRecursion::Continue)
-        })?;
-    }
-    Ok(all)
-}
-
 /// The optimised plan of all that the readers of a table need.
 struct Definition {
     plan: LogicalPlan,
     columns: Vec<usize>,
     readers: Vec<TableScan>,
-    is_required: bool,
+}
+
+fn table_of(reader: &TableScan) -> &SharedTable {
+    SharedTable::of(reader).expect("it has been found as one")
+}
+
+fn optimize(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+    match plan {
+        LogicalPlan::Explain(mut explain) => {
+            explain.plan = Arc::new(optimize((*explain.plan).clone(), state)?);
+            Ok(LogicalPlan::Explain(explain))
+        }
+        plan => Optimizer::with_rules(other_rules(state)).optimize(plan, state, |_, _| {}),
+    }
 }
 
 /// The optimised `plan` with a provider for each shared table, if it has any.
@@ -69,85 +65,100 @@ pub(crate) async fn plan_shared(
     plan: &LogicalPlan,
     state: &SessionState,
 ) -> Result<Option<LogicalPlan>> {
-    if readers([plan].into_iter())?.is_empty() {
+    let mut pending = BTreeMap::new();
+    find_readers(plan, &mut pending)?;
+    if pending.is_empty() {
         return Ok(None);
     }
-    let optimizer = Optimizer::with_rules(other_rules(state));
-    let optimize = |plan: LogicalPlan| match plan {
-        LogicalPlan::Explain(mut explain) => {
-            explain.plan =
-                Arc::new(optimizer.optimize((*explain.plan).clone(), state, |_, _| {})?);
-            Ok(LogicalPlan::Explain(explain))
-        }
-        plan => optimizer.optimize(plan, state, |_, _| {}),
-    };
-    let most_bytes = share_of_limit(&state.task_ctx(), PARTS_OF_LIMIT).min(MAX_BYTES);
-    let (mut plan, mut inlined) = (plan.clone(), Vec::new());
-    // Each round ends the planning, or inlines one more table. That changes what the readers of the others need.
+    let state = Arc::new(state.clone());
+    let (mut plan, mut inlined) = (plan.clone(), HashSet::new());
+    // Each round ends the planning, or inlines more tables. That changes what the readers of the others need.
     loop {
-        let with_inlined = |mut plan: LogicalPlan, is_optimised: bool| {
-            let mut has_changed = !is_optimised;
-            for &number in &inlined {
-                let copied = inline(plan, number)?;
-                (plan, has_changed) = (copied.data, has_changed || copied.transformed);
+        let known = inlined.len();
+        let definitions = define(pending, &mut inlined, &state)?;
+        if inlined.len() == known {
+            let providers = provide(definitions, &mut inlined, &state).await?;
+            if inlined.len() == known {
+                return with_providers(plan, &providers).map(Some);
             }
-            if has_changed {
-                optimize(plan)
-            } else {
-                Ok(plan)
-            }
-        };
-        plan = with_inlined(plan, true)?;
-        let (mut pending, mut definitions) = (readers([&plan].into_iter())?, Vec::new());
-        let mut refused = None;
-        while let Some((number, own)) = pending.pop_last() {
-            let table = SharedTable::of(&own[0]).expect("it has been found as one");
-            let is_required = table.is_required;
-            let Some((united, columns)) = table
-                .plan_for(&own)?
-                .filter(|_| is_required || own.len() > 1)
-            else {
-                refused = Some(number);
-                break;
-            };
-            let united = with_inlined(united, false)?;
-            for (inner, scans) in readers([&united].into_iter())? {
-                pending.entry(inner).or_default().extend(scans);
-            }
-            definitions.push((
-                number,
-                Definition {
-                    plan: united,
-                    columns,
-                    readers: own,
-                    is_required,
-                },
-            ));
         }
-        let mut providers = HashMap::new();
-        while let Some((number, definition)) = definitions.pop().filter(|_| refused.is_none()) {
-            let physical =
-                partitioned_plan(state, &with_providers(definition.plan, &providers)?).await?;
-            if !definition.is_required
-                && !is_worth_sharing(&physical, definition.readers.len(), most_bytes)
-            {
-                refused = Some(number);
-            }
-            let reader = &definition.readers[0];
-            let provider = SharedProvider {
-                schema: reader.source.schema(),
-                columns: definition.columns,
-                rows: SharedRows::new(reader.table_name.to_string(), physical),
-            };
-            providers.insert(number, Arc::new(provider));
-        }
-        let Some(number) = refused else {
-            return with_providers(plan, &providers).map(Some);
+        let copied = inline(plan, |number| inlined.contains(&number))?;
+        plan = match copied.transformed {
+            true => optimize(copied.data, &state)?,
+            false => copied.data,
         };
-        inlined.push(number);
-        // A definition brings the scans of lower tables with it.
-        inlined.sort_by_key(|&number| std::cmp::Reverse(number));
+        pending = BTreeMap::new();
+        find_readers(&plan, &mut pending)?;
     }
+}
+
+/// The definitions of the `pending` tables and of those that they read, outer ones first. A table that its readers
+/// should not share joins the `inlined` ones.
+fn define(
+    mut pending: BTreeMap<usize, Readers>,
+    inlined: &mut HashSet<usize>,
+    state: &SessionState,
+) -> Result<Vec<Definition>> {
+    // The readers of what an inlined table reads are not known until the next round.
+    let (mut definitions, mut undecided) = (Vec::new(), HashSet::<usize>::new());
+    while let Some((number, readers)) = pending.pop_last() {
+        if undecided.contains(&number) {
+            continue;
+        }
+        let table = table_of(&readers.scans[0]);
+        let Some((united, columns)) = table.plan_for(&readers)? else {
+            inlined.insert(number);
+            undecided.extend(table.inner.keys());
+            continue;
+        };
+        let plan = optimize(
+            inline(united, |number| inlined.contains(&number))?.data,
+            state,
+        )?;
+        find_readers(&plan, &mut pending)?;
+        definitions.push(Definition {
+            plan,
+            columns,
+            readers: readers.scans,
+        });
+    }
+    Ok(definitions)
+}
+
+/// The providers of `definitions`, by their numbers. A table that costs too much to store joins the `inlined` ones.
+async fn provide(
+    definitions: Vec<Definition>,
+    inlined: &mut HashSet<usize>,
+    state: &Arc<SessionState>,
+) -> Result<HashMap<usize, Arc<SharedProvider>>> {
+    let most_bytes = share_of_limit(&state.task_ctx(), PARTS_OF_LIMIT).min(MAX_BYTES);
+    let (mut providers, mut refused) = (HashMap::new(), HashSet::new());
+    for Definition {
+        plan,
+        columns,
+        readers,
+    } in definitions.into_iter().rev()
+    {
+        let table = table_of(&readers[0]);
+        if table.inner.keys().any(|number| refused.contains(number)) {
+            continue;
+        }
+        let physical = partitioned_plan(state, &with_providers(plan, &providers)?).await?;
+        if !table.is_required && !is_worth_sharing(&physical, readers.len(), most_bytes) {
+            refused.insert(table.number);
+            continue;
+        }
+        let name = readers[0].table_name.to_string();
+        let provider = SharedProvider {
+            reader: readers[0].clone(),
+            columns,
+            rows: SharedRows::new(name, physical, (!table.is_required).then_some(most_bytes)),
+            state: state.clone(),
+        };
+        providers.insert(table.number, Arc::new(provider));
+    }
+    inlined.extend(refused);
+    Ok(providers)
 }
 
 fn with_providers(
@@ -168,16 +179,18 @@ fn with_providers(
 
 #[derive(Debug)]
 struct SharedProvider {
-    schema: SchemaRef,
-    /// Those of `schema` that are computed. They ascend.
+    /// Any one.
+    reader: TableScan,
+    /// Those of the table that are computed. They ascend.
     columns: Vec<usize>,
     rows: Arc<SharedRows>,
+    state: Arc<SessionState>,
 }
 
 #[async_trait]
 impl TableProvider for SharedProvider {
     fn schema(&self) -> SchemaRef {
-        self.schema.clone()
+        self.reader.source.schema()
     }
 
     fn table_type(&self) -> TableType {
@@ -188,16 +201,27 @@ impl TableProvider for SharedProvider {
         &self,
         _: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Plan> {
+        let columns = projection.unwrap_or(&self.columns);
         let place = |column: &usize| self.columns.partition_point(|other| other < column);
-        self.rows.scan(
-            projection
-                .unwrap_or(&self.columns)
-                .iter()
-                .map(place)
-                .collect(),
-        )
+        let own = Arc::new((
+            self.reader.clone(),
+            columns.clone(),
+            filters.to_vec(),
+            self.state.clone(),
+        ));
+        let fallback = move || {
+            let own = own.clone();
+            async move {
+                let (reader, columns, filters, state) = &*own;
+                let plan = table_of(reader).plan_for_one(columns, filters)?;
+                physical_plan(state, &optimize(plan, state)?).await
+            }
+            .boxed()
+        };
+        self.rows
+            .scan(columns.iter().map(place).collect(), Arc::new(fallback))
     }
 }

@@ -149,5 +149,8 @@ pub fn summary(fields: &[FieldRef], measures: &RecordBatch) -> Result<RecordBatc
         "null_percentage",
         Arc::new(values.iter().map(share).collect::<Float64Array>()),
     ));
-    Ok(RecordBatch::try_from_iter(columns)?)
+    let nullable = columns
+        .into_iter()
+        .map(|(name, values)| (name, values, true));
+    Ok(RecordBatch::try_from_iter_with_nullable(nullable)?)
 }

@@ -3,7 +3,7 @@
 //! The optimizer then gives each reader of that table its own columns and filters, and never sees the definition. The
 //! physical planner unites those into one plan, and either computes that once or [puts the copies back](inline).
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
@@ -28,6 +28,8 @@ pub struct SharedTable {
     pub number: usize,
     /// Whether its readers must see the same rows, which two evaluations might not give.
     pub is_required: bool,
+    /// The tables that the definition reads, even through others, each with whether it is required.
+    pub inner: BTreeMap<usize, bool>,
     /// Not optimised. Its columns have the names that readers know.
     definition: Arc<LogicalPlan>,
 }
@@ -51,9 +53,16 @@ impl SharedTable {
         scan.source.downcast_ref()
     }
 
-    /// A plan with all that any of `readers` needs, and the table's columns that it has. Absent if each reader has
-    /// filters, but on no column that all others filter too, and the table need not be shared.
-    pub fn plan_for(&self, readers: &[TableScan]) -> Result<Option<(LogicalPlan, Vec<usize>)>> {
+    /// A plan with all that any of `readers` needs, and the table's columns that it has. Absent if the table need not
+    /// be shared, and its readers are better off alone.
+    pub fn plan_for(&self, readers: &Readers) -> Result<Option<(LogicalPlan, Vec<usize>)>> {
+        let may_be_endless = readers.may_stop_early && !is_blocking(&self.definition);
+        let readers = &readers.scans;
+        // A reader could not fall back on a copy of a definition that reads a required table.
+        let reads_required = self.inner.values().any(|&is_required| is_required);
+        if !self.is_required && (readers.len() < 2 || may_be_endless || reads_required) {
+            return Ok(None);
+        }
         let schema = self.definition.schema();
         let all = || Vec::from_iter(0..schema.fields().len());
         let columns = BTreeSet::from_iter(
@@ -79,6 +88,7 @@ impl SharedTable {
         let mut plan = LogicalPlanBuilder::from(self.definition.clone());
         match conjunction(either) {
             Some(condition) => plan = plan.filter(condition)?,
+            // Each reader has filters, but on no column that all others filter too.
             None if !self.is_required && readers.iter().all(|it| !it.filters.is_empty()) => {
                 return Ok(None);
             }
@@ -94,13 +104,78 @@ impl SharedTable {
             Vec::from_iter(columns),
         )))
     }
+
+    /// The plan of one reader's `columns`, which reads no shared table. It may have rows that `filters` would drop.
+    pub fn plan_for_one(&self, columns: &[usize], filters: &[Expr]) -> Result<LogicalPlan> {
+        let definition = inline((*self.definition).clone(), |_| true)?.data;
+        let schema = self.definition.schema();
+        let items = columns
+            .iter()
+            .map(|&index| Expr::Column(schema.qualified_field(index).into()));
+        let is_plain = |filter: &&Expr| {
+            filter
+                .exists(|it| Ok(matches!(it, Expr::ScalarSubquery(_))))
+                .is_ok_and(|has| !has)
+        };
+        let mut plan = LogicalPlanBuilder::from(definition);
+        if let Some(condition) = conjunction(filters.iter().filter(is_plain).cloned()) {
+            plan = plan.filter(condition)?;
+        }
+        Projection::try_new(items.collect(), Arc::new(plan.build()?)).map(LogicalPlan::Projection)
+    }
 }
 
-/// `plan` with its definition in the place of each scan of the table with this `number`. It should be optimised again.
-pub fn inline(plan: LogicalPlan, number: usize) -> Result<Transformed<LogicalPlan>> {
-    plan.transform_up_with_subqueries(|node| match &node {
+/// Whether `plan` reads all of its input before it gives a row.
+fn is_blocking(plan: &LogicalPlan) -> bool {
+    use LogicalPlan as P;
+    match plan {
+        P::Sort(_) => true,
+        P::Aggregate(node) => !node.aggr_expr.is_empty(),
+        P::Projection(_) | P::SubqueryAlias(_) | P::Filter(_) | P::Window(_) => {
+            is_blocking(plan.inputs()[0])
+        }
+        _ => false,
+    }
+}
+
+/// The scans of one shared table.
+#[derive(Default)]
+pub struct Readers {
+    /// In the order of the plans.
+    pub scans: Vec<TableScan>,
+    /// Whether a limit may leave some rows of one unread.
+    may_stop_early: bool,
+}
+
+/// Adds the scans in `plan` of each shared table to `all`, under its number.
+pub fn find_readers(plan: &LogicalPlan, all: &mut BTreeMap<usize, Readers>) -> Result<()> {
+    fn find(
+        node: &LogicalPlan,
+        is_limited: bool,
+        all: &mut BTreeMap<usize, Readers>,
+    ) -> Result<TreeNodeRecursion> {
+        let is_limited = matches!(node, LogicalPlan::Limit(_)) || is_limited && !is_blocking(node);
+        if let LogicalPlan::TableScan(scan) = node
+            && let Some(table) = SharedTable::of(scan)
+        {
+            let readers = all.entry(table.number).or_default();
+            readers.scans.push(scan.clone());
+            readers.may_stop_early |= is_limited;
+        }
+        node.apply_subqueries(|query| find(query, false, all))?;
+        node.apply_children(|input| find(input, is_limited, all))
+    }
+    find(plan, false, all).map(drop)
+}
+
+/// `plan` with its definition in the place of each scan of a table whose number `is_chosen`. It should be optimised again.
+pub fn inline(
+    plan: LogicalPlan,
+    is_chosen: impl Fn(usize) -> bool,
+) -> Result<Transformed<LogicalPlan>> {
+    plan.transform_down_with_subqueries(|node| match &node {
         LogicalPlan::TableScan(scan)
-            if let Some(table) = SharedTable::of(scan).filter(|it| it.number == number) =>
+            if let Some(table) = SharedTable::of(scan).filter(|it| is_chosen(it.number)) =>
         {
             let columns = Projection::new_from_schema(
                 table.definition.clone(),
@@ -176,6 +251,7 @@ impl Finder {
         match node {
             P::SubqueryAlias(alias) if alias.alias.table() == NOT_MATERIALIZED => {
                 self.candidates.truncate(earlier);
+                is_costly = false;
             }
             P::SubqueryAlias(alias)
                 if is_costly && !matches!(*alias.input, P::SubqueryAlias(_)) =>
@@ -291,7 +367,17 @@ impl Sharer {
             };
             if !self.tables.contains_key(&identity) {
                 let rows = self.share((**rows).clone())?.data;
+                let (mut readers, mut inner) = (BTreeMap::new(), BTreeMap::new());
+                find_readers(&rows, &mut readers)?;
+                for table in readers
+                    .values()
+                    .filter_map(|it| SharedTable::of(&it.scans[0]))
+                {
+                    inner.insert(table.number, table.is_required);
+                    inner.extend(&table.inner);
+                }
                 let table = SharedTable {
+                    inner,
                     number: self.tables.len() + 1,
                     is_required: matches!(identity, Identity::Marked(_)),
                     definition: Arc::new(as_table(rows, self.tables.len() + 1)?),

@@ -282,6 +282,13 @@ fn pieces(
                 input.clone()
             };
             pieces.push_back(match &kept {
+                Some(kept) if has_short_runs(&kept.slice(from - range.start, to - from)) => {
+                    let listed = kept.slice(from - range.start, to - from);
+                    let mut rows = Vec::with_capacity(listed.len());
+                    rows.extend(listed.set_indices_u32());
+                    let len = rows.len();
+                    (input, RowSelection::Listed(rows.into()), len)
+                }
                 Some(kept) => {
                     let kept = BooleanArray::new(kept.slice(from - range.start, to - from), None);
                     let filter = FilterBuilder::new(&kept);
@@ -301,4 +308,15 @@ fn pieces(
     }
     pieces.retain(|&(.., rows)| rows > 0);
     pieces
+}
+
+/// Whether Arrow's filter would copy runs of rows, as it does if it keeps over four fifths, that are too short to repay a call.
+fn has_short_runs(kept: &BooleanBuffer) -> bool {
+    const SHORT_RUN_ROWS: usize = 32;
+    let starts = kept
+        .bit_chunks()
+        .iter()
+        .map(|word| (word & !(word << 1)).count_ones() as usize);
+    5 * kept.count_set_bits() > 4 * kept.len()
+        && starts.sum::<usize>() * SHORT_RUN_ROWS > kept.len()
 }

@@ -352,6 +352,9 @@ fn a_wide_summary_is_that_of_each_column() {
         for (n, line) in wide.into_iter().enumerate() {
             assert_eq!(summary(column(n)).await, [line]);
         }
+        // Only the last few have no mean.
+        let numbers = join((0..16).map(|n| format!("item + {n} AS c{n}")), ", ");
+        assert_eq!(summary(format!("{numbers}, kind")).await.len(), 17);
         let failing = join((0..37).map(|n| format!("1 / (item - {n}) AS c{n}")), ", ");
         let error = session
             .sql(&format!("SUMMARIZE SELECT {failing} FROM items"))

@@ -1,8 +1,8 @@
 //! A CTE, view or subquery that a statement reads several times.
 
-use manylane::DeviceName;
+use manylane::{DeviceName, Session};
 
-use crate::{block_on, checked, devices, session, text};
+use crate::{block_on, checked, devices, options, session, text};
 
 const TABLES: &str = "
     CREATE TABLE sales AS SELECT nullif(value % 300, 7) AS item, value % 4 AS year, value % 97 AS amount FROM range(60000);
@@ -34,6 +34,12 @@ fn what_is_costly_and_small_is_computed_once() {
                     1,
                 ),
                 (format!("WITH t AS NOT MATERIALIZED {TOTALS} SELECT item FROM t WHERE total = (SELECT max(total) FROM t)"), 2),
+                (
+                    "WITH t AS NOT MATERIALIZED (SELECT unnest([item, year]) AS k FROM totals), d AS (SELECT k + 1 AS k FROM t) \
+                     SELECT sum(k) FROM d UNION ALL SELECT max(k) FROM d"
+                        .to_owned(),
+                    2,
+                ),
                 // To store these would cost more than to read them again.
                 (
                     "WITH t AS (FROM sales WHERE amount > 3) SELECT sum(item) FROM t UNION ALL SELECT sum(year) FROM t".to_owned(),
@@ -91,5 +97,56 @@ fn its_error_reaches_the_statement() {
                    SELECT count(*) FROM t AS a JOIN t AS b USING (total)";
         let error = session.sql(sql).await.err().unwrap().to_string();
         assert!(error.contains("zero"), "{error}");
+    });
+}
+
+#[test]
+fn sharing_raises_no_error_that_each_reader_avoids() {
+    block_on(async || {
+        for device in devices() {
+            let session = session(device);
+            session.sql(TABLES).await.unwrap();
+            let sql = "WITH t AS (SELECT item, min(amount) AS n, 100 / (item - 5) AS share FROM sales GROUP BY 1) \
+                       SELECT (SELECT sum(share) FROM t WHERE item IN (6, 15)), (SELECT count(n) FROM t)";
+            let plan = text(&session, &format!("EXPLAIN {sql}")).await;
+            assert_eq!(plan.matches("SharedScanExec").count(), 2, "{plan}");
+            assert_eq!(checked(&session, device, sql).await, ["110 300"]);
+        }
+    });
+}
+
+#[test]
+fn readers_with_a_limit_do_not_wait_for_all_rows() {
+    block_on(async || {
+        let session = session(DeviceName::CPU);
+        session.sql(TABLES).await.unwrap();
+        for rows in [
+            "SELECT value AS n FROM range(1000000000000) JOIN (SELECT DISTINCT year FROM sales) ON year = value % 4",
+            "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r JOIN (SELECT max(year) AS y FROM sales) ON y = 3) FROM r",
+        ] {
+            let sql = format!(
+                "WITH t AS ({rows}) SELECT count(*) FROM ((FROM t LIMIT 2) UNION ALL (FROM t WHERE n % 2 = 0 LIMIT 3))"
+            );
+            let plan = text(&session, &format!("EXPLAIN {sql}")).await;
+            assert!(!plan.contains("SharedScanExec"), "{plan}");
+            assert_eq!(text(&session, &sql).await, "5");
+        }
+    });
+}
+
+#[test]
+fn rows_that_do_not_fit_are_computed_for_each_reader() {
+    block_on(async || {
+        let session = Session::new(options(DeviceName::CPU).with_memory(64 << 20)).unwrap();
+        session.sql(TABLES).await.unwrap();
+        let sql = "WITH t AS (SELECT repeat('x', 400000 + item) AS s FROM totals WHERE n > 0) \
+                   SELECT count(*) FROM t WHERE s LIKE 'x%x' UNION ALL SELECT count(s) FROM t";
+        session
+            .sql("SET datafusion.execution.batch_size = 16")
+            .await
+            .unwrap();
+        let plan = text(&session, &format!("EXPLAIN {sql}")).await;
+        assert_eq!(plan.matches("SharedScanExec").count(), 2, "{plan}");
+        assert_eq!(text(&session, sql).await, "299\n299");
     });
 }

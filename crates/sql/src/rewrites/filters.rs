@@ -7,13 +7,14 @@
 //! A condition that passes a projection takes in a copy of each expression that it reads. Through a chain of
 //! projections it would grow exponentially, so it stops once it is large.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan, Projection};
+use datafusion::logical_expr::{BinaryExpr, Expr, Filter, Join, LogicalPlan, Operator, Projection};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::effects::{can_fail, matches_pattern};
@@ -47,7 +48,7 @@ pub(super) fn push_down(
         conditions.splice(..0, split_conjunction_owned(filter.predicate));
         node = Arc::unwrap_or_clone(filter.input);
     }
-    let (schema, mut conditions) = (node.schema().clone(), distinct(conditions));
+    let (schema, mut conditions) = (node.schema().clone(), tighten(distinct(conditions)));
     // A condition that cannot fail may go ahead of any other.
     conditions.sort_by_cached_key(|part| can_fail(part, &schema) || matches_pattern(part));
     let mut order = match &node {
@@ -91,6 +92,35 @@ pub(super) fn push_down(
         Some(condition) => filter(condition, node),
         None => node,
     }))
+}
+
+/// `conditions`, with only the tightest of those that bound one column by an integer or a date in the same way.
+fn tighten(conditions: Vec<Expr>) -> Vec<Expr> {
+    let (mut kept, mut bounds) = (Vec::new(), HashMap::new());
+    for condition in conditions {
+        if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = &condition
+            && let (Expr::Column(column), Some(bound)) = (&**left, right.as_literal())
+            && let ty = bound.data_type()
+            && (ty.is_integer() || ty == DataType::Date32)
+            && !bound.is_null()
+            && matches!(
+                op,
+                Operator::Gt | Operator::GtEq | Operator::Lt | Operator::LtEq
+            )
+        {
+            let first = (kept.len(), bound.clone());
+            let (place, known) = bounds.entry((column.clone(), *op, ty)).or_insert(first);
+            if *place < kept.len() {
+                if (*bound > *known) == matches!(op, Operator::Gt | Operator::GtEq) {
+                    *known = bound.clone();
+                    kept[*place] = condition;
+                }
+                continue;
+            }
+        }
+        kept.push(condition);
+    }
+    kept
 }
 
 fn filter(condition: Expr, input: LogicalPlan) -> LogicalPlan {
