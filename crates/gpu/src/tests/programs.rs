@@ -1,5 +1,6 @@
 //! Sharing devices and programs, between threads and between queries.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 use std::thread;
 
@@ -8,10 +9,11 @@ use manylane_kernel::{
 };
 
 use super::{identity, morsel_of};
+use crate::driver::opencl::OpenCl;
 use crate::driver::{Driver, Pinned, Result, SaveImage};
 use crate::launch::{CACHED_PROGRAMS, Gpu};
-use crate::testing::test_devices;
-use crate::{Api, Capabilities, DeviceInfo, DiskCache};
+use crate::testing::{present, test_devices};
+use crate::{Api, Capabilities, DeviceInfo, DiskCache, open};
 
 #[test]
 fn threads_share_one_device_and_one_program() {
@@ -53,6 +55,39 @@ fn threads_share_one_device_and_one_program() {
                 .all(|program| Arc::ptr_eq(program, &programs[0]))
         );
     }
+}
+
+#[test]
+fn ever_wider_launches_of_one_kernel_may_come_from_several_threads() {
+    const MOST_GROUPS: usize = 100;
+    let Some(driver) = present("opencl", open(Api::OpenCl, 0).and_then(|_| OpenCl::open(0))) else {
+        return;
+    };
+    // The first lane is slow, so that launches overlap.
+    let source = "__kernel void run(volatile __global int* out) {
+        size_t lane = get_global_id(0);
+        for (int i = 0; i < (lane ? 1 : 2000000); i++) out[lane] = get_num_groups(0);
+    }";
+    let next = AtomicUsize::new(1);
+    let work = || {
+        let (function, _) = driver.compile(source, None).unwrap();
+        let queue = driver.queue().unwrap();
+        let out = driver.allocate(4 * MOST_GROUPS).unwrap();
+        while let groups @ ..=MOST_GROUPS = next.fetch_add(1, Ordering::Relaxed) {
+            let mut got = vec![0_i32; groups];
+            // SAFETY: `out` has a number for each lane, and `got` outlives the wait.
+            unsafe {
+                driver
+                    .launch(&queue, &function, groups, 1, &[&out])
+                    .unwrap();
+                let to = bytemuck::cast_slice_mut(&mut got);
+                driver.download(&queue, &out, 0, to).unwrap();
+            }
+            driver.wait(&queue).unwrap();
+            assert_eq!(got, vec![groups as i32; groups]);
+        }
+    };
+    thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(work))));
 }
 
 #[test]

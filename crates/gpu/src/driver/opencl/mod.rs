@@ -360,6 +360,10 @@ impl Driver for OpenCl {
         lanes: usize,
         buffers: &[&Handle],
     ) -> Result<()> {
+        // PoCL aborts the process if a launch overlaps a narrower one of the same source, in any context:
+        // it then releases the wrong entry of its cache of loaded kernels.
+        static SOFTWARE_LAUNCH: Mutex<()> = Mutex::new(());
+        let alone = self.info.is_software.then(|| lock(&SOFTWARE_LAUNCH));
         // Arguments belong to the kernel object until the launch is queued.
         let function = lock(function);
         for (index, buffer) in (0..).zip(buffers) {
@@ -369,11 +373,15 @@ impl Driver for OpenCl {
                 unsafe { kernel::set_kernel_arg(function.raw, index, size_of::<Raw>(), value) };
             self.check("set a kernel's argument", set)?;
         }
-        let (queue, all) = (queue.raw, groups * lanes);
+        let (raw, all) = (queue.raw, groups * lanes);
         // SAFETY: the sizes have one dimension each, and the caller answers for the kernel.
         self.queued("launch a kernel", unsafe {
-            queue::enqueue_nd_range_kernel(queue, function.raw, 1, null(), &all, &lanes, 0, null())
-        })
+            queue::enqueue_nd_range_kernel(raw, function.raw, 1, null(), &all, &lanes, 0, null())
+        })?;
+        match alone {
+            Some(_) => self.wait(queue),
+            None => Ok(()),
+        }
     }
 
     fn wait(&self, queue: &Handle) -> Result<()> {
