@@ -36,9 +36,9 @@ fn what_is_costly_and_small_is_computed_once() {
                 (format!("WITH t AS NOT MATERIALIZED {TOTALS} SELECT item FROM t WHERE total = (SELECT max(total) FROM t)"), 2),
                 (
                     "WITH t AS NOT MATERIALIZED (SELECT unnest([item, year]) AS k FROM totals), d AS (SELECT k + 1 AS k FROM t) \
-                     SELECT sum(k) FROM d UNION ALL SELECT max(k) FROM d"
+                     SELECT sum(k) FROM d UNION ALL SELECT max(k) FROM d UNION ALL SELECT min(k) FROM t"
                         .to_owned(),
-                    2,
+                    3,
                 ),
                 // To store these would cost more than to read them again.
                 (
@@ -140,7 +140,7 @@ fn rows_that_do_not_fit_are_computed_for_each_reader() {
         let session = Session::new(options(DeviceName::CPU).with_memory(64 << 20)).unwrap();
         session.sql(TABLES).await.unwrap();
         let sql = "WITH t AS (SELECT repeat('x', 400000 + item) AS s FROM totals WHERE n > 0) \
-                   SELECT count(*) FROM t WHERE s LIKE 'x%x' UNION ALL SELECT count(s) FROM t";
+                   SELECT count(*) FROM t WHERE s LIKE 'x%' UNION ALL SELECT count(s) FROM t";
         session
             .sql("SET datafusion.execution.batch_size = 16")
             .await
