@@ -70,6 +70,9 @@ SECTIONS = [
         "tpch-memory", "TPC-H from memory", "queries.tpch_memory", ("tpch",), ENGINES
     ),
     Section("h2o", "db-benchmark", "queries.h2o", ("h2o",), ENGINES),
+    Section(
+        "planner", "The planner", "planner.measure", ("tpch",), DUCKDB, ("from-order",)
+    ),
     Section("everyday", "Everyday queries", "queries.everyday", ("everyday",), ENGINES),
     Section("windows", "Windows", "queries.windows", ("windows",), ENGINES),
     Section("sorts", "Sorts", "queries.sorts", ("sorts",), ENGINES),

@@ -1,5 +1,6 @@
 """The logic of bench/ that could publish a wrong figure."""
 
+import random
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -15,7 +16,7 @@ from harness.answers import Expected
 from harness.results import Result, ResultStore
 from harness.suites import load_suite
 from harness.tables import Table, geometric_means, rewrite
-from sections import cluster
+from sections import cluster, planner
 
 PAGE = """Before.
 <!-- table: a -->
@@ -165,3 +166,13 @@ def test_the_cluster_estimate_on_a_case_worked_by_hand(monkeypatch):
     assert estimate["10 machines beat one from, GB"] == 13
     assert estimate["100 machines beat 10 from, GB"] == 420
     assert estimate["The link at which cores become the limit, Gbit/s"] == 75
+
+
+def test_shuffling_reorders_every_list_of_tables_and_nothing_else():
+    sql = "select extract(year from d), x from a, b b1,\nc where x in (select y from e, f where z)"
+    forms = {planner.shuffled(sql, random.Random(seed)) for seed in range(200)}
+    assert len(forms) == 12
+    assert (
+        "select extract(year from d), x from c, a, b b1 where x in (select y from f, e where z)"
+        in forms
+    )
