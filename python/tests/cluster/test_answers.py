@@ -218,7 +218,7 @@ def test_keys_are_probed_below_a_grouping_or_a_shuffle(
     remote, views, here, sql, is_reduced
 ):
     plan = remote.sql(f"{views}; EXPLAIN {sql}").to_arrow()["plan"].to_pylist()
-    assert ("= semi_join_key@0" in str(plan)) == is_reduced
+    assert ("= semi_join_key@0" in str(plan)) == is_reduced, "\n".join(plan)
     check(remote, here, sql)
 
 

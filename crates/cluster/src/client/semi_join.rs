@@ -134,7 +134,8 @@ fn origin((plan, column): &PlanColumn) -> Option<(usize, usize)> {
     } else {
         let join = plan
             .downcast_ref::<HashJoinExec>()
-            .filter(|join| !join.contains_projection() && !join.null_aware)?;
+            .filter(|join| !join.null_aware)?;
+        let column = (join.projection.as_deref()).map_or(column, |kept| &kept[*column]);
         match (
             join.join_type(),
             column.checked_sub(join.left().schema().fields().len()),

@@ -20,6 +20,7 @@ pub(super) fn fuse_grouping_sets(
     node: &Plan,
     placement: &Placement,
     partitions: usize,
+    keeps_partitions: bool,
 ) -> Option<Lowered<Plan>> {
     let partial = node.downcast_ref::<AggregateExec>()?;
     let (keys, mut input) = (partial.group_expr(), partial.input());
@@ -30,7 +31,9 @@ pub(super) fn fuse_grouping_sets(
         return Some(Err(NotFused("its grouping sets have no keys".to_owned())));
     }
     // A union with no rows only hides from DataFusion what is known of the keys, as the new operator does too.
+    // But it adds a partition, which a cluster's next stage expects.
     if let [rows, nothing] = input.children()[..]
+        && !keeps_partitions
         && input.is::<UnionExec>()
         && nothing.is::<EmptyExec>()
         && rows.schema() == input.schema()

@@ -110,8 +110,9 @@ fn fuse_all(plan: Plan, config: &ConfigOptions, windows: SortScope) -> Result<Pl
                 let required = requirements.last().cloned().unwrap_or_default();
                 fuse_window(&node, functions, &required, &placement, threads, windows).ok()
             }
-            None => first_of_groups(&node)
-                .or_else(|| fuse_grouping_sets(&node, &placement, partitions)?.ok()),
+            None => first_of_groups(&node).or_else(|| {
+                fuse_grouping_sets(&node, &placement, partitions, windows == SortScope::Each)?.ok()
+            }),
         };
         if let Some(replaced) = ordered {
             return Ok(Transformed::yes(replaced));
@@ -212,7 +213,7 @@ pub(crate) fn refusal(node: &Plan, placement: &Placement) -> Option<NotFused> {
         None if node.is::<SortExec>() && node.fetch().is_none() => {
             fuse_sort(node, placement, 1).err()
         }
-        None => (fuse_grouping_sets(node, placement, 1)
+        None => (fuse_grouping_sets(node, placement, 1, false)
             .unwrap_or_else(|| fuse_operator(node, placement, 1)))
         .err(),
     }

@@ -21,6 +21,7 @@ use crate::optimizer::isolate::obstacle;
 use crate::plan::map_columns;
 use crate::sample::ColumnSample;
 use crate::scan::parquet::sample::ParquetSampler;
+use crate::scan::series::Series;
 use crate::table::scan::TableScan;
 
 /// The rows of a source that says nothing of them.
@@ -87,12 +88,15 @@ pub(super) struct BaseTable {
 
 impl BaseTable {
     pub(super) fn new(scan: &Plan) -> Self {
+        // DataFusion has no statistics for a series.
+        let series_rows = Series::of(scan).map(|series| series.rows as f64);
         let statistics = StatisticsContext::new().compute(scan.as_ref(), &StatisticsArgs::new());
         let statistics =
             statistics.unwrap_or_else(|_| Arc::new(Statistics::new_unknown(&scan.schema())));
         Self {
             scan: scan.clone(),
-            rows: (statistics.num_rows.get_value()).map_or(UNKNOWN_ROWS, |&rows| rows as f64),
+            rows: (statistics.num_rows.get_value())
+                .map_or(series_rows.unwrap_or(UNKNOWN_ROWS), |&rows| rows as f64),
             statistics,
             sampler: OnceCell::new(),
             samples: vec![OnceCell::new(); scan.schema().fields().len()],

@@ -54,8 +54,13 @@ impl Contents {
         &self.rows.batches
     }
 
-    /// Adds rows, and takes over the `reservation` that covers them.
-    pub(super) fn append(&mut self, batches: Vec<RecordBatch>, reservation: &MemoryReservation) {
+    /// Adds rows, and takes over the `reservation` that covers them. Short batches are united, up to `batch_rows`.
+    pub(super) fn append(
+        &mut self,
+        batches: Vec<RecordBatch>,
+        reservation: &MemoryReservation,
+        batch_rows: usize,
+    ) {
         self.reservation.grow(reservation.free());
         self.appended += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
         if self.appended >= MIN_ROWS.max(self.rows.len() / 8) {
@@ -72,7 +77,7 @@ impl Contents {
         let rows = Arc::make_mut(&mut self.rows);
         rows.append(batches);
         // Batches that cannot be united stay as they are.
-        let saved = rows.unite_last(&self.schema).unwrap_or(0);
+        let saved = rows.unite_last(&self.schema, batch_rows).unwrap_or(0);
         self.reservation
             .resize(self.reservation.size().saturating_add_signed(-saved));
     }

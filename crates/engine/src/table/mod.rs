@@ -152,12 +152,17 @@ impl DataSink for Append {
     async fn write_all(
         &self,
         rows: SendableRecordBatchStream,
-        _context: &Arc<TaskContext>,
+        context: &Arc<TaskContext>,
     ) -> Result<u64> {
         let reservation = self.0.contents.lock().await.reservation.new_empty();
         let new = hold(rows, &reservation).await?;
         let count = new.iter().map(|batch| batch.num_rows() as u64).sum();
-        self.0.contents.lock().await.append(new, &reservation);
+        let batch_rows = context.session_config().batch_size();
+        self.0
+            .contents
+            .lock()
+            .await
+            .append(new, &reservation, batch_rows);
         Ok(count)
     }
 }

@@ -84,12 +84,12 @@ impl Snapshot {
 
     /// Unites the last batches while they are short and about as long as each other. So each row of many small `INSERT`s
     /// is copied a few times, and a scan has few batches to go through. Returns the bytes that this has saved.
-    pub(super) fn unite_last(&mut self, schema: &SchemaRef) -> Result<isize> {
+    pub(super) fn unite_last(&mut self, schema: &SchemaRef, batch_rows: usize) -> Result<isize> {
         let mut saved = 0;
         while let Some(span) = self.spans.last_mut().filter(|span| span.batches.len() > 1)
             && let [.., earlier, last] = &self.batches[..]
             && earlier.num_rows() <= 2 * last.num_rows()
-            && earlier.num_rows() + last.num_rows() <= MAX_UNITED_ROWS
+            && earlier.num_rows() + last.num_rows() <= MAX_UNITED_ROWS.min(batch_rows)
             && batch_bytes(earlier) + batch_bytes(last) <= MAX_UNITED_BYTES
         {
             let both = [decoded(earlier, schema)?, decoded(last, schema)?];

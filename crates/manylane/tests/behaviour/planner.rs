@@ -138,6 +138,19 @@ fn no_two_large_tables_meet_before_the_filter_that_makes_one_small() {
 }
 
 #[test]
+fn a_long_series_is_not_built_on() {
+    block_on(async || {
+        let session = with_tables(DeviceName::CPU, None).await;
+        for from in ["sales, range(9000000)", "range(9000000), sales"] {
+            let plan = text(&session, &format!("EXPLAIN SELECT item, value FROM {from}")).await;
+            let (_, sides) = plan.split_once("CrossJoinExec").unwrap();
+            let built = sides.lines().find(|it| it.contains("partitions=")).unwrap();
+            assert!(built.contains("DataSourceExec"), "{plan}");
+        }
+    });
+}
+
+#[test]
 fn estimates_are_near_the_actual_rows_and_last_through_inserts() {
     block_on(async || {
         for folder in [None, Some(Folder::new())] {
